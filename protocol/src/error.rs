@@ -1,0 +1,78 @@
+//! The one error that travels on the link and over HTTP.
+
+use serde::{Deserialize, Serialize};
+
+/// A refusal or failure. The message is for the caller: it names the field and what to change.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub code: Code,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Code {
+    Unauthorized,
+    NotFound,
+    ModelNotFound,
+    MethodNotAllowed,
+    BodyTimeout,
+    BodyTooLarge,
+    UnsupportedMediaType,
+    InvalidRequest,
+    TooLong,
+    Quarantined,
+    Internal,
+    EngineUnavailable,
+    Overloaded,
+    DeadlineExceeded,
+}
+
+impl Error {
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        Self { code, message: message.into() }
+    }
+
+    pub fn invalid(message: impl Into<String>) -> Self {
+        Self::new(Code::InvalidRequest, message)
+    }
+
+    pub fn too_long(message: impl Into<String>) -> Self {
+        Self::new(Code::TooLong, message)
+    }
+
+    pub fn internal(message: impl Into<String>) -> Self {
+        Self::new(Code::Internal, message)
+    }
+}
+
+impl Code {
+    pub fn http_status(self) -> u16 {
+        match self {
+            Self::Unauthorized => 401,
+            Self::NotFound | Self::ModelNotFound => 404,
+            Self::MethodNotAllowed => 405,
+            Self::BodyTimeout => 408,
+            Self::BodyTooLarge => 413,
+            Self::UnsupportedMediaType => 415,
+            Self::InvalidRequest | Self::TooLong | Self::Quarantined => 422,
+            Self::Internal => 500,
+            Self::EngineUnavailable | Self::Overloaded | Self::DeadlineExceeded => 503,
+        }
+    }
+}
+
+/// A caller's text as it may appear in a message: short, on one line, without control characters.
+pub fn excerpt(text: &str) -> String {
+    const MAX_CHARS: usize = 64;
+    let mut shown = String::new();
+    for (count, c) in text.chars().enumerate() {
+        match c {
+            _ if count == MAX_CHARS => return shown + "…",
+            c if c.is_control() => shown.extend(c.escape_default()),
+            c => shown.push(c),
+        }
+    }
+    shown
+}

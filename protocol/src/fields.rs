@@ -1,0 +1,146 @@
+//! The named fields of one JSON object in a request, with errors that say where they are.
+
+use indexmap::IndexMap;
+
+use crate::content::quoted_length;
+use crate::reader::Reader;
+use crate::{Content, Error, MAX_ORDERINGS, excerpt};
+
+pub(crate) const TEXT_ONLY: &str = "this server reads text, not images; describe the image in `state`";
+
+/// Fields that the size proxy leaves out. They are kept up to this many code points.
+const SETTINGS: [&str; 2] = ["model", "orderings"];
+const MAX_SETTING_LENGTH: usize = 4096;
+
+pub(crate) struct Fields {
+    path: String,
+    values: IndexMap<String, Content>,
+}
+
+impl Fields {
+    /// Reads a body's top level, and gives its size proxy.
+    pub fn from_body(body: &[u8], known: &[&str], max_proxy_tokens: usize) -> Result<(Self, usize), Error> {
+        let mut reader = Reader::new(body, max_proxy_tokens.saturating_add(1).saturating_mul(4));
+        let mut values = IndexMap::new();
+        let mut framing = r#"{"model":"jev-1.13.0"}"#.len();
+        reader.fields(|reader, name| {
+            if !is_wanted("", name, known)? {
+                return reader.uncounted_value(0).map(drop);
+            }
+            if values.contains_key(name) {
+                return Err(reader.duplicate());
+            }
+            let value = if SETTINGS.contains(&name) {
+                let too_long =
+                    || Error::invalid(format!("{name}: over {MAX_SETTING_LENGTH} characters long"));
+                reader.uncounted_value(MAX_SETTING_LENGTH)?.ok_or_else(too_long)?
+            } else {
+                framing += quoted_length(name) + ",:".len();
+                reader.value()?
+            };
+            values.insert(name.to_owned(), value);
+            Ok(())
+        })?;
+        reader.finish()?;
+        let proxy_tokens = (framing + reader.code_points()) / 4;
+        if proxy_tokens > max_proxy_tokens {
+            return Err(Error::too_long(format!(
+                "the request is about {proxy_tokens} tokens (its characters divided by 4), over the maximum context \
+                 length of {max_proxy_tokens}; shorten it or raise --max-input-proxy-tokens"
+            )));
+        }
+        Ok((Self { path: String::new(), values }, proxy_tokens))
+    }
+
+    pub fn from_object(path: &str, object: Content, known: &[&str]) -> Result<Self, Error> {
+        let Content::Object(values) = object else {
+            return Err(wrong_kind(path, "an object", &object));
+        };
+        let path = format!("{path}.");
+        for name in values.keys() {
+            is_wanted(&path, name, known)?;
+        }
+        Ok(Self { path, values })
+    }
+
+    pub fn path(&self, name: &str) -> String {
+        format!("{}{name}", self.path)
+    }
+
+    pub fn optional(&mut self, name: &str) -> Option<Content> {
+        self.values.swap_remove(name)
+    }
+
+    pub fn required(&mut self, name: &str) -> Result<Content, Error> {
+        self.optional(name)
+            .ok_or_else(|| Error::invalid(format!("{}: this field is required", self.path(name))))
+    }
+
+    /// A required string, object or array.
+    pub fn content(&mut self, name: &str) -> Result<Content, Error> {
+        match self.required(name)? {
+            value @ (Content::String(_) | Content::Array(_) | Content::Object(_)) => Ok(value),
+            other => Err(wrong_kind(&self.path(name), "a string, an object or an array", &other)),
+        }
+    }
+
+    pub fn string(&mut self, name: &str) -> Result<String, Error> {
+        match self.required(name)? {
+            Content::String(text) => Ok(text),
+            other => Err(wrong_kind(&self.path(name), "a string", &other)),
+        }
+    }
+
+    pub fn model(&mut self) -> Result<Option<String>, Error> {
+        match self.optional("model") {
+            None | Some(Content::Null) => Ok(None),
+            Some(Content::String(name)) => Ok(Some(name)),
+            Some(other) => Err(wrong_kind("model", "a string", &other)),
+        }
+    }
+
+    pub fn orderings(&mut self) -> Result<Option<usize>, Error> {
+        let count = match self.optional("orderings") {
+            None | Some(Content::Null) => return Ok(None),
+            Some(Content::Number(number)) => number.as_str().trim_end_matches(".0").parse().ok(),
+            Some(_) => None,
+        };
+        let refusal =
+            || Error::invalid(format!("orderings: must be a whole number from 1 to {MAX_ORDERINGS}"));
+        count.filter(|count| (1..=MAX_ORDERINGS).contains(count)).map(Some).ok_or_else(refusal)
+    }
+}
+
+/// Passes a string, an object, an array or null.
+pub(crate) fn content_or_null(path: &str, value: Content) -> Result<Content, Error> {
+    match value {
+        Content::Bool(_) | Content::Number(_) => {
+            Err(wrong_kind(path, "a string, an object, an array or null", &value))
+        }
+        _ => Ok(value),
+    }
+}
+
+pub(crate) fn wrong_kind(path: &str, expected: &str, found: &Content) -> Error {
+    Error::invalid(format!("{path}: must be {expected}, not {}", found.kind()))
+}
+
+pub(crate) fn nearest<'a>(name: &str, known: &[&'a str]) -> &'a str {
+    let name = excerpt(name).to_lowercase();
+    let likeness = |known: &&str| strsim::normalized_damerau_levenshtein(&name, known);
+    known.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
+}
+
+/// True for a known field, false for an extension, and an error for any other.
+fn is_wanted(path: &str, name: &str, known: &[&str]) -> Result<bool, Error> {
+    match name {
+        _ if known.contains(&name) => Ok(true),
+        _ if name.starts_with("x_") => Ok(false),
+        "images" | "assets" => Err(Error::invalid(format!("{path}{name}: {TEXT_ONLY}"))),
+        _ => Err(Error::invalid(format!(
+            "{path}{}: unknown field; the nearest known name is `{}` (fields that begin `x_` are ignored)",
+            excerpt(name),
+            nearest(name, known)
+        ))),
+    }
+}

@@ -1,0 +1,197 @@
+//! Strict JSON reading under a size budget.
+//!
+//! The reader counts the code points that a value has as compact JSON. Past the budget it goes on
+//! counting but stops building, so a huge body costs no memory and its refusal still gives its size.
+
+use indexmap::IndexMap;
+use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, Peek};
+
+use crate::content::quoted_length;
+use crate::{Content, Error, Number, excerpt};
+
+const MAX_DEPTH: usize = 64;
+
+pub(crate) struct Reader<'a> {
+    json: Jiter<'a>,
+    path: Vec<Step>,
+    code_points: usize,
+    budget: usize,
+}
+
+enum Step {
+    Key(String),
+    Index(usize),
+}
+
+impl<'a> Reader<'a> {
+    pub fn new(json: &'a [u8], budget: usize) -> Self {
+        let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
+        // Allowed here so that NaN is refused by name, and not as a stray letter.
+        Self { json: Jiter::new(json).with_allow_inf_nan(), path: Vec::new(), code_points: 0, budget }
+    }
+
+    pub fn code_points(&self) -> usize {
+        self.code_points
+    }
+
+    /// Calls `field` with each key of the body's top level; it must read or skip the value.
+    pub fn fields(
+        &mut self,
+        mut field: impl FnMut(&mut Self, &str) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        if self.step(Jiter::peek)? != Peek::Object {
+            return Err(Error::invalid("the body must be a JSON object"));
+        }
+        self.entries(|reader, key| field(reader, &key))
+    }
+
+    pub fn value(&mut self) -> Result<Content, Error> {
+        let peek = self.step(Jiter::peek)?;
+        self.known_value(peek)
+    }
+
+    /// Reads a value without counting it, keeping it only if it has at most `budget` code points.
+    pub fn uncounted_value(&mut self, budget: usize) -> Result<Option<Content>, Error> {
+        let outer = (self.code_points, self.budget);
+        (self.code_points, self.budget) = (0, budget);
+        let value = self.value()?;
+        let whole = self.within_budget();
+        (self.code_points, self.budget) = outer;
+        Ok(whole.then_some(value))
+    }
+
+    pub fn finish(&mut self) -> Result<(), Error> {
+        self.step(Jiter::finish)
+    }
+
+    pub fn duplicate(&self) -> Error {
+        self.refuse("this key appears twice; remove or rename one")
+    }
+
+    fn known_value(&mut self, peek: Peek) -> Result<Content, Error> {
+        match peek {
+            Peek::Null => {
+                self.code_points += "null".len();
+                self.step(Jiter::known_null).map(|()| Content::Null)
+            }
+            Peek::True | Peek::False => {
+                self.code_points += if peek == Peek::True { "true".len() } else { "false".len() };
+                self.step(|json| json.known_bool(peek)).map(Content::Bool)
+            }
+            Peek::String => {
+                let room = self.budget.saturating_sub(self.code_points);
+                let (length, text) = self.step(|json| {
+                    let text = json.known_str()?;
+                    let length = quoted_length(text);
+                    Ok((length, if length <= room { text.to_owned() } else { String::new() }))
+                })?;
+                self.code_points += length;
+                Ok(Content::String(text))
+            }
+            Peek::Array | Peek::Object if self.path.len() >= MAX_DEPTH => {
+                Err(self.refuse(&format!("nested more than {MAX_DEPTH} deep; flatten it")))
+            }
+            Peek::Array => self.array(),
+            Peek::Object => self.object(),
+            _ => self.number(peek),
+        }
+    }
+
+    fn number(&mut self, peek: Peek) -> Result<Content, Error> {
+        let number = self.step(|json| {
+            let literal = String::from_utf8_lossy(json.known_number_bytes(peek)?);
+            Ok(if literal.contains(['N', 'I']) { None } else { Number::from_literal(&literal) })
+        })?;
+        let number = number.ok_or_else(|| self.refuse("the number is not finite; send null or a string"))?;
+        self.code_points += number.as_str().len();
+        Ok(Content::Number(number))
+    }
+
+    fn array(&mut self) -> Result<Content, Error> {
+        let mut items = Vec::new();
+        let mut count = 0;
+        let mut next = self.step(Jiter::known_array)?;
+        while let Some(peek) = next {
+            self.path.push(Step::Index(count));
+            let item = self.known_value(peek)?;
+            self.path.pop();
+            if self.within_budget() {
+                items.push(item);
+            }
+            count += 1;
+            next = self.step(Jiter::array_step)?;
+        }
+        self.code_points += "[]".len() + count.saturating_sub(1);
+        Ok(Content::Array(items))
+    }
+
+    fn object(&mut self) -> Result<Content, Error> {
+        let mut entries = IndexMap::new();
+        let mut count = 0usize;
+        self.entries(|reader, key| {
+            if entries.contains_key(&key) {
+                return Err(reader.duplicate());
+            }
+            reader.code_points += quoted_length(&key) + ":".len();
+            let value = reader.value()?;
+            if reader.within_budget() {
+                entries.insert(key, value);
+            }
+            count += 1;
+            Ok(())
+        })?;
+        self.code_points += "{}".len() + count.saturating_sub(1);
+        Ok(Content::Object(entries))
+    }
+
+    fn entries(
+        &mut self,
+        mut entry: impl FnMut(&mut Self, String) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let mut next = self.step(|json| Ok(json.known_object()?.map(str::to_owned)))?;
+        while let Some(key) = next {
+            self.path.push(Step::Key(excerpt(&key)));
+            entry(self, key)?;
+            self.path.pop();
+            next = self.step(|json| Ok(json.next_key()?.map(str::to_owned)))?;
+        }
+        Ok(())
+    }
+
+    fn within_budget(&self) -> bool {
+        self.code_points <= self.budget
+    }
+
+    fn step<T>(&mut self, step: impl FnOnce(&mut Jiter<'a>) -> Result<T, JiterError>) -> Result<T, Error> {
+        use JsonErrorType::{
+            InvalidUnicodeCodePoint, LoneLeadingSurrogateInHexEscape, UnexpectedEndOfHexEscape,
+        };
+        step(&mut self.json).map_err(|error| {
+            let place = self.json.error_position(error.index);
+            self.refuse(&match &error.error_type {
+                JiterErrorType::JsonError(LoneLeadingSurrogateInHexEscape | UnexpectedEndOfHexEscape) => {
+                    format!("a lone surrogate (half an emoji) at {place}; cut text between whole characters")
+                }
+                JiterErrorType::JsonError(InvalidUnicodeCodePoint) => {
+                    format!("not valid UTF-8 at {place}; send UTF-8, and cut text between whole characters")
+                }
+                cause => format!("not valid JSON: {cause} at {place}"),
+            })
+        })
+    }
+
+    fn refuse(&self, problem: &str) -> Error {
+        const SHOWN_STEPS: usize = 8;
+        let mut field = String::new();
+        for step in self.path.iter().take(SHOWN_STEPS) {
+            match step {
+                Step::Key(key) if field.is_empty() => field.push_str(key),
+                Step::Key(key) => field.extend([".", key]),
+                Step::Index(index) => field.push_str(&format!("[{index}]")),
+            }
+        }
+        let field = if field.is_empty() { "the body" } else { &field };
+        let more = if self.path.len() > SHOWN_STEPS { "…" } else { "" };
+        Error::invalid(format!("{field}{more}: {problem}"))
+    }
+}
