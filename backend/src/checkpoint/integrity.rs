@@ -1,0 +1,105 @@
+//! Checks files against the hashes that came with them.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail, ensure};
+use sha2::{Digest, Sha256};
+
+use crate::folder::Folder;
+use crate::progress;
+
+const SUMS: &str = "SHA256SUMS";
+
+/// Checks each file that has a published hash, and gives one hash of them all.
+pub fn verify(root: &Path, files: &[String]) -> Result<String> {
+    let listed = listed_hashes(root)?;
+    let mut digest = Sha256::new();
+    for name in files {
+        let path = root.join(name);
+        let actual = sha256(&path, name).with_context(|| format!("{name} cannot be read"))?;
+        if let Some(expected) = listed.get(name) {
+            ensure!(
+                *expected == actual,
+                "{name} does not match its SHA-256 in {SUMS} (it has {actual}, not {expected}); copy it again"
+            );
+        } else if !listed.is_empty() && name.ends_with(".safetensors") {
+            eprintln!("{SUMS} does not list {name}, so it was not checked");
+        }
+        // The hub's cache names each large file by its hash.
+        let target = path.canonicalize()?;
+        let blob = target.file_name().and_then(|name| name.to_str()).filter(|name| is_hex(name, 64));
+        ensure!(
+            blob.is_none_or(|expected| expected == actual),
+            "{name} does not match the hub's SHA-256; delete {} and start again to download it",
+            target.display()
+        );
+        digest.update(format!("{actual}  {name}\n"));
+    }
+    Ok(hex(&digest.finalize()))
+}
+
+/// Changes whenever one of the files is written or replaced.
+pub fn stamp(root: &Path, files: &[String]) -> Result<String> {
+    let mut stamp = Sha256::new();
+    for name in files {
+        let file = root.join(name).metadata().with_context(|| format!("{name} cannot be read"))?;
+        let times = [file.mtime(), file.mtime_nsec(), file.ctime(), file.ctime_nsec()];
+        stamp.update(format!("{name} {} {} {times:?}\n", file.ino(), file.len()));
+    }
+    Ok(hex(&stamp.finalize()))
+}
+
+pub fn sha256(path: &Path, name: &str) -> std::io::Result<String> {
+    let mut file = File::open(path)?;
+    let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 256 << 10]);
+    let (mut done, total) = (0, file.metadata()?.len());
+    loop {
+        let count = file.read(&mut buffer)?;
+        if count == 0 {
+            return Ok(hex(&hasher.finalize()));
+        }
+        hasher.update(&buffer[..count]);
+        done += count as u64;
+        progress::file(name, done, total);
+    }
+}
+
+pub fn is_hex(text: &str, length: usize) -> bool {
+    text.len() == length && text.bytes().all(|byte| byte.is_ascii_hexdigit())
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// By path from the root, from the root's list and each part's own.
+fn listed_hashes(root: &Path) -> Result<HashMap<String, String>> {
+    let mut listed = HashMap::new();
+    for prefix in std::iter::once(String::new()).chain(super::PARTS.map(|part| format!("{part}/"))) {
+        let text = Folder::new(root).optional_text(&format!("{prefix}{SUMS}"))?.unwrap_or_default();
+        for (line, number) in text.lines().map(str::trim).zip(1..) {
+            match parse_line(line) {
+                Some((hash, name)) => drop(listed.insert(format!("{prefix}{name}"), hash)),
+                None if line.is_empty() || line.starts_with('#') => {}
+                None => bail!(
+                    "line {number} of {prefix}{SUMS} is not a SHA-256 and a file name; write it with sha256sum"
+                ),
+            }
+        }
+    }
+    Ok(listed)
+}
+
+/// Reads `HASH  NAME`, `HASH *NAME` or BSD's `SHA256 (NAME) = HASH`.
+fn parse_line(line: &str) -> Option<(String, String)> {
+    let (hash, name) = match line.strip_prefix("SHA256 (") {
+        Some(rest) => rest.rsplit_once(") = ").map(|(name, hash)| (hash, name))?,
+        None => line.split_once(char::is_whitespace)?,
+    };
+    let name = name.trim_start().trim_start_matches('*').replace('\\', "/");
+    is_hex(hash, 64).then(|| (hash.to_ascii_lowercase(), name.trim_start_matches("./").to_owned()))
+}

@@ -1,0 +1,58 @@
+//! This process's memory and processor, as Linux reports and limits them.
+
+use std::fs;
+
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+pub fn processor_name() -> String {
+    field("/proc/cpuinfo", "model name").unwrap_or_else(|| format!("{} CPU", std::env::consts::ARCH))
+}
+
+pub fn resident_bytes() -> u64 {
+    kibibytes("/proc/self/status", "VmRSS").unwrap_or(0)
+}
+
+pub fn peak_resident_bytes() -> u64 {
+    kibibytes("/proc/self/status", "VmHWM").unwrap_or(0)
+}
+
+/// What counts against [`cap_memory`].
+pub fn allocated_bytes() -> u64 {
+    kibibytes("/proc/self/status", "VmData").unwrap_or(0)
+}
+
+/// Makes any allocation past `bytes` fail, which aborts this process and no other.
+pub fn cap_memory(bytes: u64) -> nix::Result<()> {
+    let (_, hard) = getrlimit(Resource::RLIMIT_DATA)?;
+    setrlimit(Resource::RLIMIT_DATA, bytes.min(hard), hard)
+}
+
+/// How much more this process could allocate before the kernel kills something, as far as it can tell.
+pub fn available_bytes() -> u64 {
+    let machine = kibibytes("/proc/meminfo", "MemAvailable").unwrap_or(u64::MAX);
+    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
+    let group = groups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or_default();
+    let limits = std::path::Path::new(group).ancestors().filter_map(|group| {
+        fs::read_to_string(format!("/sys/fs/cgroup{}/memory.max", group.display()))
+            .ok()?
+            .trim()
+            .parse::<u64>()
+            .ok()
+    });
+    limits.map(|limit| limit.saturating_sub(resident_bytes())).fold(machine, u64::min)
+}
+
+/// When the machine runs out of memory, the backend should die and the front live to restart it.
+pub fn volunteer_for_the_oom_killer() {
+    let _ = fs::write("/proc/self/oom_score_adj", "1000");
+}
+
+fn kibibytes(file: &str, name: &str) -> Option<u64> {
+    Some(field(file, name)?.strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
+}
+
+fn field(file: &str, name: &str) -> Option<String> {
+    let text = fs::read_to_string(file).ok()?;
+    let mut fields = text.lines().filter_map(|line| line.split_once(':'));
+    fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim().to_owned())
+}

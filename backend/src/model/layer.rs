@@ -1,0 +1,107 @@
+//! One decoder layer: a mixer across tokens, then an MLP on each.
+
+use candle_core::{Result, Tensor};
+
+use super::Context;
+use super::attention::Attention;
+use super::blueprint::MixerPlan;
+use super::delta_net::DeltaNet;
+use super::loader::Loader;
+use crate::ops::{Activation, Matrix, Norm, Ops};
+
+pub struct Layer {
+    input_norm: Norm,
+    mixer: Mixer,
+    mixer_output: Matrix,
+    mixer_output_norm: Option<Norm>,
+    mlp_norm: Norm,
+    gate_and_up: Matrix,
+    activation: Activation,
+    down: Matrix,
+    mlp_output_norm: Option<Norm>,
+    scalar: f32,
+}
+
+enum Mixer {
+    Attention(Attention),
+    DeltaNet(DeltaNet),
+}
+
+impl Layer {
+    pub fn load(model: &Loader, index: usize) -> anyhow::Result<Self> {
+        let (blueprint, loader) = (model.blueprint, model.inside(&format!("layers.{index}")));
+        let plan = blueprint.layers[index];
+        let (mixer, mixer_output) = match plan.mixer {
+            MixerPlan::Attention(plan) => {
+                let loader = loader.inside("self_attn");
+                let output = loader.projection_back("o_proj", plan.shape.heads * plan.shape.head_size)?;
+                (Mixer::Attention(Attention::load(&loader, index, plan)?), output)
+            }
+            MixerPlan::DeltaNet { shape, kernel } => {
+                let loader = loader.inside("linear_attn");
+                let output = loader.projection_back("out_proj", shape.value_heads * shape.value_size)?;
+                (Mixer::DeltaNet(DeltaNet::load(&loader, index, shape, kernel)?), output)
+            }
+        };
+        let norm = |module| loader.norm(module, blueprint.hidden);
+        let sandwich_norm = |module| blueprint.sandwich.then(|| norm(module)).transpose();
+        let mlp = loader.inside("mlp");
+        let gate_and_up =
+            [mlp.projection("gate_proj", plan.intermediate)?, mlp.projection("up_proj", plan.intermediate)?];
+        Ok(Self {
+            input_norm: norm("input_layernorm")?,
+            mixer,
+            mixer_output,
+            mixer_output_norm: sandwich_norm("post_attention_layernorm")?,
+            mlp_norm: norm(if blueprint.sandwich {
+                "pre_feedforward_layernorm"
+            } else {
+                "post_attention_layernorm"
+            })?,
+            gate_and_up: loader.ops.matrix(&gate_and_up)?,
+            activation: blueprint.activation,
+            down: mlp.projection_back("down_proj", plan.intermediate)?,
+            mlp_output_norm: sandwich_norm("post_feedforward_layernorm")?,
+            scalar: if blueprint.sandwich { loader.vector("layer_scalar", 1)?.to_vec1()?[0] } else { 1.0 },
+        })
+    }
+
+    /// The part of the layer in which tokens see each other.
+    pub fn mix(&self, context: &mut Context, x: &Tensor) -> Result<Tensor> {
+        let x = normalize(context.ops, x, &self.input_norm)?;
+        match &self.mixer {
+            Mixer::Attention(attention) => attention.forward(context, &x),
+            Mixer::DeltaNet(delta_net) => delta_net.forward(context, &x),
+        }
+    }
+
+    /// The rest, which may be given any selection of rows.
+    pub fn finish(&self, ops: &dyn Ops, x: &Tensor, mixed: &Tensor) -> Result<Tensor> {
+        let project = |x: &Tensor, matrix, norm: &Option<Norm>| match norm {
+            Some(norm) => normalize(ops, &ops.linear(x, matrix)?, norm),
+            None => ops.linear(x, matrix),
+        };
+        let x = ops.add(x, &project(mixed, &self.mixer_output, &self.mixer_output_norm)?, 1.0)?;
+        let inner = {
+            let both = ops.linear(&normalize(ops, &x, &self.mlp_norm)?, &self.gate_and_up)?;
+            let [gate, up] = split(&both, [both.dim(1)? / 2; 2])?;
+            ops.gate(&gate, &up, self.activation)?
+        };
+        ops.add(&x, &project(&inner, &self.down, &self.mlp_output_norm)?, self.scalar)
+    }
+}
+
+pub fn normalize(ops: &dyn Ops, x: &Tensor, norm: &Norm) -> Result<Tensor> {
+    ops.heads(x, norm.weight.elem_count(), Some(norm), None)
+}
+
+/// Consecutive ranges of columns, without a copy.
+pub fn split<const N: usize>(x: &Tensor, widths: [usize; N]) -> Result<[Tensor; N]> {
+    let mut parts = std::array::from_fn(|_| x.clone());
+    let mut start = 0;
+    for (part, width) in parts.iter_mut().zip(widths) {
+        *part = x.narrow(1, start, width)?;
+        start += width;
+    }
+    Ok(parts)
+}

@@ -1,0 +1,63 @@
+//! Finds a block's tensors by the names that the checkpoint gives them.
+
+use anyhow::{Context, Result, bail};
+use candle_core::{DType, Tensor};
+
+use super::Blueprint;
+use crate::checkpoint::{Stored, Weights};
+use crate::ops::{Matrix, Norm, Ops};
+
+pub struct Loader<'a> {
+    pub ops: &'a dyn Ops,
+    pub blueprint: &'a Blueprint,
+    weights: &'a Weights,
+    prefix: String,
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(ops: &'a dyn Ops, blueprint: &'a Blueprint, weights: &'a Weights) -> Result<Self> {
+        if let Some(bias) = weights.names().find(|name| name.ends_with(".bias")) {
+            bail!("the weights have `{bias}`, and biases are not supported");
+        }
+        let prefix = weights.names().find_map(|name| name.strip_suffix("embed_tokens.weight"));
+        let prefix = prefix.context("the weights have no `embed_tokens.weight`")?.to_owned();
+        Ok(Self { ops, blueprint, weights, prefix })
+    }
+
+    pub fn inside(&self, module: &str) -> Self {
+        Self { prefix: format!("{}{module}.", self.prefix), ..*self }
+    }
+
+    pub fn stored(&self, name: &str, shape: &[usize]) -> Result<Stored> {
+        self.weights.get(&format!("{}{name}", self.prefix), shape)
+    }
+
+    /// The weight of a module that maps the hidden state to `outputs` values.
+    pub fn projection(&self, module: &str, outputs: usize) -> Result<Stored> {
+        self.stored(&format!("{module}.weight"), &[outputs, self.blueprint.hidden])
+    }
+
+    /// The weight of a module that maps `inputs` values back to the hidden state.
+    pub fn projection_back(&self, module: &str, inputs: usize) -> Result<Matrix> {
+        Ok(self.ops.matrix(&[self.stored(&format!("{module}.weight"), &[self.blueprint.hidden, inputs])?])?)
+    }
+
+    /// A small tensor in f32, as `[first dimension, the rest]`.
+    pub fn floats(&self, name: &str, shape: &[usize]) -> Result<Tensor> {
+        Ok(self.stored(name, shape)?.load(self.ops.device())?.to_dtype(DType::F32)?)
+    }
+
+    pub fn vector(&self, name: &str, size: usize) -> Result<Tensor> {
+        Ok(self.floats(name, &[size])?.flatten_all()?)
+    }
+
+    pub fn norm(&self, module: &str, size: usize) -> Result<Norm> {
+        let weight =
+            (self.vector(&format!("{module}.weight"), size)? + f64::from(self.blueprint.norm_offset))?;
+        Ok(Norm { weight, epsilon: self.blueprint.epsilon })
+    }
+
+    pub fn uniform_norm(&self, size: usize, weight: f32, epsilon: f32) -> Result<Norm> {
+        Ok(Norm { weight: Tensor::from_vec(vec![weight; size], size, self.ops.device())?, epsilon })
+    }
+}

@@ -1,0 +1,126 @@
+//! Between candle's tensors and the slices that kernels work on.
+
+use candle_core::{Device, Result, Storage, StorageRef, Tensor, bail};
+
+/// Keeps a tensor's storage borrowed while [`Rows`] of it are in use.
+pub struct Borrowed<'a> {
+    storage: StorageRef<'a>,
+    start: usize,
+    stride: usize,
+    width: usize,
+}
+
+/// An f32 matrix whose rows are each contiguous.
+#[derive(Clone, Copy)]
+pub struct Rows<'a> {
+    values: &'a [f32],
+    stride: usize,
+    pub width: usize,
+}
+
+/// A result that tasks fill in disjoint parts. It is not zeroed first, which would cost a sweep of memory.
+pub struct Output {
+    values: Vec<f32>,
+    start: *mut f32,
+    height: usize,
+    width: usize,
+}
+
+impl<'a> Borrowed<'a> {
+    /// Takes a matrix, or a vector as a matrix of one row.
+    pub fn new(tensor: &'a Tensor) -> Result<Self> {
+        let (storage, layout) = tensor.storage_and_layout();
+        let (width, stride) = match (layout.dims(), layout.stride()) {
+            (&[width], &[1]) => (width, 0),
+            (&[_, width], &[stride, 1]) => (width, stride),
+            _ => bail!("the CPU ops need contiguous rows, not {layout:?}"),
+        };
+        Ok(Self { storage, start: layout.start_offset(), stride, width })
+    }
+
+    pub fn each(tensors: impl IntoIterator<Item = Option<&'a Tensor>>) -> Result<Vec<Option<Self>>> {
+        tensors.into_iter().map(|tensor| tensor.map(Self::new).transpose()).collect()
+    }
+
+    pub fn rows(&self) -> Result<Rows<'_>> {
+        let Storage::Cpu(storage) = &*self.storage else { bail!("the CPU ops were given a tensor on a GPU") };
+        Ok(Rows { values: &storage.as_slice()?[self.start..], stride: self.stride, width: self.width })
+    }
+
+    pub fn rows_of_each(tensors: &[Option<Self>]) -> Result<Vec<Option<Rows<'_>>>> {
+        tensors.iter().map(|tensor| tensor.as_ref().map(Self::rows).transpose()).collect()
+    }
+}
+
+/// Binds each name to the [`Rows`] of a tensor, for the rest of the block.
+macro_rules! borrow_rows {
+    ($($name:ident = $tensor:expr),+) => {
+        $(
+            let borrowed = $crate::ops::cpu::buffer::Borrowed::new($tensor)?;
+            let $name = borrowed.rows()?;
+        )+
+    };
+}
+pub(super) use borrow_rows;
+
+impl<'a> Rows<'a> {
+    #[inline(always)]
+    pub fn row(&self, row: usize) -> &'a [f32] {
+        &self.values[row * self.stride..][..self.width]
+    }
+
+    #[inline(always)]
+    pub fn head(&self, row: usize, head: usize, head_size: usize) -> &'a [f32] {
+        &self.row(row)[head * head_size..][..head_size]
+    }
+}
+
+// SAFETY: the only shared access is `write`, whose callers keep to disjoint parts.
+unsafe impl Sync for Output {}
+
+impl Output {
+    pub fn new(height: usize, width: usize) -> Self {
+        let mut values = Vec::with_capacity(height * width);
+        Self { start: values.as_mut_ptr(), values, height, width }
+    }
+
+    /// # Safety
+    /// No other thread may write these columns of this row.
+    #[inline(always)]
+    pub unsafe fn write(&self, row: usize, column: usize, values: &[f32]) {
+        assert!(row < self.height && column + values.len() <= self.width);
+        // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
+        unsafe {
+            self.start.add(row * self.width + column).copy_from_nonoverlapping(values.as_ptr(), values.len())
+        }
+    }
+
+    /// # Safety
+    /// Every element must have been written.
+    pub unsafe fn finish(mut self) -> Result<Tensor> {
+        // SAFETY: within the capacity, and initialised by the caller's promise.
+        unsafe { self.values.set_len(self.height * self.width) };
+        Tensor::from_vec(self.values, (self.height, self.width), &Device::Cpu)
+    }
+}
+
+/// Builds a matrix on all threads. `fill` gets a row's number and must overwrite the row it is lent.
+pub fn by_rows(height: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
+    // Less than this is done sooner than another thread wakes.
+    const TASK_VALUES: usize = 16 << 10;
+    let output = Output::new(height, width);
+    let task_rows = TASK_VALUES.div_ceil(width);
+    super::for_each_task(
+        height.div_ceil(task_rows),
+        || vec![0.0; width],
+        |values, task| {
+            for row in (task * task_rows..height).take(task_rows) {
+                fill(row, values);
+                // SAFETY: each row belongs to one task.
+                unsafe { output.write(row, 0, values) };
+            }
+        },
+    );
+    // SAFETY: the tasks cover every row, whole.
+    unsafe { output.finish() }
+}

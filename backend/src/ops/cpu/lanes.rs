@@ -1,0 +1,199 @@
+//! Sixteen floats at a time, in whichever vector instructions this CPU has.
+
+use std::array::from_fn;
+use std::ops::{Deref, DerefMut};
+
+use bytemuck::{Pod, Zeroable};
+use pulp::{Arch, Simd};
+
+pub const LANES: usize = 16;
+
+/// One cache line of floats.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub struct Line(pub [f32; LANES]);
+
+/// An instruction set, in which a [`Line`] takes `N` registers.
+#[derive(Clone, Copy)]
+pub struct Lanes<S, const N: usize>(pub S);
+
+/// Compiles `$body` once for each instruction set and runs the best one.
+///
+/// Only inlined code gets the instructions, so all that the body calls is `#[inline(always)]`.
+macro_rules! vectorize {
+    (|$lanes:pat_param| $body:expr) => {
+        match $crate::ops::cpu::lanes::arch() {
+            #[cfg(target_arch = "x86_64")]
+            pulp::Arch::V4(simd) => vectorize!(simd, 1, $lanes, $body),
+            #[cfg(target_arch = "x86_64")]
+            pulp::Arch::V3(simd) => vectorize!(simd, 2, $lanes, $body),
+            #[cfg(target_arch = "aarch64")]
+            pulp::Arch::Neon(simd) => vectorize!(simd, 4, $lanes, $body),
+            _ => vectorize!(pulp::Scalar::new(), 16, $lanes, $body),
+        }
+    };
+    ($simd:expr, $registers:literal, $lanes:pat_param, $body:expr) => {
+        pulp::Simd::vectorize(
+            $simd,
+            #[inline(always)]
+            || {
+                let $lanes = $crate::ops::cpu::lanes::Lanes::<_, $registers>($simd);
+                $body
+            },
+        )
+    };
+}
+pub(super) use vectorize;
+
+pub fn arch() -> Arch {
+    Arch::new()
+}
+
+pub fn instruction_set() -> &'static str {
+    match vectorize!(|lanes| lanes.registers()) {
+        1 => "AVX-512",
+        2 => "AVX2",
+        4 => "NEON",
+        _ => "scalar",
+    }
+}
+
+impl<S: Simd, const N: usize> Lanes<S, N> {
+    #[inline(always)]
+    pub fn registers(self) -> usize {
+        N
+    }
+
+    /// Rows of a product's tile: enough sums in flight to hide an FMA's latency, and no spills.
+    #[inline(always)]
+    pub fn tile_rows(self) -> usize {
+        if N == 1 { 12 } else { 6 }
+    }
+
+    #[inline(always)]
+    pub fn load(self, line: &Line) -> [S::f32s; N] {
+        bytemuck::cast(line.0)
+    }
+
+    #[inline(always)]
+    pub fn store(self, registers: [S::f32s; N]) -> Line {
+        Line(bytemuck::cast(registers))
+    }
+
+    /// `factor · x + sum`.
+    #[inline(always)]
+    pub fn mul_add(self, factor: f32, x: [S::f32s; N], mut sum: [S::f32s; N]) -> [S::f32s; N] {
+        let factor = self.0.splat_f32s(factor);
+        for i in 0..N {
+            sum[i] = self.0.mul_add_e_f32s(factor, x[i], sum[i]);
+        }
+        sum
+    }
+
+    #[inline(always)]
+    pub fn mul(self, factor: f32, mut x: [S::f32s; N]) -> [S::f32s; N] {
+        let factor = self.0.splat_f32s(factor);
+        for register in &mut x {
+            *register = self.0.mul_f32s(factor, *register);
+        }
+        x
+    }
+}
+
+macro_rules! lanewise {
+    ($($name:ident = $instruction:ident),+) => {
+        impl<S: Simd, const N: usize> Lanes<S, N> {
+            $(
+                #[inline(always)]
+                pub fn $name(self, left: &Line, right: &Line) -> Line {
+                    let (mut left, right) = (self.load(left), self.load(right));
+                    for i in 0..N {
+                        left[i] = self.0.$instruction(left[i], right[i]);
+                    }
+                    self.store(left)
+                }
+            )+
+        }
+    };
+}
+lanewise!(plus = add_f32s, minus = sub_f32s, times = mul_f32s, max = max_f32s);
+
+impl Line {
+    pub const ZERO: Self = Self([0.0; LANES]);
+
+    /// Up to sixteen values, then zeros.
+    #[inline(always)]
+    pub fn padded(values: &[f32]) -> Self {
+        match values.first_chunk() {
+            Some(whole) => Self(*whole),
+            None => Self(from_fn(|lane| values.get(lane).copied().unwrap_or(0.0))),
+        }
+    }
+}
+
+impl Deref for Line {
+    type Target = [f32; LANES];
+
+    #[inline(always)]
+    fn deref(&self) -> &Self::Target {
+        &self.0
+    }
+}
+
+impl DerefMut for Line {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Self::Target {
+        &mut self.0
+    }
+}
+
+/// `eˣ` to about an ulp, without branches so that loops over it vectorise. It is exactly 1 at 0, keeps
+/// NaN, and is 0 below -60, where products with it would soon be denormal and slow.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    // Adding 1.5 · 2²³ rounds to an integer and leaves it in the low bits.
+    const ROUND: f32 = 12_582_912.0;
+    const LN_2_HIGH: f32 = 355.0 / 512.0;
+    const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
+    let bounded = if x > 88.0 { 88.0 } else { x };
+    let rounded = bounded * std::f32::consts::LOG2_E + ROUND;
+    let halvings = rounded - ROUND;
+    let r = bounded - halvings * LN_2_HIGH - halvings * LN_2_LOW;
+    let tail = 1.0 / 24.0 + r * (1.0 / 120.0 + r * (1.0 / 720.0 + r * (1.0 / 5040.0)));
+    let series = 1.0 + r * (1.0 + r * (0.5 + r * (1.0 / 6.0 + r * tail)));
+    let power_of_two = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
+    if x < -60.0 { 0.0 } else { series * power_of_two }
+}
+
+#[inline(always)]
+pub fn sigmoid(x: f32) -> f32 {
+    let small = exp(-x.abs());
+    (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
+}
+
+/// Asks for a cache line ahead of its use.
+#[inline(always)]
+pub fn prefetch<T>(address: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch has no effect on the program, and SSE is part of x86-64.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(address).cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+#[cfg(test)]
+mod tests {
+    use super::exp;
+
+    #[test]
+    fn exp_is_within_two_ulps_and_exact_where_attention_needs_it() {
+        for x in (-6000..8800).map(|step| step as f32 / 100.0) {
+            assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 2.4e-7, "at {x}");
+        }
+        assert_eq!((exp(0.0), exp(f32::NEG_INFINITY)), (1.0, 0.0));
+        assert!(exp(f32::NAN).is_nan());
+    }
+}

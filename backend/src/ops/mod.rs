@@ -1,0 +1,157 @@
+//! The few fused operations that every model is written in.
+//!
+//! [`Plain`] defines each in ordinary candle; the other forms are tested against it. Activations are
+//! `[tokens, width]` and may be column ranges of a wider tensor. The residual stream is f32, and so
+//! is everything else on the CPU.
+
+#[allow(unsafe_code)]
+pub mod cpu;
+mod pass;
+mod plain;
+#[cfg(test)]
+mod tests;
+
+use std::ops::Range;
+
+use candle_core::{Device, Result, Tensor};
+
+pub use pass::{Pass, Piece, Run};
+pub use plain::Plain;
+
+use crate::checkpoint::Stored;
+
+pub trait Ops {
+    fn device(&self) -> &Device;
+
+    /// Loads `[rows, width]` weights, stacked in order, so that one product does the work of several.
+    fn matrix(&self, parts: &[Stored]) -> Result<Matrix>;
+
+    /// The given rows of a matrix, in f32.
+    fn rows(&self, matrix: &Matrix, rows: &[u32]) -> Result<Tensor>;
+
+    /// `x · matrixᵀ`.
+    fn linear(&self, x: &Tensor, matrix: &Matrix) -> Result<Tensor>;
+
+    /// `(residual + update) · scale`, in f32.
+    fn add(&self, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor>;
+
+    /// `activation(gate) · value`.
+    fn gate(&self, gate: &Tensor, value: &Tensor, activation: Activation) -> Result<Tensor>;
+
+    /// Takes each run of `head_size` columns through an RMS norm and then a rotation, where given.
+    fn heads(
+        &self,
+        x: &Tensor,
+        head_size: usize,
+        norm: Option<&Norm>,
+        angles: Option<&Angles>,
+    ) -> Result<Tensor>;
+
+    /// Attention of each token over its piece's ancestors. `past` is by job; see [`Pass::runs`].
+    fn attention(
+        &self,
+        pass: &Pass,
+        shape: &AttentionShape,
+        queries: &Tensor,
+        present: &KeysAndValues,
+        past: &[Option<KeysAndValues>],
+    ) -> Result<Tensor>;
+
+    /// SiLU of a causal convolution of each column with `taps`, f32 `[kernel, width]`, oldest first.
+    ///
+    /// `before` is by piece: the `kernel - 1` inputs ahead of a piece that resumes an earlier pass.
+    fn convolve(&self, pass: &Pass, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor>;
+
+    /// The gated delta rule, each piece starting from the state at its parent's end.
+    ///
+    /// States are f32 `[value heads, key size, value size]`, by piece: `before` for those that resume an
+    /// earlier pass, and the result for those marked [`Piece::resumed_later`].
+    fn delta_rule(
+        &self,
+        pass: &Pass,
+        rule: &DeltaRule,
+        inputs: &DeltaInputs,
+        before: &[Option<Tensor>],
+    ) -> Result<(Tensor, Vec<Option<Tensor>>)>;
+}
+
+/// Weights in the form that the ops which loaded them multiply best.
+pub enum Matrix {
+    Dense(Tensor),
+    Packed(cpu::Packed),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Activation {
+    Silu,
+    /// The tanh approximation.
+    Gelu,
+    Sigmoid,
+}
+
+#[derive(Clone, Debug)]
+pub struct Norm {
+    /// f32 `[head size]`.
+    pub weight: Tensor,
+    pub epsilon: f32,
+}
+
+/// f32 `[tokens, pairs]`. Column `i` of a head turns with column `pairs + i`; later columns stay.
+#[derive(Clone, Debug)]
+pub struct Angles {
+    pub cos: Tensor,
+    pub sin: Tensor,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct AttentionShape {
+    pub heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub scale: f32,
+    /// How many positions back a token sees, its own included.
+    pub window: Option<usize>,
+}
+
+/// Each `[tokens, kv heads · head size]`.
+#[derive(Clone, Debug)]
+pub struct KeysAndValues {
+    pub keys: Tensor,
+    pub values: Tensor,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeltaShape {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    pub key_size: usize,
+    pub value_size: usize,
+}
+
+/// A head's state decays by `exp(-rate · softplus(a + bias))` a token. Both are f32 `[value heads]`.
+#[derive(Clone, Debug)]
+pub struct DeltaRule {
+    pub shape: DeltaShape,
+    pub rate: Tensor,
+    pub bias: Tensor,
+}
+
+#[derive(Clone, Debug)]
+pub struct DeltaInputs {
+    /// Already normalised and scaled, as are the keys.
+    pub queries: Tensor,
+    pub keys: Tensor,
+    pub values: Tensor,
+    /// `[tokens, value heads]`; see [`DeltaRule`].
+    pub a: Tensor,
+    /// `[tokens, value heads]`; its sigmoid is how strongly a token writes.
+    pub b: Tensor,
+}
+
+impl AttentionShape {
+    /// The positions that the token at `position` of `piece` sees.
+    pub fn visible(&self, piece: &Piece, position: usize) -> Range<usize> {
+        let end = if piece.bidirectional { piece.end() } else { position + 1 };
+        self.window.map_or(0, |window| (position + 1).saturating_sub(window))..end
+    }
+}

@@ -1,0 +1,70 @@
+//! Prefill speed as a share of this CPU's measured FMA peak.
+//!
+//!     cargo bench --bench prefill -- CHECKPOINT_FOLDER [TOKENS] [RUNS]
+//!
+//! Only the weight products that are really done count as work: not attention, not the delta rule, and
+//! not the part of the last layer that the engine skips.
+
+use std::time::Instant;
+
+use anyhow::{Context, Result};
+use gavel_backend::checkpoint::{Weights, weight_files};
+use gavel_backend::device::Device;
+use gavel_backend::engine::{Budget, Engine, TreeBuilder};
+use gavel_backend::folder::Folder;
+use gavel_backend::model::{Blueprint, Model};
+use gavel_backend::ops::cpu::fma_peak;
+use gavel_backend::row::Row;
+use gavel_protocol::link::Settings;
+
+fn main() -> Result<()> {
+    let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
+    let folder = Folder::new(arguments.next().context("give a checkpoint's folder")?);
+    let tokens: usize = arguments.next().map_or(Ok(512), |text| text.parse())?;
+    let runs: usize = arguments.next().map_or(Ok(3), |text| text.parse())?;
+
+    let device = Device::open(&Settings { device: "cpu".into(), ..Settings::default() })?;
+    let blueprint = Blueprint::read(&folder)?;
+    let weights = Weights::open(&folder, &weight_files(&folder)?)?;
+    let started = Instant::now();
+    let model = Model::load(&*device.ops, &blueprint, &weights, None)?;
+    println!("{}; weights loaded in {:.2} s", device.name, started.elapsed().as_secs_f64());
+    let budget =
+        Budget { pass_tokens: device.pass_tokens, footprint: blueprint.footprint(), cache_bytes: u64::MAX };
+    let mut engine = Engine::new(device.ops.clone(), model, budget);
+
+    let (mut seconds, mut peak) = (Vec::new(), fma_peak());
+    for _ in 0..runs.max(1) {
+        let mut tree = TreeBuilder::default();
+        let prompt = (0..tokens).map(|index| (index * 7919 % blueprint.vocabulary) as u32);
+        tree.insert(Row::read_at_end(prompt.collect(), vec![0, 1]));
+        let started = Instant::now();
+        engine.submit(0, tree.finish());
+        while !engine.is_idle() {
+            engine.step()?;
+        }
+        seconds.push(started.elapsed().as_secs_f64());
+        peak = peak.max(fma_peak());
+    }
+    seconds.sort_by(f64::total_cmp);
+    let speed = tokens as f64 / seconds[seconds.len() / 2];
+    let rate = speed * operations_per_token(&weights, blueprint.layers.len());
+    println!(
+        "{tokens} tokens: {speed:.1} tokens/s (median of {}), {:.1} GFLOP/s, {:.1}% of the FMA peak of {:.1}",
+        seconds.len(),
+        rate / 1e9,
+        100.0 * rate / peak,
+        peak / 1e9
+    );
+    Ok(())
+}
+
+fn operations_per_token(weights: &Weights, layers: usize) -> f64 {
+    let last_layer = format!("layers.{}.", layers - 1);
+    let skipped = |name: &str| {
+        name.contains(&last_layer) && ["mlp", "o_proj", "out_proj"].iter().any(|part| name.contains(part))
+    };
+    let used = weights.names().filter(|name| name.contains("layers.") && !skipped(name));
+    let matrices = used.filter_map(|name| weights.shape(name)).filter(|shape| shape.len() == 2);
+    matrices.map(|shape| 2.0 * (shape[0] * shape[1]) as f64).sum()
+}
