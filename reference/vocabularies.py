@@ -67,7 +67,7 @@ def learn(
     requests = Path(__file__).with_name("requests.jsonl").read_text().split("\n")[:10]
     trainer = BpeTrainer(vocab_size=600, show_progress=False)
     learner.train_from_iterator([COMMON_TEXT] * 20 + requests, trainer)
-    merges = [(space, letter) for letter in ascii_uppercase]
+    merges = [(space, letter) for letter in ascii_uppercase + "("]
     merges += [(lead + pair[0], pair[1]) for lead in (space, "") for pair in PAIRS]
     merges += [(left, right) for left, right in json.loads(learner.to_str())["model"]["merges"]]
     merges = list(dict.fromkeys(merges))

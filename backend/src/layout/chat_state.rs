@@ -118,18 +118,16 @@ pub fn merge_neighbours(turns: impl IntoIterator<Item = Content>) -> Vec<Content
 
 /// Two contents as one, which is a list of parts if either is.
 fn join(first: &Content, gap: &str, second: &Content) -> Content {
-    let text =
-        |content: &Content| if *content == Content::Null { String::new() } else { pystr(content).into() };
     let parts = |lead: &str, content: &Content| match content {
         Content::Array(parts) if lead.is_empty() => parts.clone(),
         Content::Array(parts) => [&[text_part(lead)], &parts[..]].concat(),
-        _ => vec![text_part(&(lead.to_owned() + &text(content)))],
+        _ => vec![text_part(&format!("{lead}{}", pystr(content)))],
     };
     match (first, second) {
         (Content::Array(_), _) | (_, Content::Array(_)) => {
             Content::Array([parts("", first), parts(gap, second)].concat())
         }
-        _ => Content::String(text(first) + gap + &text(second)),
+        _ => Content::String(format!("{}{gap}{}", pystr(first), pystr(second))),
     }
 }
 

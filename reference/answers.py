@@ -1,0 +1,111 @@
+#!/usr/bin/env python3
+"""Write what the references answer on the tiny checkpoints, for the Rust tests in tests/answers.
+
+    answers.py [VARIANT ...]
+
+A file's first line tells how to assemble its checkpoint from tests/fixtures. Each further line answers
+the matching line of requests.jsonl, then of edge-requests.jsonl; null stands for a refusal.
+"""
+
+import hashlib
+import json
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+
+import layouts
+from layouts import Json, Layout, Reading
+
+HERE = Path(__file__).parent
+FIXTURES = HERE.parent / "tests" / "fixtures"
+
+KNOWLINE: Json = {"knowline_layout.py": {}}
+PLAIN_D3 = {"prompt_layout": None, "temperature_by_questions": None}
+
+# Each is a layout, a fixture, and the settings to merge into its files.
+VARIANTS: dict[str, tuple[type[Layout], str, Json]] = {
+    "decider": (layouts.Decider, "decider", {}),
+    "decider-chat": (layouts.Decider, "decider-chat", {}),
+    "decider-chat-gemma": (layouts.Decider, "gemma4-shared", {}),
+    "decider-chat-llama": (layouts.Decider, "llama3", {"decider_config.json": {"layout": "chat"}}),
+    "instruct": (layouts.Instruct, "llama", {}),
+    "instruct-qwen": (
+        layouts.Instruct,
+        "qwen3",
+        {"tokenizer_config.json": {"tokenizer_class": "Qwen3_5Tokenizer"}},
+    ),
+    "instruct-llama3": (layouts.Instruct, "llama3", {}),
+    "intern": (layouts.Intern, "intern", {}),
+    "knowline": (layouts.KnowLine, "knowline", {}),
+    "knowline-qwen": (layouts.KnowLine, "qwen3", KNOWLINE),
+    "knowline-alternating": (layouts.KnowLine, "llama3", KNOWLINE),
+    "d3-header": (layouts.D3, "d3", {}),
+    "d3-prefix": (layouts.D3, "d3", {"decision_config.json": PLAIN_D3}),
+    "d3-noncausal": (
+        layouts.D3,
+        "d3",
+        {"decision_config.json": PLAIN_D3 | {"attention_mode": "noncausal_full_attention"}},
+    ),
+    "d3-causal": (
+        layouts.D3,
+        "d3",
+        {"decision_config.json": PLAIN_D3 | {"attention_mode": "causal", "readout_dtype": "bfloat16"}},
+    ),
+}
+
+
+def requests() -> list[Json]:
+    files = [HERE / "requests.jsonl", HERE / "edge-requests.jsonl"]
+    parsed = [json.loads(line) for file in files for line in file.read_bytes().splitlines()]
+    for question in (question for request in parsed for question in request["questions"].values()):
+        if question["type"] == "score":
+            question["criteria"] = ["" if level is None else level for level in question["criteria"]]
+    return parsed
+
+
+def summary(reading: Reading) -> Json:
+    prompts = [row["tokens"] for row in reading.rows]
+    shared = len(os.path.commonprefix(prompts))
+    rows = [[row["tokens"], row["block_ends"], row["reads"]] for row in reading.rows]
+
+    def rounded(values: list[float]) -> list[float]:
+        return [float(f"{value:.5g}") for value in values]
+
+    return {
+        "rows_sha256": hashlib.sha256(json.dumps(rows, separators=(",", ":")).encode()).hexdigest()[:16],
+        "input_tokens": shared + sum(len(prompt) - shared for prompt in prompts),
+        "longest_prompt": max(map(len, prompts)),
+        "probabilities": [rounded(values) for values in reading.probabilities],
+        "level_fit": {name: rounded(values) for name, values in reading.level_fit.items()},
+    }
+
+
+def write(name: str, folder: Path) -> None:
+    layout_class, fixture, changes = VARIANTS[name]
+    shutil.copytree(FIXTURES / fixture, folder)
+    for file, settings in changes.items():
+        path = folder / file
+        path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
+    layout = layout_class(folder)
+    lines: list[Json | None] = [{"fixture": fixture, "changes": changes}]
+    for request in requests():
+        try:
+            lines.append(summary(layout.read(request)))
+        except ValueError as refusal:
+            print(f"{name} refuses request {len(lines)}: {refusal}")
+            lines.append(None)
+    text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
+    (FIXTURES / "answers" / f"{name}.jsonl").write_text(text)
+
+
+def main() -> None:
+    (FIXTURES / "answers").mkdir(exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        for name in sys.argv[1:] or VARIANTS:
+            write(name, Path(scratch) / name)
+
+
+if __name__ == "__main__":
+    main()
