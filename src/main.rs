@@ -1,1 +1,58 @@
-fn main() {}
+//! The `gavel` command. Each subcommand is a file with its `Args` and a `run`.
+
+mod completions;
+mod logging;
+mod restart;
+mod serve;
+mod status;
+mod target;
+mod values;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use gavel_client::{ask, eval};
+
+/// A self-hosted server for decision models.
+#[derive(Parser)]
+#[command(name = "gavel", version, max_term_width = 110)]
+#[command(after_help = "Examples:
+  gavel serve
+  gavel ask 'Is this urgent?' --state 'The site is down.'
+  gavel eval examples/labelled.jsonl")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Serve a model over HTTP
+    Serve(Box<serve::Args>),
+    /// Show a running server's state; exit 0 only when it is ready
+    Status(status::Args),
+    /// Replace a running server's backend without failing a request
+    Restart(restart::Args),
+    /// Ask a server one question, or the same questions about every row of a file
+    Ask(Box<ask::Args>),
+    /// Measure a server's accuracy and calibration on labelled requests
+    Eval(Box<eval::Args>),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
+}
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Serve(args) => serve::run(*args),
+        Command::Status(args) => status::run(&args),
+        Command::Restart(args) => restart::run(&args),
+        Command::Ask(args) => ask::run(*args),
+        Command::Eval(args) => eval::run(*args),
+        Command::Completions(args) => completions::run(&args, Cli::command()),
+    };
+    result.unwrap_or_else(|error| {
+        let _ = writeln!(std::io::stderr(), "error: {error:#}");
+        ExitCode::FAILURE
+    })
+}

@@ -1,0 +1,38 @@
+//! `gavel restart`: returns when the new backend is ready, or fails with the cause.
+
+use std::io::Write;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+
+use crate::target::Target;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  gavel restart                      # reread the key file and load the model again
+  gavel restart --model ./tuned      # swap; the previous model comes back if this one fails")]
+pub struct Args {
+    /// Serve this hub repository or folder from now on; give it twice for an ensemble
+    // No variable: GAVEL_MODEL in an operator's shell must not turn a restart into a swap.
+    #[arg(long = "model", value_name = "MODEL")]
+    models: Vec<String>,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let models = args.models.iter().map(|model| from_any_folder(model)).collect::<Result<_>>()?;
+    let model = args.target.connect()?.restart(models)?;
+    let _ = writeln!(std::io::stdout(), "Restarted; serving {model}");
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Makes a folder's path absolute, since the server has a working directory of its own.
+fn from_any_folder(model: &str) -> Result<String> {
+    if !model.starts_with('.') && !Path::new(model).exists() {
+        return Ok(model.into());
+    }
+    let path = std::path::absolute(model).with_context(|| format!("cannot resolve --model {model}"))?;
+    path.to_str().map(String::from).with_context(|| format!("the path {} is not UTF-8", path.display()))
+}

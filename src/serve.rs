@@ -1,0 +1,205 @@
+//! `gavel serve`: from flags and variables to the supervisor's configuration.
+
+use std::collections::BTreeMap;
+use std::env::{self, VarError};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::builder::BoolishValueParser;
+use gavel_protocol::QuestionType;
+use gavel_protocol::link::Settings;
+use gavel_supervisor::{Config, REBUILD_ADVICE};
+use tracing_subscriber::filter::LevelFilter;
+
+use crate::logging::{self, Format};
+use crate::values::{self, count, duration, size};
+
+const DEFAULT_MODEL: &str = "Mapika/decider-2b@533964dae8be954c5b5e19fa4948e48408094c1e";
+const MIN_CONNECTIONS: usize = 1024;
+
+#[derive(clap::Args)]
+#[command(after_help = "GAVEL_API_KEY gives one bearer key; a key is never a flag's value.
+
+Examples:
+  gavel serve
+  gavel serve --model HuggingFaceTB/SmolLM2-1.7B-Instruct
+  gavel serve --model /models/decider-2b --host 0.0.0.0 --api-key-file keys.txt --memory-cap 8GiB")]
+pub struct Args {
+    /// A hub repository, with an optional @revision, or a folder; give it twice for an ensemble
+    #[arg(long = "model", env = "GAVEL_MODEL", value_name = "MODEL", default_value = DEFAULT_MODEL)]
+    #[arg(help_heading = "Model")]
+    models: Vec<String>,
+    /// auto, cpu, cuda or cuda:N; fixed at the first start
+    #[arg(long, env = "GAVEL_DEVICE", default_value = "auto", value_parser = values::device)]
+    #[arg(help_heading = "Model")]
+    device: String,
+    /// CPU threads [default: the cores this process may use]
+    #[arg(long, env = "GAVEL_THREADS", value_name = "N", value_parser = count, help_heading = "Model")]
+    threads: Option<usize>,
+    /// The prompt format [default: from the checkpoint]
+    #[arg(long, env = "GAVEL_LAYOUT", help_heading = "Model")]
+    layout: Option<String>,
+    /// 1.2 for every type of question, or noul=3.2 for one; may be repeated [default: from the checkpoint]
+    #[arg(long = "temperature", env = "GAVEL_TEMPERATURE", value_name = "[TYPE=]T", value_delimiter = ',')]
+    #[arg(value_parser = values::temperature, help_heading = "Model")]
+    temperatures: Vec<(Option<QuestionType>, f64)>,
+    /// Run every op in its plain candle form: slower, and a check on the tuned ones
+    #[arg(long, env = "GAVEL_PLAIN_OPS", value_parser = BoolishValueParser::new(), help_heading = "Model")]
+    plain_ops: bool,
+
+    /// Any other than a loopback host needs a key or --no-auth
+    #[arg(long, env = "GAVEL_HOST", default_value = "127.0.0.1", help_heading = "Access")]
+    host: String,
+    /// 0 takes any free port
+    #[arg(long, env = "GAVEL_PORT", default_value = "8080", value_parser = values::port, help_heading = "Access")]
+    port: u16,
+    /// Bearer keys, one a line; reread by `gavel restart`
+    #[arg(long, env = "GAVEL_API_KEY_FILE", value_name = "PATH", help_heading = "Access")]
+    api_key_file: Option<PathBuf>,
+    /// Allow a host that is not loopback without a key
+    #[arg(long, env = "GAVEL_NO_AUTH", value_parser = BoolishValueParser::new(), help_heading = "Access")]
+    no_auth: bool,
+    /// Where `gavel status` and `gavel restart` connect [default: found from the port]
+    #[arg(long, env = "GAVEL_CONTROL_SOCKET", value_name = "PATH", help_heading = "Access")]
+    control_socket: Option<PathBuf>,
+
+    /// The backend program [default: gavel-backend, beside this one]
+    #[arg(long, env = "GAVEL_BACKEND", value_name = "PATH")]
+    backend: Option<PathBuf>,
+    /// The log goes to stderr, and holds no bodies and no keys
+    #[arg(long, env = "GAVEL_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
+    log_format: Format,
+    /// error, warn, info (a line for each decision) or debug (also for each probe)
+    #[arg(long, env = "GAVEL_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    log_level: LevelFilter,
+
+    #[command(flatten)]
+    limits: Limits,
+    #[command(flatten)]
+    timeouts: Timeouts,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Limits")]
+struct Limits {
+    /// A body's size, before and after decompression
+    #[arg(long, env = "GAVEL_MAX_BODY", value_name = "SIZE", default_value = "16MiB", value_parser = size)]
+    max_body: u64,
+    /// A request's characters divided by 4, checked before it is tokenized
+    #[arg(long, env = "GAVEL_MAX_INPUT_PROXY_TOKENS", value_name = "N", default_value = "32000")]
+    #[arg(value_parser = count)]
+    max_input_proxy_tokens: usize,
+    /// Real tokens in one prompt [default: 36864, or the model's context if less]
+    #[arg(long, env = "GAVEL_MAX_TOKENS", value_name = "N", value_parser = count)]
+    max_tokens: Option<usize>,
+    /// Prompts that one request expands to
+    #[arg(long, env = "GAVEL_MAX_ROWS", value_name = "N", default_value = "1024", value_parser = count)]
+    max_rows: usize,
+    /// Requests admitted and not yet answered
+    #[arg(long, env = "GAVEL_MAX_QUEUE", value_name = "N", default_value = "256", value_parser = count)]
+    max_queue: usize,
+    /// Open connections [default: 1024, or twice --max-queue if more]
+    #[arg(long, env = "GAVEL_MAX_CONNECTIONS", value_name = "N", value_parser = count)]
+    max_connections: Option<usize>,
+    /// A hard cap on the backend: device memory on CUDA, its own memory on the CPU
+    #[arg(long, env = "GAVEL_MEMORY_CAP", value_name = "SIZE", value_parser = size)]
+    memory_cap: Option<u64>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Timeouts")]
+struct Timeouts {
+    /// The caller's clock: cancels the request and kills nothing
+    #[arg(long, env = "GAVEL_REQUEST_TIMEOUT", value_name = "TIME", default_value = "300s", value_parser = duration)]
+    request_timeout: Duration,
+    /// The operator's clock: no progress for this long kills the backend
+    #[arg(long, env = "GAVEL_STALL_TIMEOUT", value_name = "TIME", default_value = "30s", value_parser = duration)]
+    stall_timeout: Duration,
+    /// From a request's first byte to the end of its headers
+    #[arg(long, env = "GAVEL_HEADER_TIMEOUT", value_name = "TIME", default_value = "10s", value_parser = duration)]
+    header_timeout: Duration,
+    /// From the end of the headers to the end of the body
+    #[arg(long, env = "GAVEL_BODY_TIMEOUT", value_name = "TIME", default_value = "30s", value_parser = duration)]
+    body_timeout: Duration,
+    /// Between requests on one connection; keep it above your proxy's
+    #[arg(long, env = "GAVEL_IDLE_TIMEOUT", value_name = "TIME", default_value = "75s", value_parser = duration)]
+    idle_timeout: Duration,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let format = args.log_format;
+    let _flush = logging::start(format, args.log_level.max(LevelFilter::ERROR));
+    match args.into_config().and_then(gavel_supervisor::serve) {
+        Ok(()) => Ok(ExitCode::SUCCESS),
+        Err(error) if format == Format::Json => {
+            tracing::error!("{error:#}");
+            Ok(ExitCode::FAILURE)
+        }
+        Err(error) => Err(error),
+    }
+}
+
+impl Args {
+    fn into_config(self) -> Result<Config> {
+        let Self { limits, timeouts, .. } = self;
+        let api_key = match env::var("GAVEL_API_KEY") {
+            Err(VarError::NotUnicode(_)) => bail!("GAVEL_API_KEY is not UTF-8"),
+            key => key.ok(),
+        };
+        Ok(Config {
+            host: self.host,
+            port: self.port,
+            control_socket: self.control_socket,
+            api_key,
+            api_key_file: self.api_key_file,
+            no_auth: self.no_auth,
+            backend: find_backend(self.backend)?,
+            settings: Settings {
+                models: self.models.iter().flat_map(|model| split_ensemble(model)).collect(),
+                device: self.device,
+                threads: self.threads,
+                layout: self.layout,
+                temperatures: by_type(&self.temperatures),
+                max_tokens: limits.max_tokens,
+                max_rows: limits.max_rows,
+                memory_cap: limits.memory_cap,
+                plain_ops: self.plain_ops,
+                ..Settings::default()
+            },
+            max_body: usize::try_from(limits.max_body)?,
+            max_input_proxy_tokens: limits.max_input_proxy_tokens,
+            max_queue: limits.max_queue,
+            max_connections: limits.max_connections.unwrap_or(MIN_CONNECTIONS.max(2 * limits.max_queue)),
+            request_timeout: timeouts.request_timeout,
+            stall_timeout: timeouts.stall_timeout,
+            header_timeout: timeouts.header_timeout,
+            body_timeout: timeouts.body_timeout,
+            idle_timeout: timeouts.idle_timeout,
+        })
+    }
+}
+
+/// Found once: after an upgrade in place, this program's own path no longer leads anywhere.
+fn find_backend(given: Option<PathBuf>) -> Result<PathBuf> {
+    let path = match given {
+        Some(path) => std::path::absolute(path)?,
+        None => env::current_exe()
+            .context("cannot find this program; pass --backend")?
+            .with_file_name("gavel-backend"),
+    };
+    ensure!(path.is_file(), "the backend {} is missing; {REBUILD_ADVICE}", path.display());
+    Ok(path)
+}
+
+/// A variable cannot be given twice, so commas separate models too, except in a folder's name.
+fn split_ensemble(model: &str) -> Vec<String> {
+    if Path::new(model).exists() { vec![model.into()] } else { model.split(',').map(String::from).collect() }
+}
+
+/// A type's own temperature beats the general one, whichever came first.
+fn by_type(given: &[(Option<QuestionType>, f64)]) -> BTreeMap<QuestionType, f64> {
+    let last = |wanted| given.iter().rfind(|(kind, _)| *kind == wanted).map(|(_, value)| *value);
+    QuestionType::ALL.into_iter().filter_map(|kind| Some((kind, last(Some(kind)).or(last(None))?))).collect()
+}

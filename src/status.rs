@@ -1,0 +1,80 @@
+//! `gavel status`: what `GET /status` holds, for a person or as JSON.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use gavel_supervisor::status::{HistoryEntry, Status};
+use gavel_supervisor::{Cause, State};
+
+use crate::target::Target;
+
+const SHOWN_RESTARTS: usize = 5;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  gavel status
+  gavel status --port 8081 --json | jq '.history[0]'")]
+pub struct Args {
+    /// Print the JSON of `GET /status`
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let status = args.target.connect()?.status()?;
+    let mut out = io::stdout().lock();
+    // The exit code is the answer even if nobody reads the rest.
+    let _ = if args.json {
+        writeln!(out, "{}", serde_json::to_string_pretty(&status)?)
+    } else {
+        describe(&mut out, &status)
+    };
+    Ok(if status.backend.state == State::Ready { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn describe(out: &mut impl Write, status: &Status) -> io::Result<()> {
+    let Status { backend, queue, requests, .. } = status;
+    match backend.state.name() {
+        state if state == backend.phase => writeln!(out, "state     {state}")?,
+        state => writeln!(out, "state     {state} ({})", backend.phase)?,
+    }
+    if let (Some(model), Some(device), Some(name)) = (&backend.model, &backend.device, &backend.device_name) {
+        writeln!(out, "model     {model}\ndevice    {device} ({name})")?;
+    }
+    writeln!(
+        out,
+        "front     pid {}, up {}, version {}",
+        status.pid,
+        span(status.uptime_seconds),
+        status.version
+    )?;
+    if let (Some(pid), Some(uptime)) = (backend.pid, backend.uptime_seconds) {
+        let (used, peak) = (ByteSize(backend.memory.used), ByteSize(backend.memory.peak));
+        let cap = backend.memory.cap.map_or("no cap".into(), |cap| format!("cap {}", ByteSize(cap)));
+        writeln!(out, "backend   pid {pid}, up {}\nmemory    {used}, peak {peak}, {cap}", span(uptime))?;
+    }
+    writeln!(out, "queue     {} waiting, {} running, limit {}", queue.waiting, queue.running, queue.limit)?;
+    writeln!(
+        out,
+        "requests  {} answered, {} refused, {} failed, {} abandoned",
+        requests.answered, requests.refused, requests.failed, requests.abandoned
+    )?;
+    writeln!(out, "restarts  {}", status.restarts)?;
+    for (age, HistoryEntry { incident, time }) in status.history.iter().take(SHOWN_RESTARTS).enumerate() {
+        let (cause, message) = (incident.cause.name(), incident.message.lines().next().unwrap_or_default());
+        writeln!(out, "  {time}  {cause} after {}: {message}", span(incident.uptime_seconds))?;
+        if age == 0 && incident.cause != Cause::Operator {
+            incident.last_words.iter().try_for_each(|line| writeln!(out, "    | {line}"))?;
+        }
+    }
+    Ok(())
+}
+
+fn span(seconds: f64) -> humantime::FormattedDuration {
+    humantime::format_duration(Duration::from_secs(seconds as u64))
+}

@@ -1,0 +1,55 @@
+//! Parsers for flags' values. Each error says what a good value looks like.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use gavel_protocol::QuestionType;
+
+const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
+const MAX_COUNT: usize = 1 << 30;
+const MAX_SIZE: u64 = 1 << 50;
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    let value =
+        humantime::parse_duration(text).ok().filter(|value| !value.is_zero() && *value <= MAX_DURATION);
+    value.ok_or_else(|| {
+        "give a time with its unit, such as 500ms or 30s, above zero and at most a year".into()
+    })
+}
+
+pub fn size(text: &str) -> Result<u64, String> {
+    let value = text.parse().ok().map(|ByteSize(bytes)| bytes).filter(|bytes| (1..=MAX_SIZE).contains(bytes));
+    value.ok_or_else(|| "give a size above zero, such as 16MiB or 8GiB".into())
+}
+
+pub fn count(text: &str) -> Result<usize, String> {
+    let value = text.parse().ok().filter(|count| (1..=MAX_COUNT).contains(count));
+    value.ok_or_else(|| format!("give a whole number from 1 to {MAX_COUNT}"))
+}
+
+pub fn port(text: &str) -> Result<u16, String> {
+    text.parse().map_err(|_| {
+        if text.starts_with("tcp://") {
+            "Kubernetes sets GAVEL_PORT for a Service named gavel; pass --port, or set `enableServiceLinks: false`"
+        } else {
+            "give a port from 0 to 65535"
+        }
+        .into()
+    })
+}
+
+pub fn device(text: &str) -> Result<String, String> {
+    let is_numbered = text.strip_prefix("cuda:").is_some_and(|index| index.parse::<u16>().is_ok());
+    let is_known = is_numbered || ["auto", "cpu", "cuda"].contains(&text);
+    is_known.then(|| text.into()).ok_or_else(|| "give auto, cpu, cuda or cuda:N".into())
+}
+
+/// `1.2` for every type of question, or `noul=3.2` for one.
+pub fn temperature(text: &str) -> Result<(Option<QuestionType>, f64), String> {
+    let (name, number) =
+        text.split_once('=').map_or((None, text), |(name, number)| (Some(name.trim()), number));
+    let unknown = |name| format!("`{name}` is not choice, noul or score");
+    let kind = name.map(|name| QuestionType::from_name(name).ok_or_else(|| unknown(name))).transpose()?;
+    let value = number.trim().parse().ok().filter(|value: &f64| value.is_finite() && *value > 0.0);
+    Ok((kind, value.ok_or("give a number above zero, such as 1.2 or noul=3.2")?))
+}

@@ -1,0 +1,241 @@
+//! A backend with no model, which misbehaves on cue. Tests and benchmarks give it to `gavel serve --backend`.
+//!
+//! It is an example so that `cargo test` builds it and `cargo install` does not. Its "model" is any folder,
+//! and files there steer it:
+//!
+//! | File | Effect |
+//! |---|---|
+//! | `broken` | A start fails, with the file's text as the cause. |
+//! | `slow-load` | A start reports progress for as long as the file is there. |
+//! | `hung-load` | A start stops reporting progress. |
+//! | `gate` | Jobs are held, with progress, for as long as the file is there. |
+//! | `journal` | If it exists, gets a line for each start (`start SETTINGS`), job (`run STATE`) and cancel. |
+//!
+//! A job's cue is the first word of its `state`; see [`Backend::run`]. A number that ends the state comes back
+//! as `usage.input_tokens`, which shows whose answer a caller got.
+
+use std::collections::VecDeque;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader, Write};
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::path::PathBuf;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
+use std::{process, thread};
+
+use gavel_protocol::link::{
+    self, FileProgress, FromBackend, JobResult, Memory, Part, PassReport, Phase, Pin, Progress, Ready,
+    Settings, ToBackend,
+};
+use gavel_protocol::{Content, Distribution, Error, MAX_OPTIONS, MAX_QUESTIONS, Outcome, Request};
+use serde_json::json;
+
+const WINDOW: usize = 8;
+const BEAT: Duration = Duration::from_millis(20);
+const MEMORY: Memory = Memory { used: 1 << 20, peak: 2 << 20, cap: None };
+
+fn main() {
+    let link = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().expect("stdin is the link"));
+    let frames = read_frames(link.try_clone().expect("a socket can be cloned"));
+    let mut backend = Backend { link, folder: PathBuf::new(), journal: None, jobs: VecDeque::new() };
+    backend.send(&FromBackend::Hello { protocol: link::VERSION });
+    loop {
+        if backend.jobs.is_empty() {
+            backend.take(frames.recv().expect("the reader ends the process"));
+        }
+        frames.try_iter().for_each(|frame| backend.take(frame));
+        if backend.folder.join("gate").exists() && !backend.jobs.is_empty() {
+            backend.beat(Phase::Computing, None);
+        } else if let Some((id, request)) = backend.jobs.pop_front() {
+            backend.run(id, &request);
+        }
+    }
+}
+
+fn read_frames(link: UnixStream) -> mpsc::Receiver<ToBackend> {
+    let (sender, frames) = mpsc::channel();
+    thread::spawn(move || {
+        for line in BufReader::new(link).lines().map_while(Result::ok) {
+            let _ = sender.send(serde_json::from_str(&line).expect("the front sends only frames"));
+        }
+        process::exit(0);
+    });
+    frames
+}
+
+struct Backend {
+    link: UnixStream,
+    folder: PathBuf,
+    journal: Option<File>,
+    jobs: VecDeque<(u64, Arc<Request>)>,
+}
+
+impl Backend {
+    fn take(&mut self, frame: ToBackend) {
+        match frame {
+            ToBackend::Start(settings) => self.load(&settings),
+            ToBackend::Job { id, request } => self.jobs.push_back((id, request)),
+            ToBackend::Cancel { id } => {
+                let index = self.jobs.iter().position(|(held, _)| *held == id);
+                if let Some((_, request)) = index.and_then(|index| self.jobs.remove(index)) {
+                    self.note("cancel", state_of(&request));
+                    self.send(&FromBackend::Done { id, result: JobResult::Cancelled {} });
+                }
+            }
+            ToBackend::Ping {} => self.send(&FromBackend::Pong { memory: MEMORY }),
+        }
+    }
+
+    fn load(&mut self, settings: &Settings) {
+        self.folder = PathBuf::from(&settings.models[0]);
+        self.journal = File::options().append(true).open(self.folder.join("journal")).ok();
+        self.note("start", &json!(settings).to_string());
+        if !self.folder.is_dir() {
+            self.die(false, format!("there is no folder {}", self.folder.display()));
+        }
+        if let Ok(cause) = fs::read_to_string(self.folder.join("broken")) {
+            self.die(false, cause);
+        }
+        let mut file = FileProgress { name: "model.safetensors".into(), done_bytes: 0, total_bytes: 1 << 30 };
+        while self.folder.join("slow-load").exists() {
+            file.done_bytes = file.total_bytes.min(file.done_bytes + (1 << 20));
+            self.beat(Phase::Downloading, Some(file.clone()));
+        }
+        if self.folder.join("hung-load").exists() {
+            hang();
+        }
+        let name = self.folder.file_name().unwrap_or_default().to_string_lossy();
+        let model = format!("{name}@0123456789ab");
+        let part = Part {
+            model: model.clone(),
+            architecture: "none".into(),
+            layout: "scripted".into(),
+            max_tokens: settings.max_tokens.unwrap_or(36864),
+            max_questions: MAX_QUESTIONS,
+            max_options: MAX_OPTIONS,
+            depends_on_siblings: false,
+            temperatures: json!(settings.temperatures),
+        };
+        self.send(&FromBackend::Ready(Box::new(Ready {
+            pin: Pin(json!(model)),
+            model,
+            description: "A scripted backend with no model".into(),
+            release_date: "2000-01-01".into(),
+            device: "cpu".into(),
+            device_name: "no device".into(),
+            parts: vec![part],
+            window: WINDOW,
+            memory: MEMORY,
+        })));
+    }
+
+    fn run(&mut self, mut id: u64, request: &Request) {
+        let state = state_of(request);
+        self.note("run", state);
+        let mut outcome = outcome_of(request);
+        match state.split(' ').next().unwrap_or_default() {
+            "crash" => {
+                eprintln!("these are my last words");
+                process::exit(3);
+            }
+            "hang" => hang(),
+            "device-oom" => self.die(true, "the device is out of memory".into()),
+            "close-link" => {
+                // Only the writing side, since the reader exits at end-of-file.
+                let _ = self.link.shutdown(std::net::Shutdown::Write);
+                hang();
+            }
+            "wrong-id" => id += 1_000_000,
+            "answer-twice" => self.answer(id, outcome.clone()),
+            "garbage" => self.write(b"this is not a frame\n"),
+            "out-of-turn" => self.send(&FromBackend::Hello { protocol: link::VERSION }),
+            "endless-line" => loop {
+                self.write(&[b'x'; 1 << 16]);
+            },
+            "missing" => drop(outcome.distributions.pop()),
+            "short" => outcome.distributions[0].probabilities = vec![1.0],
+            "nan" => outcome.distributions[0].probabilities[0] = f64::NAN,
+            "unnormalised" => outcome.distributions[0].probabilities[0] += 1e-6,
+            "refuse" => return self.refuse(id, Error::too_long("over the maximum context length")),
+            "leak-path" => {
+                return self.refuse(id, Error::internal(format!("cannot read {}", self.folder.display())));
+            }
+            "print-half-line" => print_on_both(b"{\"done\":{\"id\""),
+            "print-reply" => {
+                print_on_both(&done(id, Outcome { input_tokens: 666, ..outcome.clone() }).to_line());
+            }
+            "print-flood" => print_on_both(&[&[b'y'; 5_000_000][..], &b"a line\n".repeat(715_000)].concat()),
+            "report-pass" => {
+                let pass = Some(PassReport { tokens: 100, jobs: 1, memory: MEMORY });
+                self.send(&FromBackend::Progress(Progress { phase: Phase::Computing, file: None, pass }));
+            }
+            _ => {}
+        }
+        self.answer(id, outcome);
+    }
+
+    fn answer(&mut self, id: u64, outcome: Outcome) {
+        self.send(&done(id, outcome));
+    }
+
+    fn refuse(&mut self, id: u64, error: Error) {
+        self.send(&FromBackend::Done { id, result: JobResult::Refused(error) });
+    }
+
+    fn beat(&mut self, phase: Phase, file: Option<FileProgress>) {
+        self.send(&FromBackend::Progress(Progress { phase, file, pass: None }));
+        thread::sleep(BEAT);
+    }
+
+    fn die(&mut self, out_of_memory: bool, message: String) -> ! {
+        self.send(&FromBackend::Fatal { out_of_memory, message });
+        process::exit(1);
+    }
+
+    fn note(&mut self, what: &str, detail: &str) {
+        if let Some(journal) = &mut self.journal {
+            let _ = journal.write_all(format!("{what} {detail}\n").as_bytes());
+        }
+    }
+
+    fn send(&mut self, frame: &FromBackend) {
+        self.write(&frame.to_line());
+    }
+
+    fn write(&mut self, bytes: &[u8]) {
+        if self.link.write_all(bytes).is_err() {
+            process::exit(0);
+        }
+    }
+}
+
+fn state_of(request: &Request) -> &str {
+    if let Content::String(state) = &request.state { state } else { "" }
+}
+
+/// Option `i` of every question gets a probability in proportion to `i + 1`.
+fn outcome_of(request: &Request) -> Outcome {
+    let distributions = request.questions.iter().map(|question| {
+        let count = question.criteria.option_count();
+        let probabilities = (1..=count).map(|i| (2 * i) as f64 / (count * (count + 1)) as f64).collect();
+        Distribution { probabilities, ..Distribution::default() }
+    });
+    let mark = state_of(request).rsplit(' ').next().and_then(|word| word.parse().ok());
+    Outcome { distributions: distributions.collect(), input_tokens: mark.unwrap_or(request.proxy_tokens) }
+}
+
+fn done(id: u64, outcome: Outcome) -> FromBackend {
+    FromBackend::Done { id, result: JobResult::Answered { outcome, computed_tokens: 100, saved_tokens: 25 } }
+}
+
+fn print_on_both(bytes: &[u8]) {
+    let _ = std::io::stdout().write_all(bytes).and_then(|()| std::io::stdout().flush());
+    let _ = std::io::stderr().write_all(bytes);
+}
+
+fn hang() -> ! {
+    loop {
+        thread::park();
+    }
+}

@@ -1,0 +1,101 @@
+//! What a person watching a start sees: its phases, a bar for each file, and then how to call the server.
+
+use std::io::{IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use bytesize::ByteSize;
+use gavel_protocol::link::{FileProgress, Phase, Progress, Ready};
+use indicatif::{ProgressBar, ProgressStyle};
+
+/// Between the log lines that stand in for a bar when stderr is not a terminal.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta} left";
+const EXAMPLE: &str = concat!(
+    r#"{"state": "A parcel arrived late.", "questions": {"route": {"type": "choice", "#,
+    r#""instructions": "Which team?", "criteria": {"delivery": "Delivery", "billing": "Billing"}}}}"#
+);
+
+pub(crate) struct Console {
+    url: String,
+    needs_key: bool,
+    announced: bool,
+    phase: Option<Phase>,
+    transfer: Option<Transfer>,
+}
+
+struct Transfer {
+    name: String,
+    bar: Option<ProgressBar>,
+    logged: Instant,
+}
+
+impl Console {
+    pub fn new(url: String, needs_key: bool) -> Self {
+        Self { url, needs_key, announced: false, phase: None, transfer: None }
+    }
+
+    pub fn show(&mut self, progress: &Progress) {
+        let doing = match progress.phase {
+            Phase::Resolving => "finding the model",
+            Phase::Downloading => "downloading",
+            Phase::Verifying => "verifying",
+            Phase::Loading => "loading",
+            Phase::WarmingUp => "warming up",
+            Phase::Computing => return,
+        };
+        if self.phase != Some(progress.phase) {
+            self.clear();
+            self.phase = Some(progress.phase);
+            tracing::info!("{doing}");
+        }
+        if let Some(file) = &progress.file {
+            self.show_file(doing, file);
+        }
+    }
+
+    pub fn clear(&mut self) {
+        (self.phase, self.transfer) = (None, None);
+    }
+
+    pub fn announce(&mut self, ready: &Ready, pid: u32, took: Duration) {
+        self.clear();
+        let seconds = took.as_millis() as f64 / 1e3;
+        tracing::info!(model = ready.model, device = ready.device_name, pid, seconds, "the backend is ready");
+        if !std::mem::replace(&mut self.announced, true) {
+            let Self { url, needs_key, .. } = self;
+            let key = if *needs_key { r#" -H "Authorization: Bearer $GAVEL_API_KEY""# } else { "" };
+            // A closed stdout is no reason to stop serving.
+            let _ = writeln!(
+                std::io::stdout(),
+                "Gavel is serving {} at {url}\n\n  curl {url}/v1/systemone{key} -d '{EXAMPLE}'\n",
+                ready.model
+            );
+        }
+    }
+
+    fn show_file(&mut self, doing: &str, file: &FileProgress) {
+        self.transfer.take_if(|transfer| transfer.name != file.name);
+        let transfer = self.transfer.get_or_insert_with(|| Transfer::new(doing, file));
+        if let Some(bar) = &transfer.bar {
+            bar.set_length(file.total_bytes);
+            bar.set_position(file.done_bytes);
+        } else if transfer.logged.elapsed() >= LOG_INTERVAL {
+            transfer.logged = Instant::now();
+            let (done, total) = (ByteSize(file.done_bytes), ByteSize(file.total_bytes));
+            tracing::info!(file = file.name, %done, %total, "{doing}");
+        }
+    }
+}
+
+impl Transfer {
+    fn new(doing: &str, file: &FileProgress) -> Self {
+        let bar = std::io::stderr().is_terminal().then(|| {
+            let style = ProgressStyle::with_template(BAR).expect("the template is valid");
+            let bar = ProgressBar::new(file.total_bytes).with_style(style).with_position(file.done_bytes);
+            // A resumed download's first bytes took no time, and would flatter the rate.
+            bar.reset_eta();
+            bar.with_message(format!("{doing} {}", file.name))
+        });
+        Self { name: file.name.clone(), bar, logged: Instant::now() }
+    }
+}

@@ -1,0 +1,31 @@
+//! What the HTTP routes, the control socket and the signal handlers share.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::Config;
+use crate::http::Budget;
+use crate::keys::Keys;
+use crate::lifecycle::Handle;
+use crate::metrics::Metrics;
+
+pub(crate) struct Front {
+    pub config: Config,
+    pub keys: Keys,
+    pub backend: Handle,
+    pub metrics: Arc<Metrics>,
+    pub budget: Budget,
+    pub started: Instant,
+}
+
+impl Front {
+    /// Rereads the keys and replaces the backend. Gives the model now served.
+    pub async fn restart(&self, models: Vec<String>) -> Result<String, String> {
+        tracing::info!(?models, "restart requested");
+        let result = match self.keys.reload() {
+            Ok(()) => self.backend.restart(models).await,
+            Err(problem) => Err(format!("{problem}. The keys and the backend are unchanged.")),
+        };
+        result.inspect_err(|detail| tracing::warn!(detail, "the restart failed"))
+    }
+}

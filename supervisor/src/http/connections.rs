@@ -1,0 +1,224 @@
+//! Accepts connections, and makes sure that none holds its place for ever.
+//!
+//! hyper has one timer for both idle time and slow headers. The first must outlast a proxy's and the second
+//! should be short, so both are kept here. At the cap, the connection that has waited longest gives way.
+
+use std::collections::HashMap;
+use std::io::{self, IoSlice};
+use std::pin::{Pin, pin};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::TokioIo;
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+use tokio::task::{self, AbortHandle, JoinSet};
+use tokio::time::{Instant, sleep, timeout};
+
+use crate::Config;
+use crate::front::Front;
+
+/// Also the most that a request's headers may take.
+const MAX_BUFFER: usize = 64 << 10;
+/// A connection younger than this is not evicted: its request is probably on the way.
+const MIN_WAIT: Duration = Duration::from_secs(1);
+const PAUSE: Duration = Duration::from_millis(50);
+const LINGER_SILENCE: Duration = Duration::from_secs(2);
+/// How long the last responses have to leave when the server exits.
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
+
+pub(crate) async fn accept(listener: TcpListener, front: Arc<Front>, mut closing: watch::Receiver<bool>) {
+    let router = super::router(front.clone());
+    let mut tasks = JoinSet::new();
+    let mut open: HashMap<task::Id, (Activity, AbortHandle)> = HashMap::new();
+    loop {
+        front.metrics.connections.set(open.len() as i64);
+        // One over the cap is how a waiting client is noticed. The others stay in the kernel's backlog.
+        let crowded = open.len() > front.config.max_connections;
+        if crowded {
+            evict_longest_waiting(open.values());
+        }
+        tokio::select! {
+            biased;
+            _ = closing.changed() => break,
+            Some(ended) = tasks.join_next_with_id() => {
+                open.remove(&ended.map_or_else(|error| error.id(), |(id, ())| id));
+            }
+            () = sleep(PAUSE), if crowded => {}
+            accepted = listener.accept(), if !crowded => match accepted {
+                Ok((stream, _)) => {
+                    let activity = Activity::new();
+                    let serving = serve(stream, router.clone(), front.clone(), activity.clone(), closing.clone());
+                    let task = tasks.spawn(serving);
+                    open.insert(task.id(), (activity, task));
+                }
+                Err(error) => {
+                    tracing::warn!(%error, "cannot accept a connection");
+                    sleep(PAUSE).await;
+                }
+            },
+        }
+    }
+    drop(listener);
+    let _ = timeout(CLOSE_TIMEOUT, async { while tasks.join_next().await.is_some() {} }).await;
+}
+
+fn evict_longest_waiting<'a>(open: impl Iterator<Item = &'a (Activity, AbortHandle)>) {
+    let waiting = open.filter_map(|(activity, task)| Some((activity.get().waiting_since()?, task)));
+    if let Some((since, task)) = waiting.min_by_key(|(since, _)| *since)
+        && since.elapsed() >= MIN_WAIT
+    {
+        task.abort();
+    }
+}
+
+async fn serve(
+    mut stream: TcpStream,
+    router: Router,
+    front: Arc<Front>,
+    activity: Activity,
+    mut closing: watch::Receiver<bool>,
+) {
+    let _ = stream.set_nodelay(true);
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(|request| {
+        activity.set(Phase::Serving);
+        let (response, activity) = (router.call(request), activity.clone());
+        async move {
+            let response = response.await;
+            activity.set(Phase::Idle(Instant::now()));
+            response
+        }
+    });
+    {
+        let io = TokioIo::new(Watched { stream: &mut stream, activity: &activity });
+        let mut connection =
+            pin!(http1::Builder::new().max_buf_size(MAX_BUFFER).serve_connection(io, service));
+        tokio::select! {
+            biased;
+            _ = &mut connection => {}
+            () = activity.timed_out(&front.config) => return,
+            _ = closing.changed() => {
+                connection.as_mut().graceful_shutdown();
+                return drop(connection.await);
+            }
+        }
+    }
+    activity.set(Phase::Idle(Instant::now()));
+    tokio::select! {
+        _ = timeout(front.config.body_timeout, linger(stream)) => {}
+        _ = closing.changed() => {}
+    }
+}
+
+/// Discards the rest of a refused upload. Closing on unread bytes would reset the connection, and a client
+/// that writes its whole body before it reads would never see the refusal.
+async fn linger(mut stream: TcpStream) {
+    let _ = stream.shutdown().await;
+    let mut discarded = vec![0; 16 << 10];
+    while let Ok(Ok(1..)) = timeout(LINGER_SILENCE, stream.read(&mut discarded)).await {}
+}
+
+#[derive(Clone)]
+struct Activity(Arc<Mutex<Phase>>);
+
+#[derive(Clone, Copy)]
+enum Phase {
+    /// Between requests, which includes a client that is slow to read its response.
+    Idle(Instant),
+    Headers(Instant),
+    /// The body's timeout and the request's deadline apply.
+    Serving,
+}
+
+impl Activity {
+    /// A new connection is idle, since browsers and proxies open some ahead of need.
+    fn new() -> Self {
+        Self(Arc::new(Mutex::new(Phase::Idle(Instant::now()))))
+    }
+
+    fn get(&self) -> Phase {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn set(&self, phase: Phase) {
+        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = phase;
+    }
+
+    async fn timed_out(&self, config: &Config) {
+        // No phase that begins during a nap this short can end within it, so requests never touch the timer.
+        let nap = config.header_timeout.min(config.idle_timeout);
+        loop {
+            let left = match self.get() {
+                Phase::Idle(since) => config.idle_timeout.saturating_sub(since.elapsed()),
+                Phase::Headers(since) => config.header_timeout.saturating_sub(since.elapsed()),
+                Phase::Serving => nap,
+            };
+            if left.is_zero() {
+                return;
+            }
+            sleep(left.min(nap)).await;
+        }
+    }
+}
+
+impl Phase {
+    fn waiting_since(self) -> Option<Instant> {
+        match self {
+            Self::Idle(since) | Self::Headers(since) => Some(since),
+            Self::Serving => None,
+        }
+    }
+}
+
+/// A stream that notes the first byte of each request.
+struct Watched<'a> {
+    stream: &'a mut TcpStream,
+    activity: &'a Activity,
+}
+
+impl AsyncRead for Watched<'_> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let read = Pin::new(&mut *self.stream).poll_read(cx, buffer);
+        if read.is_ready() && matches!(self.activity.get(), Phase::Idle(_)) {
+            self.activity.set(Phase::Headers(Instant::now()));
+        }
+        read
+    }
+}
+
+impl AsyncWrite for Watched<'_> {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut *self.stream).poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.stream).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut *self.stream).poll_shutdown(cx)
+    }
+}

@@ -1,0 +1,174 @@
+//! One backend process: its link, its output and its death, as events for the machine.
+//!
+//! The frames that it wrote before it died come before its `Exited`, so no finished answer is lost.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use gavel_protocol::excerpt;
+use gavel_protocol::link::MAX_BACKEND_LINE;
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+
+use super::Event;
+use super::incident::Exit;
+use super::oom::OomWatch;
+use super::output::Output;
+
+/// How long to wait for the end of a dead backend's link and output, which a stray descendant may hold open.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub(super) struct Child {
+    pid: Pid,
+    pub spawned: Instant,
+    pub output: Output,
+    reader: BufReader<OwnedReadHalf>,
+    reading: bool,
+    line: Vec<u8>,
+    writer: OwnedWriteHalf,
+    /// Bounded by the window. Writes never block, since a frozen backend reads nothing.
+    outbox: VecDeque<u8>,
+    oom: OomWatch,
+    reaped: Option<(Exit, Instant)>,
+}
+
+impl Child {
+    pub fn spawn(program: &Path, hold_output: bool) -> io::Result<Self> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        let (reader, writer) = UnixStream::from_std(ours)?.into_split();
+        let (printed, stdout) = io::pipe()?;
+        let output = Output::collect(printed.into(), hold_output)?;
+        let oom = OomWatch::new();
+        // The command is dropped with this statement: kept, it would hold the child's ends open.
+        let process = Command::new(program)
+            .stdin(OwnedFd::from(theirs))
+            .stderr(stdout.try_clone()?)
+            .stdout(stdout)
+            .env_remove("GAVEL_API_KEY")
+            .env_remove("GAVEL_API_KEY_FILE")
+            // A terminal's Ctrl-C then reaches only the front, which drains first.
+            .process_group(0)
+            .spawn()?;
+        Ok(Self {
+            pid: Pid::from_raw(process.id().cast_signed()),
+            spawned: Instant::now(),
+            output,
+            reader: BufReader::new(reader),
+            reading: true,
+            line: Vec::new(),
+            writer,
+            outbox: VecDeque::new(),
+            oom,
+            reaped: None,
+        })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid.as_raw().cast_unsigned()
+    }
+
+    pub fn send(&mut self, line: &[u8]) {
+        self.outbox.extend(line);
+    }
+
+    pub fn kill(&mut self) {
+        if self.reaped.is_none() {
+            let _ = killpg(self.pid, Signal::SIGKILL);
+            let _ = kill(self.pid, Signal::SIGKILL);
+        }
+    }
+
+    /// Writes what is queued while it waits. Cancelling it loses nothing.
+    pub async fn next_event(&mut self) -> Event {
+        loop {
+            let give_up = self.reaped.as_ref().map(|(_, when)| *when + DRAIN_TIMEOUT);
+            let drain_timeout = async {
+                tokio::time::sleep_until(give_up?.into()).await;
+                Some(())
+            };
+            tokio::select! {
+                biased;
+                written = self.writer.write(self.outbox.as_slices().0), if !self.outbox.is_empty() => {
+                    // After an error the reading side tells what happened.
+                    self.outbox.drain(..written.unwrap_or(self.outbox.len()));
+                }
+                event = read_frame(&mut self.reader, &mut self.line), if self.reading => {
+                    self.reading = matches!(event, Event::Frame(_));
+                    if self.reaped.is_none() {
+                        self.oom.refresh();
+                    }
+                    return event;
+                }
+                () = self.output.ended(), if give_up.is_some() && !self.reading => return self.exited(),
+                Some(()) = drain_timeout => return self.exited(),
+                else => std::future::pending().await,
+            }
+        }
+    }
+
+    fn exited(&self) -> Event {
+        let exit = self.reaped.as_ref().map(|(exit, _)| exit.clone()).unwrap_or_default();
+        let (last_words, allocation_failed) = self.output.last_words();
+        Event::Exited(Exit { last_words, allocation_failed, ..exit })
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// Collects every dead child. As PID 1 that includes the orphans of other processes.
+pub(super) fn reap(mut backend: Option<&mut Child>) {
+    loop {
+        let status = waitpid(None, Some(WaitPidFlag::WNOHANG));
+        let backend = backend.as_deref_mut().filter(|backend| backend.reaped.is_none());
+        let (backend, signal, code) = match (status, backend) {
+            (Ok(WaitStatus::StillAlive) | Err(Errno::ECHILD), _) => return,
+            (Ok(WaitStatus::Exited(pid, code)), Some(backend)) if pid == backend.pid => {
+                (backend, None, Some(code))
+            }
+            (Ok(WaitStatus::Signaled(pid, signal, _)), Some(backend)) if pid == backend.pid => {
+                (backend, Some(signal), None)
+            }
+            // nix has no name for a real-time signal, and reports an error for the child that it has just reaped.
+            (Err(Errno::EINVAL), Some(backend)) if kill(backend.pid, None).is_err() => (backend, None, None),
+            _ => continue,
+        };
+        // Anything that it started goes with it.
+        let _ = killpg(backend.pid, Signal::SIGKILL);
+        let exit = Exit { signal, code, oom_kills_rose: backend.oom.kills_rose(), ..Exit::default() };
+        backend.reaped = Some((exit, Instant::now()));
+    }
+}
+
+async fn read_frame(reader: &mut BufReader<OwnedReadHalf>, line: &mut Vec<u8>) -> Event {
+    let room = (MAX_BACKEND_LINE + 1).saturating_sub(line.len());
+    let _ = reader.take(room as u64).read_until(b'\n', line).await;
+    let event = match line.last() {
+        Some(b'\n') => serde_json::from_slice(line).map(Event::Frame).unwrap_or_else(|error| {
+            Event::Garbled(format!(
+                "the backend sent a line that is not a frame: {}",
+                excerpt(&error.to_string())
+            ))
+        }),
+        _ if line.len() > MAX_BACKEND_LINE => {
+            Event::Garbled(format!("the backend sent a line of over {MAX_BACKEND_LINE} bytes"))
+        }
+        _ => Event::LinkClosed,
+    };
+    line.clear();
+    event
+}

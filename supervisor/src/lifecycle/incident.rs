@@ -1,0 +1,168 @@
+//! Why a backend ended: from what the front saw and how the process exited, to a cause and one sentence.
+
+use std::time::Duration;
+
+use nix::sys::signal::Signal;
+use serde::{Deserialize, Serialize};
+
+use super::REBUILD_ADVICE;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Incident {
+    pub cause: Cause,
+    pub message: String,
+    /// How long the process lived.
+    pub uptime_seconds: f64,
+    pub signal: Option<String>,
+    pub exit_code: Option<i32>,
+    /// The last lines of its stdout and stderr.
+    pub last_words: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Crash,
+    Stall,
+    Oom,
+    Protocol,
+    Operator,
+    FailedStart,
+}
+
+/// Why the front gave up on a backend.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Reason {
+    /// It exited or closed its link.
+    Gone,
+    Fatal {
+        out_of_memory: bool,
+        message: String,
+    },
+    Stall(Duration),
+    Protocol(String),
+    Operator,
+    Stopping,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Exit {
+    pub spawn_error: Option<String>,
+    pub signal: Option<Signal>,
+    pub code: Option<i32>,
+    pub last_words: Vec<String>,
+    /// It printed Rust's message for a failed allocation.
+    pub allocation_failed: bool,
+    /// The kernel's count of out-of-memory kills rose just before.
+    pub oom_kills_rose: bool,
+}
+
+/// How far a backend got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Milestone {
+    Spawned,
+    Greeted,
+    Ready,
+}
+
+impl Incident {
+    pub(super) fn new(reason: Reason, reached: Milestone, exit: Exit, uptime: Duration) -> Self {
+        let (cause, message) = match reason {
+            Reason::Gone => exit.explain(reached),
+            Reason::Fatal { out_of_memory: true, message } => (Cause::Oom, message),
+            Reason::Fatal { out_of_memory: false, message } => (Cause::Crash, message),
+            Reason::Stall(limit) => {
+                let limit = humantime::format_duration(limit);
+                (Cause::Stall, format!("the backend made no progress for {limit} (see --stall-timeout)"))
+            }
+            Reason::Protocol(message) => (Cause::Protocol, message),
+            Reason::Operator | Reason::Stopping => (Cause::Operator, "an operator asked for it".into()),
+        };
+        Self {
+            cause: if reached == Milestone::Ready { cause } else { Cause::FailedStart },
+            message,
+            uptime_seconds: uptime.as_secs_f64(),
+            signal: exit.signal.map(|signal| signal.as_str().into()),
+            exit_code: exit.code,
+            last_words: exit.last_words,
+        }
+    }
+}
+
+impl Exit {
+    /// For a backend that went without saying why.
+    fn explain(&self, reached: Milestone) -> (Cause, String) {
+        let ended = match (&self.spawn_error, self.signal, self.code) {
+            (Some(error), ..) => return (Cause::Crash, format!("{error}; {REBUILD_ADVICE}")),
+            (_, Some(Signal::SIGABRT), _) if self.allocation_failed => {
+                let message = "the backend ran out of memory; raise --memory-cap or lower --max-tokens";
+                return (Cause::Oom, message.into());
+            }
+            (_, Some(Signal::SIGKILL), _) if self.oom_kills_rose => {
+                let message =
+                    "the kernel killed the backend for lack of memory; give it more, or set --memory-cap";
+                return (Cause::Oom, message.into());
+            }
+            (_, Some(signal), _) => format!("the backend was killed by {signal}"),
+            (_, None, Some(code)) => format!("the backend exited with code {code}"),
+            (_, None, None) => "the backend was killed by a real-time signal".into(),
+        };
+        if reached == Milestone::Ready {
+            return (Cause::Crash, ended);
+        }
+        let words = self.last_words.join("\n  ");
+        let advice = if words.contains("libcuda.so") {
+            ": it is built for CUDA and finds no NVIDIA driver; install the driver (in a container, pass the GPU \
+             in), or use a build without the `cuda` feature"
+                .into()
+        } else if words.contains("error while loading shared libraries") {
+            ": a library that it needs is missing; install it, or add its folder to LD_LIBRARY_PATH".into()
+        } else if reached == Milestone::Spawned && self.signal.is_none() {
+            format!(" without greeting the front, so it may not be gavel-backend; {REBUILD_ADVICE}")
+        } else {
+            " before it was ready".into()
+        };
+        let words = if words.is_empty() { words } else { format!(". Its last words:\n  {words}") };
+        (Cause::Crash, format!("{ended}{advice}{words}"))
+    }
+}
+
+impl Cause {
+    pub const ALL: [Self; 6] =
+        [Self::Crash, Self::Stall, Self::Oom, Self::Protocol, Self::Operator, Self::FailedStart];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Crash => "crash",
+            Self::Stall => "stall",
+            Self::Oom => "oom",
+            Self::Protocol => "protocol",
+            Self::Operator => "operator",
+            Self::FailedStart => "failed_start",
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cause(reason: Reason, signal: Signal, allocation_failed: bool, oom_kills_rose: bool) -> Cause {
+        let exit = Exit { signal: Some(signal), allocation_failed, oom_kills_rose, ..Exit::default() };
+        Incident::new(reason, Milestone::Ready, exit, Duration::ZERO).cause
+    }
+
+    #[test]
+    fn a_signal_counts_as_oom_only_with_its_evidence() {
+        assert_eq!(cause(Reason::Gone, Signal::SIGKILL, false, true), Cause::Oom);
+        assert_eq!(cause(Reason::Gone, Signal::SIGABRT, true, false), Cause::Oom);
+        assert_eq!(cause(Reason::Gone, Signal::SIGKILL, true, false), Cause::Crash);
+        assert_eq!(cause(Reason::Gone, Signal::SIGABRT, false, true), Cause::Crash);
+    }
+
+    #[test]
+    fn our_own_kill_is_not_blamed_on_a_neighbours_oom() {
+        assert_eq!(cause(Reason::Stall(Duration::ZERO), Signal::SIGKILL, false, true), Cause::Stall);
+        assert_eq!(cause(Reason::Operator, Signal::SIGKILL, false, true), Cause::Operator);
+    }
+}

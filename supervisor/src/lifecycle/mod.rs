@@ -1,0 +1,106 @@
+//! Keeps one backend alive and gives every admitted job exactly one outcome.
+//!
+//! [`machine`] decides and has no I/O: an event and the time go in, actions come out. [`driver`] is the
+//! one task that performs them, and everything else reaches it through a [`Handle`].
+
+mod blame;
+mod child;
+mod driver;
+mod handle;
+mod incident;
+mod jobs;
+mod machine;
+mod oom;
+mod output;
+mod restarts;
+#[cfg(test)]
+mod simulation;
+
+use std::time::Duration;
+
+use gavel_protocol::link::{FromBackend, ToBackend};
+use gavel_protocol::{Error, Outcome};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use driver::Driver;
+pub(crate) use handle::{Command, Handle, Snapshot};
+use incident::Exit;
+pub use incident::{Cause, Incident};
+pub(crate) use jobs::Job;
+
+/// What to tell someone whose two binaries do not belong together.
+pub const REBUILD_ADVICE: &str = "run `cargo build` (with `--release` if you use it) to build both binaries, \
+    install both from one release, or name the backend with --backend";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    /// No backend has been ready yet.
+    Starting,
+    Ready,
+    /// An operator is replacing the backend. Requests are admitted and wait.
+    Restarting,
+    /// The backend was lost. New requests are refused.
+    Recovering,
+    Stopping,
+}
+
+impl State {
+    pub const ALL: [Self; 5] =
+        [Self::Starting, Self::Ready, Self::Restarting, Self::Recovering, Self::Stopping];
+
+    pub fn admits(self) -> bool {
+        matches!(self, Self::Ready | Self::Restarting)
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Starting => "starting",
+            Self::Ready => "ready",
+            Self::Restarting => "restarting",
+            Self::Recovering => "recovering",
+            Self::Stopping => "stopping",
+        }
+    }
+}
+
+#[derive(Debug)]
+enum Event {
+    Submit(Job),
+    /// This job's caller hung up.
+    Abandon(u64),
+    /// `models` is empty to load the same ones again.
+    Restart {
+        ticket: u64,
+        models: Vec<String>,
+    },
+    /// Finish admitted work, then exit.
+    Stop,
+    /// Fail admitted work and exit.
+    StopNow,
+    Frame(FromBackend),
+    /// The backend wrote something that is not a frame.
+    Garbled(String),
+    LinkClosed,
+    /// The backend has been reaped, or could not be spawned.
+    Exited(Exit),
+    /// The time that the machine asked for has come, and the link has nothing unread.
+    Timer,
+}
+
+#[derive(Debug)]
+enum Action {
+    Spawn,
+    Kill,
+    Send(ToBackend),
+    Run {
+        job: Job,
+        waited: Duration,
+    },
+    Answer(u64, Result<Outcome, Error>),
+    /// The model now served, or why the restart failed.
+    AnswerRestart(u64, Result<String, String>),
+    AnnounceReady,
+    Record(Incident),
+    Exit(Result<(), String>),
+}

@@ -1,0 +1,1 @@
+//! Seeded schedules in simulated time.

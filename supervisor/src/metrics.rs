@@ -1,0 +1,173 @@
+//! The numbers behind `GET /metrics`. No label takes a client's text.
+//!
+//! Counters and histograms are kept here; gauges are read from the lifecycle's snapshot at each scrape.
+
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use gavel_protocol::link::PassReport;
+use prometheus_client::encoding::text::{encode, encode_registry};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Metric, Registry};
+
+use crate::lifecycle::Snapshot;
+use crate::status::{Requests, Tokens};
+use crate::{Cause, State};
+
+/// nginx's code for a caller that hung up.
+pub(crate) const HUNG_UP: u16 = 499;
+const PREFIX: &str = "gavel";
+const SECONDS: [f64; 17] =
+    [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0];
+
+type Labels<const N: usize> = [(&'static str, String); N];
+
+pub(crate) struct Metrics {
+    registry: Registry,
+    requests: Family<Labels<2>, Counter>,
+    errors: Family<Labels<1>, Counter>,
+    latency: Family<Labels<1>, Histogram>,
+    pub queue_wait: Histogram,
+    pass_tokens: Histogram,
+    pass_jobs: Histogram,
+    computed_tokens: Counter,
+    saved_tokens: Counter,
+    restarts: Family<Labels<1>, Counter>,
+    pub connections: Gauge,
+    decisions: Mutex<Requests>,
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+            registry.register(name, help, metric.clone());
+            metric
+        }
+        let mut registry = Registry::with_prefix(PREFIX);
+        let r = &mut registry;
+        let seconds: fn() -> Histogram = || Histogram::new(SECONDS);
+        let doubling = |first, count| Histogram::new(exponential_buckets(first, 2.0, count));
+        let metrics = Self {
+            requests: add(r, "requests", "Requests by route and HTTP status", Family::default()),
+            errors: add(r, "errors", "Error responses by their code", Family::default()),
+            latency: add(
+                r,
+                "request_duration_seconds",
+                "From a request's headers to its answer, for answered decisions",
+                Family::new_with_constructor(seconds),
+            ),
+            queue_wait: add(r, "queue_wait_seconds", "From admission to the backend", seconds()),
+            pass_tokens: add(r, "pass_tokens", "Tokens in one forward pass", doubling(16.0, 12)),
+            pass_jobs: add(r, "pass_jobs", "Requests in one forward pass", doubling(1.0, 8)),
+            computed_tokens: add(
+                r,
+                "tokens_computed",
+                "Tokens that went through the model",
+                Counter::default(),
+            ),
+            saved_tokens: add(r, "tokens_saved", "Tokens that the prefix tree shared", Counter::default()),
+            restarts: add(r, "restarts", "Backends replaced, by cause", Family::default()),
+            connections: add(r, "connections", "Open client connections", Gauge::default()),
+            decisions: Mutex::default(),
+            registry,
+        };
+        // A series that first appears at 1 hides that first restart from `increase()`.
+        for cause in Cause::ALL {
+            drop(metrics.restarts.get_or_create(&[("cause", cause.name().into())]));
+        }
+        metrics
+    }
+
+    pub fn count_request(&self, route: &str, status: u16, error: Option<&str>) {
+        self.requests.get_or_create(&[("route", route.into()), ("code", status.to_string())]).inc();
+        if let Some(code) = error {
+            self.errors.get_or_create(&[("code", code.into())]).inc();
+        }
+    }
+
+    pub fn count_decision(&self, route: &str, status: u16, took: Duration) {
+        let mut decisions = self.decisions.lock().unwrap_or_else(PoisonError::into_inner);
+        decisions.total += 1;
+        match status {
+            HUNG_UP => decisions.abandoned += 1,
+            500.. => decisions.failed += 1,
+            400.. => decisions.refused += 1,
+            _ => {
+                decisions.answered += 1;
+                decisions.answered_seconds += took.as_secs_f64();
+                self.latency.get_or_create(&[("route", route.into())]).observe(took.as_secs_f64());
+            }
+        }
+    }
+
+    pub fn count_pass(&self, pass: &PassReport) {
+        self.pass_tokens.observe(pass.tokens as f64);
+        self.pass_jobs.observe(pass.jobs as f64);
+    }
+
+    pub fn count_tokens(&self, computed: usize, saved: usize) {
+        self.computed_tokens.inc_by(computed as u64);
+        self.saved_tokens.inc_by(saved as u64);
+    }
+
+    pub fn count_restart(&self, cause: Cause) {
+        self.restarts.get_or_create(&[("cause", cause.name().into())]).inc();
+    }
+
+    pub fn decisions(&self) -> Requests {
+        *self.decisions.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn tokens(&self) -> Tokens {
+        Tokens { computed: self.computed_tokens.get(), saved: self.saved_tokens.get() }
+    }
+
+    /// Prometheus's text format, version 0.0.4.
+    pub fn render(&self, now: &Snapshot, max_queue: usize) -> String {
+        let mut text = String::new();
+        encode_registry(&mut text, &self.registry)
+            .and_then(|()| encode(&mut text, &gauges(now, max_queue)))
+            .expect("a string takes any text");
+        // The crate writes OpenMetrics, which differs here only in describing a counter without its `_total`.
+        let counters = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.strip_suffix(" counter"));
+        counters.fold(text.replace("# EOF\n", ""), |text, name| {
+            text.replace(&format!(" {name} "), &format!(" {name}_total "))
+        })
+    }
+}
+
+fn gauges(now: &Snapshot, max_queue: usize) -> Registry {
+    let mut registry = Registry::with_prefix(PREFIX);
+    let mut gauge = |name, help, value: f64| registry.register(name, help, ConstGauge::new(value));
+    gauge("ready", "1 while requests are admitted", u8::from(now.state.admits()).into());
+    gauge("queue_waiting", "Requests waiting in the front", now.waiting as f64);
+    gauge("queue_running", "Requests in the backend", now.running as f64);
+    gauge("queue_limit", "The most requests admitted at once", max_queue as f64);
+    gauge("backend_start_seconds", "How long the last successful start took", now.last_start.as_secs_f64());
+    gauge("backend_memory_bytes", "The backend's memory, on the device if CUDA", now.memory.used as f64);
+    gauge("backend_memory_peak_bytes", "The most that this backend has used", now.memory.peak as f64);
+    gauge("backend_memory_cap_bytes", "The cap on it, or 0 for none", now.memory.cap.unwrap_or(0) as f64);
+
+    let states = Family::<Labels<1>, Gauge>::default();
+    for state in State::ALL {
+        states.get_or_create(&[("state", state.name().into())]).set((state == now.state).into());
+    }
+    registry.register("backend_state", "1 for the present state", states);
+
+    let model = Family::<Labels<5>, Gauge>::default();
+    if let Some(ready) = &now.ready {
+        let labels = [
+            ("model", ready.model.clone()),
+            ("layout", crate::http::layout_of(ready)),
+            ("device", ready.device.clone()),
+            ("device_name", ready.device_name.clone()),
+            ("version", env!("CARGO_PKG_VERSION").into()),
+        ];
+        model.get_or_create(&labels).set(1);
+    }
+    registry.register("model_info", "What is served, and on what", model);
+    registry
+}
