@@ -84,6 +84,11 @@ impl Output {
         Self { start: values.as_mut_ptr(), values, height, width }
     }
 
+    #[inline(always)]
+    pub fn prefetch(&self, row: usize, column: usize) {
+        super::lanes::prefetch(self.start.wrapping_add(row * self.width + column));
+    }
+
     /// # Safety
     /// No other thread may write these columns of this row.
     #[inline(always)]

@@ -173,12 +173,12 @@ pub fn sigmoid(x: f32) -> f32 {
 
 /// Asks for a cache line ahead of its use.
 #[inline(always)]
-pub fn prefetch<T>(address: &T) {
+pub fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch has no effect on the program, and SSE is part of x86-64.
+    // SAFETY: a prefetch of any address has no effect on the program, and SSE is part of x86-64.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T1>(std::ptr::from_ref(address).cast());
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = address;

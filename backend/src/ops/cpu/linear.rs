@@ -44,6 +44,8 @@ pub fn linear(x: &Tensor, weights: &Packed) -> Result<Tensor> {
                 for (offset, row) in rows.clone().enumerate() {
                     for (panel, sums) in panels.clone().zip(sums.chunks_exact(rows.len())) {
                         let column = panel * LANES;
+                        // The rows are too far apart for the processor to see the pattern.
+                        output.prefetch(row + 4, column);
                         // SAFETY: each panel's columns belong to one task.
                         unsafe {
                             match weights.height - column {
@@ -94,7 +96,7 @@ fn multiply<S: Simd, const N: usize>(
             // The next block arrives from memory a little with each tile.
             let mut ahead = next.chunks(next.len().div_ceil(height.div_ceil(tile_rows)).max(1));
             for (tile, sums) in sums.chunks_mut(tile_rows).enumerate() {
-                ahead.next().into_iter().flatten().for_each(prefetch);
+                ahead.next().into_iter().flatten().for_each(|words| prefetch(words));
                 let values = &tiles.row(tile)[first * tile_rows..];
                 accumulate(
                     lanes,

@@ -1,0 +1,91 @@
+"""Starts one decision server at a time on a loopback port, and times requests to it."""
+
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import httpx
+from workload import Request
+
+PATIENCE_S = 3600
+
+
+@dataclass
+class Server:
+    http: httpx.Client
+    start_seconds: float
+
+    def ask(self, request: Request) -> tuple[float, dict[str, Any]]:
+        """The seconds that a request took, and its response."""
+        started = time.perf_counter()
+        response = self.http.post("/v1/systemone", json=request)
+        seconds = time.perf_counter() - started
+        return seconds, response.raise_for_status().json()
+
+    def backend_pid(self) -> int | None:
+        backend = self.http.get("/status").json()["backend"]
+        return backend["pid"] if backend["state"] == "ready" else None
+
+    def backend_peak_bytes(self) -> int:
+        """As the kernel counts it, mapped files included."""
+        status = Path(f"/proc/{self.backend_pid()}/status").read_text()
+        return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) << 10
+
+    def metric(self, name: str) -> float:
+        return float(re.findall(rf"^{name} (\S+)", self.http.get("/metrics").text, re.MULTILINE)[0])
+
+
+def gavel(binary: Path, model: Path, *flags: str) -> list[str]:
+    return [str(binary), "serve", "--model", str(model), "--request-timeout", f"{PATIENCE_S}s", *flags]
+
+
+def decider_serve() -> list[str]:
+    return [sys.executable, "-m", "uvicorn", "decider.serve:app"]
+
+
+def llama_cpp(model: Path, *flags: str) -> list[str]:
+    return [sys.executable, str(Path(__file__).with_name("llama_peer.py")), str(model), *flags]
+
+
+@contextmanager
+def running(command: list[str], **variables: str) -> Iterator[Server]:
+    """Runs a server that takes `--port` and answers `/health` with 200 once it is ready."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        port = spare.getsockname()[1]
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("GAVEL_")}
+    with (
+        tempfile.TemporaryFile() as log,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=PATIENCE_S, trust_env=False) as http,
+    ):
+        started = time.perf_counter()
+        command = [*command, "--port", str(port)]
+        process = subprocess.Popen(command, env=inherited | variables, stdout=log, stderr=log)
+        try:
+            while not is_ready(http):
+                if process.poll() is not None or time.perf_counter() - started > PATIENCE_S:
+                    log.seek(0)
+                    raise SystemExit(f"{' '.join(command)} did not start:\n{log.read().decode()[-2000:]}")
+                time.sleep(0.05)
+            yield Server(http, time.perf_counter() - started)
+        finally:
+            process.send_signal(signal.SIGTERM)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(10)
+            process.kill()
+            process.wait()
+
+
+def is_ready(http: httpx.Client) -> bool:
+    with suppress(httpx.TransportError):
+        return http.get("/health").status_code == 200
+    return False

@@ -1,0 +1,39 @@
+//! Finding, fetching and checking a model's files, and saying what is wrong when they will not do.
+
+mod folders;
+#[path = "../harness/mod.rs"]
+mod harness;
+mod hub;
+mod mock_hub;
+
+use std::fs;
+use std::path::Path;
+
+use harness::{assert_contains, fixture};
+use sha2::{Digest, Sha256};
+
+/// Each file's name and contents.
+fn files_of(checkpoint: &str) -> Vec<(String, Vec<u8>)> {
+    let read = |file: fs::DirEntry| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap());
+    fs::read_dir(fixture(checkpoint)).unwrap().map(|file| read(file.unwrap())).collect()
+}
+
+fn sha256(bytes: &[u8]) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Changes one weight and nothing else.
+fn flip_a_bit(file: &Path) {
+    let mut bytes = fs::read(file).unwrap();
+    let at = bytes.len() - 2;
+    bytes[at] ^= 1;
+    fs::write(file, bytes).unwrap();
+}
+
+/// A failed start gives its cause once, and no backtrace.
+#[track_caller]
+fn assert_says(log: &str, cause: &str, advice: &str) {
+    assert_eq!(log.matches(cause).count(), 1, "expected `{cause}` once in: {log}");
+    assert_contains(log, advice);
+    assert!(!log.contains("panicked"), "{log}");
+}

@@ -1,0 +1,108 @@
+//! A Hugging Face hub on loopback, with one repository.
+
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, MutexGuard};
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::harness::{Launch, Server};
+use crate::{files_of, sha256};
+
+pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+
+pub struct MockHub {
+    url: String,
+    state: Arc<Mutex<State>>,
+    home: TempDir,
+}
+
+#[derive(Default)]
+pub struct State {
+    pub files: Vec<(String, Vec<u8>)>,
+    /// Each request's path, and the first byte that it asked for.
+    pub requests: Vec<(String, usize)>,
+    /// Downloads need this token.
+    pub gate: Option<&'static str>,
+    /// No more than this much of a file is ever sent.
+    pub cut_at: Option<usize>,
+    /// Weights arrive with one bit wrong.
+    pub garbles: bool,
+    pub down: bool,
+}
+
+impl MockHub {
+    pub fn serving(checkpoint: &str) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let state = Arc::new(Mutex::new(State { files: files_of(checkpoint), ..State::default() }));
+        let shared = state.clone();
+        std::thread::spawn(move || {
+            listener.incoming().flatten().for_each(|peer| shared.lock().unwrap().serve(peer))
+        });
+        Self { url, state, home: tempfile::tempdir().unwrap() }
+    }
+
+    pub fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap()
+    }
+
+    pub fn launch(&self, model: &str) -> Launch {
+        let proxies = ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
+        let inherited = ["HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"].into_iter().chain(proxies);
+        let launch = inherited.fold(Server::real(""), Launch::without_env);
+        launch.env("GAVEL_MODEL", model).env("HF_ENDPOINT", &self.url).env("HF_HOME", self.home.path())
+    }
+
+    pub fn cached(&self, path: &str) -> PathBuf {
+        self.home.path().join("hub/models--acme--tiny").join(path)
+    }
+}
+
+impl State {
+    fn serve(&mut self, mut peer: TcpStream) {
+        let lines = BufReader::new(&peer).lines().map_while(Result::ok);
+        let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+        let Some(path) = head.first().and_then(|line| line.split(' ').nth(1)).filter(|_| !self.down) else {
+            return;
+        };
+        let header = |prefix| head.iter().find_map(|line| line.strip_prefix(prefix));
+        let first = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
+        self.requests.push((path.into(), first));
+
+        let (status, mut body) = self.answer(path, header("authorization: Bearer "));
+        let status = if first > 0 { "206 Partial Content" } else { status };
+        let head = format!(
+            "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
+            body.len() - first
+        );
+        body.truncate(self.cut_at.unwrap_or(usize::MAX).max(first));
+        let _ = peer.write_all(&[head.as_bytes(), &body[first..]].concat());
+    }
+
+    /// The status, with any header of its own, and the body.
+    fn answer(&self, path: &str, token: Option<&str>) -> (&'static str, Vec<u8>) {
+        let name = path.strip_prefix(&format!("/acme/tiny/resolve/{COMMIT}/"));
+        if let Some((name, bytes)) = self.files.iter().find(|(file, _)| Some(file.as_str()) == name) {
+            if self.gate.is_some() && self.gate != token {
+                return ("401 Unauthorized\r\nx-error-code: GatedRepo", Vec::new());
+            }
+            let mut bytes = bytes.clone();
+            *bytes.last_mut().unwrap() ^= u8::from(self.garbles && name.ends_with(".safetensors"));
+            return ("200 OK", bytes);
+        }
+        let listed = |(name, bytes): &(String, Vec<u8>)| {
+            let large = name.ends_with(".safetensors").then(|| json!({"oid": sha256(bytes)}));
+            json!({"type": "file", "path": name, "size": bytes.len(), "oid": sha256(bytes)[..40], "lfs": large})
+        };
+        let body = match path.strip_prefix("/api/models/acme/tiny/").and_then(|rest| rest.split_once('/')) {
+            Some(("revision", "main" | COMMIT)) => json!({"sha": COMMIT}),
+            Some(("revision", _)) => return ("404 Not Found\r\nx-error-code: RevisionNotFound", Vec::new()),
+            Some(("tree", _)) => self.files.iter().map(listed).collect(),
+            _ => return ("401 Unauthorized", Vec::new()),
+        };
+        ("200 OK", body.to_string().into())
+    }
+}
