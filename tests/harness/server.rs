@@ -153,8 +153,7 @@ impl Server {
             let profile = Path::new(env!("CARGO_BIN_EXE_gavel")).parent().unwrap();
             let program = profile.join("examples/scripted-backend");
             let modified = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
-            let sources = ["supervisor/examples/scripted-backend.rs", "protocol/src/link.rs"];
-            if sources.iter().any(|source| modified(&repository().join(source)) > modified(&program)) {
+            if modified(&repository().join("supervisor/examples/scripted-backend.rs")) > modified(&program) {
                 let mut cargo = Command::new(env!("CARGO"));
                 cargo.args(["build", "--example", "scripted-backend"]).current_dir(repository());
                 cargo.args(profile.ends_with("release").then_some("--release"));
