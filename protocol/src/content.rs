@@ -2,9 +2,11 @@
 //!
 //! `serde_json::Value` will not do: it rounds large integers and prints floats another way.
 
+use std::borrow::Cow;
 use std::fmt::{self, Write};
 
 use indexmap::IndexMap;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de, ser};
 use serde_json::value::RawValue;
 
@@ -193,6 +195,20 @@ impl Serialize for Content {
                 .map_err(ser::Error::custom)?
                 .serialize(serializer),
         }
+    }
+}
+
+/// Content as a request's fields take it: other values may only lie inside.
+impl JsonSchema for Content {
+    fn schema_name() -> Cow<'static, str> {
+        "Content".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({
+            "description": "Text or structure. Key order, and whether a number is an integer, reach the model.",
+            "type": ["string", "object", "array"],
+        })
     }
 }
 

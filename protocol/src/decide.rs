@@ -1,5 +1,6 @@
 //! `POST /decide` and `/decide/shared`: decisions in SemIf's row format, each read as a choice.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::fields::{Fields, content_or_null, wrong_kind};
@@ -9,7 +10,7 @@ use crate::{
 
 const MAX_DECISION_OPTIONS: usize = 16;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct DecideResult {
     pub id: String,
     pub option_ids: Vec<String>,
@@ -20,7 +21,7 @@ pub struct DecideResult {
     pub x_agreement: Option<f64>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct DecideResponse {
     #[serde(flatten)]
     pub result: DecideResult,
@@ -28,7 +29,7 @@ pub struct DecideResponse {
     pub usage: Usage,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct SharedResponse {
     pub model: String,
     pub results: Vec<DecideResult>,

@@ -1,5 +1,6 @@
 //! The one error that travels on the link and over HTTP.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// A refusal or failure. The message is for the caller: it names the field and what to change.
@@ -10,7 +11,7 @@ pub struct Error {
     pub message: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Code {
     Unauthorized,

@@ -11,6 +11,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Error, Outcome, QuestionType, Request};
@@ -138,7 +139,7 @@ pub struct PassReport {
 }
 
 /// Bytes of device memory on CUDA, and of the backend's own memory on the CPU.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Memory {
     pub used: u64,
     pub peak: u64,
@@ -164,7 +165,7 @@ pub struct Ready {
 }
 
 /// One checkpoint and how it is read. It holds no path, so `/health` may show it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Part {
     pub model: String,
     pub architecture: String,

@@ -1,0 +1,122 @@
+//! Questions and their answers as probabilities over named options, whichever server gave them.
+
+use gavel_protocol::{Content, QuestionType, Style, excerpt, first_maximum};
+use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
+
+use crate::server::Reply;
+
+/// As much of a question as it takes to read its answer. The server judges the rest.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Question {
+    #[serde(rename = "question")]
+    pub id: String,
+    #[serde(rename = "type")]
+    pub kind: QuestionType,
+    /// A choice's names, a score's levels, or `no` and `yes`.
+    pub options: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Answer {
+    /// Parallel to the question's options.
+    pub probabilities: Vec<f64>,
+    /// The server's `confidence`, or where there is none, the largest probability.
+    pub confidence: f64,
+    /// Each level's own p(yes), for a score that was read level by level.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub level_fit: Option<Vec<f64>>,
+}
+
+impl Question {
+    /// Reads a request's `questions`.
+    pub fn all(questions: &Content) -> Result<Vec<Self>, String> {
+        match questions {
+            Content::Object(entries) if !entries.is_empty() => {
+                entries.iter().map(|(id, question)| Self::new(id, question)).collect()
+            }
+            _ => Err("questions: must be an object with at least one question, by id".into()),
+        }
+    }
+
+    fn new(id: &str, question: &Content) -> Result<Self, String> {
+        let problem = |problem| format!("question `{}`: {problem}", excerpt(id));
+        let kind = field(question, "type").and_then(|kind| QuestionType::from_name(&text(kind)));
+        let kind = kind.ok_or_else(|| problem("`type` must be choice, noul or score"))?;
+        let options = match (kind, field(question, "criteria")) {
+            (QuestionType::Noul, _) => vec!["no".into(), "yes".into()],
+            (QuestionType::Choice, Some(Content::Object(options))) => options.keys().cloned().collect(),
+            (QuestionType::Score, Some(Content::Array(levels))) => levels.iter().map(text).collect(),
+            (QuestionType::Choice, _) => return Err(problem("`criteria` must be an object of options")),
+            (QuestionType::Score, _) => return Err(problem("`criteria` must be an array of levels")),
+        };
+        if options.len() < 2 {
+            return Err(problem("needs at least 2 options or levels"));
+        }
+        Ok(Self { id: id.into(), kind, options })
+    }
+
+    pub fn answer_in(&self, reply: &Reply) -> Result<Answer, String> {
+        let answer = reply.body.get("answers").and_then(|answers| field(answers, &self.id));
+        let answer = answer.and_then(|answer| self.read(answer));
+        answer.ok_or_else(|| format!("the server gave no probabilities for `{}`", excerpt(&self.id)))
+    }
+
+    fn read(&self, answer: &Content) -> Option<Answer> {
+        let by_option = |name| -> Option<Vec<f64>> {
+            let values = field(answer, name)?;
+            let value = |(index, option): (usize, &String)| match self.kind {
+                QuestionType::Choice => probability(field(values, option)?),
+                _ => probability(field(values, &index.to_string())?),
+            };
+            self.options.iter().enumerate().map(value).collect()
+        };
+        let probabilities = match self.kind {
+            QuestionType::Noul => probability(field(answer, "noul")?).map(|yes| vec![1.0 - yes, yes])?,
+            _ => by_option("probabilities")?,
+        };
+        let stated = field(answer, "confidence").filter(|_| self.kind != QuestionType::Noul);
+        let confidence = stated.and_then(probability).unwrap_or(probabilities[first_maximum(&probabilities)]);
+        Some(Answer { probabilities, confidence, level_fit: by_option("level_fit") })
+    }
+}
+
+impl Answer {
+    /// The index of the first most probable option.
+    pub fn pick(&self) -> usize {
+        first_maximum(&self.probabilities)
+    }
+
+    pub fn top_probability(&self) -> f64 {
+        self.probabilities[self.pick()]
+    }
+
+    pub fn mean_level(&self) -> f64 {
+        self.probabilities.iter().enumerate().map(|(level, p)| level as f64 * p).sum()
+    }
+}
+
+pub fn field<'a>(object: &'a Content, name: &str) -> Option<&'a Content> {
+    match object {
+        Content::Object(entries) => entries.get(name),
+        _ => None,
+    }
+}
+
+pub fn object<const N: usize>(entries: [(&str, Content); N]) -> IndexMap<String, Content> {
+    entries.into_iter().map(|(name, value)| (name.to_owned(), value)).collect()
+}
+
+/// A string as it is, null as nothing, and anything else as JSON.
+pub fn text(content: &Content) -> String {
+    match content {
+        Content::String(text) => text.clone(),
+        Content::Null => String::new(),
+        other => other.to_json(Style::Line),
+    }
+}
+
+fn probability(content: &Content) -> Option<f64> {
+    let Content::Number(number) = content else { return None };
+    number.as_str().parse().ok().filter(|p| (0.0..=1.0).contains(p))
+}

@@ -1,0 +1,59 @@
+//! `gavel ask`: one request from the command line, or the same questions about every row of a file.
+
+mod bars;
+mod batch;
+mod journal;
+mod output;
+mod request;
+
+use std::io::IsTerminal;
+use std::process::ExitCode;
+
+use anyhow::{Result, anyhow};
+use gavel_protocol::{Content, Style};
+use indicatif::ProgressBar;
+
+use crate::server::{Server, ServerArgs};
+use crate::terminal;
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  gavel ask 'Is this urgent?' --state 'The site is down.'
+  gavel ask 'Which team?' --option delivery --option 'billing=Charges and refunds' < mail.txt
+  gavel ask 'How happy is the writer?' --level angry --level calm --level glad --state 'Thanks!'
+  gavel ask --request examples/ticket.json | jq .answers.route.choice
+  gavel ask --questions examples/questions.json --input examples/tickets.csv --output answers.csv
+
+Run an interrupted command again to resume it.")]
+pub struct Args {
+    #[command(flatten)]
+    request: request::RequestArgs,
+    /// Print the response as JSON even on a terminal
+    #[arg(long, conflicts_with = "input")]
+    json: bool,
+    #[command(flatten)]
+    batch: batch::BatchArgs,
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let mut request = request::Request::new(&args.request)?;
+    if let Some(input) = &args.batch.input {
+        let server = Server::new(&args.server, args.batch.concurrency.into())?;
+        return batch::run(input, &args.batch, &request, &server);
+    }
+    let server = Server::new(&args.server, 1)?;
+    let state = request.take_state(&args.request)?;
+    let no_bar = ProgressBar::hidden();
+    let reply =
+        server.decide(&server.body(request.about(state)), |cause| terminal::show_wait(&no_bar, cause));
+    let reply = reply.map_err(|failure| anyhow!("{}", failure.message()))?;
+    terminal::print(&if args.json || !std::io::stdout().is_terminal() {
+        Content::Object(reply.body).to_json(Style::Compact) + "\n"
+    } else {
+        bars::render(&request.questions, &reply).map_err(|problem| anyhow!(problem))?
+    })?;
+    Ok(ExitCode::SUCCESS)
+}

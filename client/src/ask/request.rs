@@ -1,0 +1,106 @@
+//! The request that the command line describes.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use gavel_protocol::{Content, excerpt};
+use indexmap::IndexMap;
+
+use crate::answer::{Question, field, object};
+use crate::input;
+
+/// The id of a question given on the command line.
+const SOLE_QUESTION: &str = "answer";
+
+pub struct Request {
+    pub questions: Vec<Question>,
+    pub file: Option<PathBuf>,
+    fields: IndexMap<String, Content>,
+}
+
+#[derive(clap::Args)]
+pub struct RequestArgs {
+    /// The question: yes or no, unless it has options or levels
+    #[arg(required_unless_present = "questions", conflicts_with = "questions")]
+    question: Option<String>,
+    /// One option of a choice; give at least two
+    #[arg(short = 'c', long = "option", value_name = "NAME[=DESCRIPTION]", conflicts_with_all = ["levels", "questions"])]
+    options: Vec<String>,
+    /// One level of a score, lowest first; give at least two
+    #[arg(short, long = "level", value_name = "LEVEL", conflicts_with = "questions")]
+    levels: Vec<String>,
+    /// A JSON file of questions by id, or of a whole request
+    #[arg(short, long, visible_alias = "request", value_name = "FILE")]
+    questions: Option<PathBuf>,
+    /// The text to ask about [default: the request's state, or else standard input]
+    #[arg(short, long, value_name = "TEXT", allow_hyphen_values = true, conflicts_with = "input")]
+    state: Option<String>,
+}
+
+impl Request {
+    pub fn new(args: &RequestArgs) -> Result<Self> {
+        let fields = match &args.questions {
+            Some(path) => from_file(path)?,
+            None => object([("questions", Content::Object(object([(SOLE_QUESTION, from_flags(args)?)])))]),
+        };
+        let questions = Question::all(&fields["questions"]).map_err(|problem| anyhow!(problem))?;
+        Ok(Self { questions, file: args.questions.clone(), fields })
+    }
+
+    pub fn take_state(&mut self, args: &RequestArgs) -> Result<Content> {
+        if let Some(state) = args.state.as_deref().map(Content::from).or(self.fields.shift_remove("state")) {
+            return Ok(state);
+        }
+        if std::io::stdin().is_terminal() {
+            return Ok("".into());
+        }
+        Ok(input::read_text(Path::new("-"), None)?.trim_end_matches('\n').into())
+    }
+
+    pub fn about(&self, state: Content) -> IndexMap<String, Content> {
+        let mut fields = self.fields.clone();
+        fields.shift_insert(0, "state".into(), state);
+        fields
+    }
+}
+
+fn from_file(path: &Path) -> Result<IndexMap<String, Content>> {
+    let content = input::json::parse(&input::read_text(path, None)?).map_err(|problem| anyhow!(problem));
+    let Content::Object(fields) = content.with_context(|| input::name(path))? else {
+        bail!("{} must hold a JSON object: questions by id, or a whole request", input::name(path));
+    };
+    // A question may itself be named `questions`.
+    let is_question = |content| matches!(field(content, "type"), Some(Content::String(_)));
+    if fields.get("questions").is_some_and(|questions| !is_question(questions)) {
+        return Ok(fields);
+    }
+    Ok(object([("questions", Content::Object(fields))]))
+}
+
+fn from_flags(args: &RequestArgs) -> Result<Content> {
+    let mut options = IndexMap::new();
+    for option in &args.options {
+        let (name, description) = option
+            .split_once('=')
+            .map_or((option.as_str(), Content::Null), |(name, text)| (name, text.into()));
+        ensure!(
+            options.insert(name.to_owned(), description).is_none(),
+            "--option `{}` is given twice",
+            excerpt(name)
+        );
+    }
+    let (kind, criteria) = match (options.len(), args.levels.len()) {
+        (0, 0) => ("noul", None),
+        (1, _) => bail!("a choice needs at least two options: --option A --option B"),
+        (_, 1) => bail!("a score needs at least two levels: --level LOW --level HIGH"),
+        (0, _) => {
+            ("score", Some(Content::Array(args.levels.iter().map(|level| level.as_str().into()).collect())))
+        }
+        _ => ("choice", Some(Content::Object(options))),
+    };
+    let instructions = args.question.as_deref().unwrap_or_default();
+    let mut question = object([("type", kind.into()), ("instructions", instructions.into())]);
+    question.extend(criteria.map(|criteria| ("criteria".to_owned(), criteria)));
+    Ok(Content::Object(question))
+}

@@ -1,0 +1,112 @@
+//! The answers that differ between two runs.
+
+use std::collections::{HashMap, VecDeque};
+
+use anyhow::{Result, ensure};
+use serde::Serialize;
+
+use super::case::Graded;
+use super::run::Earlier;
+use crate::terminal::counted;
+
+#[derive(Serialize)]
+pub struct Changes {
+    /// The earlier run's model.
+    pub model: String,
+    pub compared: usize,
+    pub only_earlier: usize,
+    pub only_now: usize,
+    /// The largest move of any option's probability.
+    pub largest_shift: f64,
+    pub changed: Vec<Change>,
+}
+
+#[derive(Serialize)]
+pub struct Change {
+    pub line: usize,
+    pub id: Option<String>,
+    pub question: String,
+    pub expected: String,
+    pub before: Pick,
+    pub after: Pick,
+}
+
+#[derive(Serialize)]
+pub struct Pick {
+    pub option: String,
+    pub probability: f64,
+    /// By this run's label.
+    pub right: bool,
+}
+
+impl Changes {
+    /// Pairs answers by state, row id and question id; rows alike in all three pair in order.
+    pub fn between(earlier: &Earlier, now: &[Graded]) -> Self {
+        let key = |graded: &Graded| (graded.state.clone(), graded.id.clone(), graded.question.id.clone());
+        let mut unpaired: HashMap<_, VecDeque<&Graded>> = HashMap::new();
+        for graded in &earlier.answers {
+            unpaired.entry(key(graded)).or_default().push_back(graded);
+        }
+        let pair = |after| Some((unpaired.get_mut(&key(after))?.pop_front()?, after));
+        let pairs: Vec<(&Graded, &Graded)> = now.iter().filter_map(pair).collect();
+        Self {
+            model: earlier.model.clone(),
+            compared: pairs.len(),
+            only_earlier: earlier.answers.len() - pairs.len(),
+            only_now: now.len() - pairs.len(),
+            largest_shift: pairs.iter().map(|(before, after)| shift(before, after)).fold(0.0, f64::max),
+            changed: pairs.iter().filter_map(|(before, after)| Change::between(before, after)).collect(),
+        }
+    }
+
+    /// A comparison of nothing fails too, so that a wrong file cannot pass the check.
+    pub fn ensure_at_most(&self, allowed: Option<usize>) -> Result<()> {
+        ensure!(self.compared > 0, "the earlier run has none of these rows, so nothing was compared");
+        let (changed, allowed) = (self.changed.len(), allowed.unwrap_or(usize::MAX));
+        ensure!(changed <= allowed, "{} changed, and --max-changed is {allowed}", counted(changed, "answer"));
+        Ok(())
+    }
+}
+
+impl Change {
+    fn between(before: &Graded, after: &Graded) -> Option<Self> {
+        let same_place = before.question.options == after.question.options;
+        let moved = if same_place {
+            before.answer.pick() != after.answer.pick()
+        } else {
+            before.picked() != after.picked()
+        };
+        let expected = &after.question.options[after.expected];
+        let pick = |graded: &Graded| Pick {
+            option: graded.picked().into(),
+            probability: graded.answer.top_probability(),
+            right: if same_place {
+                graded.answer.pick() == after.expected
+            } else {
+                graded.picked() == expected
+            },
+        };
+        moved.then(|| Self {
+            line: after.line,
+            id: after.id.clone(),
+            question: after.question.id.clone(),
+            expected: expected.clone(),
+            before: pick(before),
+            after: pick(after),
+        })
+    }
+}
+
+fn shift(before: &Graded, after: &Graded) -> f64 {
+    let earlier = |index: usize, option: &String| {
+        let options = &before.question.options;
+        let at = if options.get(index) == Some(option) {
+            Some(index)
+        } else {
+            options.iter().position(|other| other == option)
+        };
+        at.map_or(0.0, |at| before.answer.probabilities[at])
+    };
+    let options = after.question.options.iter().zip(&after.answer.probabilities).enumerate();
+    options.map(|(index, (option, p))| (p - earlier(index, option)).abs()).fold(0.0, f64::max)
+}

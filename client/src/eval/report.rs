@@ -1,0 +1,145 @@
+//! A run as text for a person.
+
+use gavel_protocol::excerpt;
+
+use super::changes::{Change, Changes, Pick};
+use super::metrics::Metrics;
+use super::run::Run;
+use crate::terminal::{bar, counted, printable};
+
+const PLOT_WIDTH: usize = 30;
+
+pub fn render(run: &Run) -> String {
+    let mut sections = vec![summary(run), reliability(&run.overall), temperatures(run), thresholds(run)];
+    sections.extend(run.against.as_ref().map(changes));
+    sections.iter().map(|lines| lines.join("\n") + "\n").collect::<Vec<_>>().join("\n")
+}
+
+fn summary(run: &Run) -> Vec<String> {
+    let mut lines = vec![
+        format!("{}: {} of {} answered", printable(&run.model), run.answered_rows, counted(run.rows, "row")),
+        String::new(),
+        "  type    answers  accuracy   Brier  calibration error  latency p50       p95".into(),
+    ];
+    let by_type = run.by_type.iter().map(|(kind, results)| (*kind, &results.metrics));
+    for (kind, metrics) in by_type.chain([("all", &run.overall)]) {
+        let Metrics { answers, brier, calibration_error, latency_p50_ms: p50, latency_p95_ms: p95, .. } =
+            metrics;
+        let accuracy = percent(metrics.accuracy);
+        lines.push(format!(
+            "  {kind:6}  {answers:7}  {accuracy:>8}  {brier:6.3}  {calibration_error:17.3}  {p50:8.0} ms  {p95:5.0} ms"
+        ));
+    }
+    lines
+}
+
+fn reliability(metrics: &Metrics) -> Vec<String> {
+    let mut lines = vec![
+        "Reliability: a bar is the share answered rightly; ● is the share that the model claimed".into(),
+        "  top probability  answers  claimed   right".into(),
+    ];
+    for bin in &metrics.reliability {
+        let mut cells: Vec<char> = bar(bin.accuracy, PLOT_WIDTH).chars().collect();
+        cells[((bin.mean_probability * PLOT_WIDTH as f64) as usize).min(PLOT_WIDTH - 1)] = '●';
+        let (claimed, right) = (percent(bin.mean_probability), percent(bin.accuracy));
+        let (from, to, answers, plot) = (bin.from, bin.to, bin.answers, String::from_iter(cells));
+        lines.push(format!("  {from:.1} to {to:.1}       {answers:7}  {claimed:>7}  {right:>6}  │{plot}│"));
+    }
+    lines
+}
+
+fn temperatures(run: &Run) -> Vec<String> {
+    let mut lines = vec![
+        "Temperature: the one with the least log loss".into(),
+        "  type       now   factor     best  log loss  after, on held-out rows".into(),
+    ];
+    let number = |value: Option<f64>| value.map_or("-".into(), |value| format!("{value:.3}"));
+    let mut notes = Vec::new();
+    for (kind, results) in &run.by_type {
+        let fit = &results.temperature;
+        let [now, best, after] = [fit.current, fit.best, fit.held_out_log_loss].map(number);
+        let (factor, loss) = (fit.factor, fit.log_loss);
+        lines.push(format!("  {kind:6}  {now:>6}  {factor:7.3}  {best:>7}  {loss:8.3}  {after:>5}"));
+        if fit.at_limit {
+            let cause =
+                if factor > 1.0 { "the answers are no better than chance" } else { "too few are wrong" };
+            notes.push(format!("  No temperature fits {kind}: {cause}."));
+        } else if fit.current.is_none() {
+            notes.push(format!(
+                "  The server reports no single {kind} temperature: multiply its own by the factor."
+            ));
+        }
+    }
+    lines.extend(notes);
+    lines.extend((!run.flags.is_empty()).then(|| format!("  Serve with: {}", run.flags)));
+    lines
+}
+
+fn thresholds(run: &Run) -> Vec<String> {
+    let target = percent(run.target_error);
+    let mut lines =
+        vec![format!("Threshold for {target} errors: chosen on half of the rows, tried on the other half")];
+    for (kind, results) in &run.by_type {
+        let Some(threshold) = &results.threshold else {
+            lines.push(format!("  {kind:6}  none: too few answers are confident and right"));
+            continue;
+        };
+        let measure = if *kind == "noul" { "max(noul, 1 - noul)" } else { "confidence" };
+        let verdict = if threshold.meets_target { "meets" } else { "misses" };
+        let errors =
+            threshold.error_rate.map(|rate| format!(", {} wrong: {verdict} the target", percent(rate)));
+        lines.push(format!(
+            "  {kind:6}  {measure} >= {:.3} keeps {} of {}{}",
+            threshold.confidence,
+            threshold.accepted,
+            threshold.held_out,
+            errors.unwrap_or_default()
+        ));
+    }
+    lines
+}
+
+fn changes(changes: &Changes) -> Vec<String> {
+    let count = |effect| changes.changed.iter().filter(|change| self::effect(change) == effect).count();
+    let mut lines = vec![format!(
+        "Against {}: {} of {} changed ({} fixed, {} broken); no probability moved by more than {:.3}",
+        printable(&changes.model),
+        changes.changed.len(),
+        counted(changes.compared, "answer"),
+        count("fixed"),
+        count("broken"),
+        (changes.largest_shift * 1e3).ceil() / 1e3
+    )];
+    if changes.only_earlier + changes.only_now > 0 {
+        let Changes { only_earlier, only_now, .. } = changes;
+        lines.push(format!(
+            "  Not compared: {only_earlier} only in the earlier run, {only_now} only in this one"
+        ));
+    }
+    for change in &changes.changed {
+        let id = change.id.as_ref().map(|id| format!(" ({})", excerpt(id))).unwrap_or_default();
+        let pick = |pick: &Pick| format!("{} {}", excerpt(&pick.option), percent(pick.probability));
+        lines.push(format!(
+            "  {:6}  line {}{id} {}: {} -> {}, expected {}",
+            effect(change),
+            change.line,
+            excerpt(&change.question),
+            pick(&change.before),
+            pick(&change.after),
+            excerpt(&change.expected)
+        ));
+    }
+    lines
+}
+
+fn effect(change: &Change) -> &'static str {
+    match (change.before.right, change.after.right) {
+        (_, true) => "fixed",
+        (true, _) => "broken",
+        _ => "wrong",
+    }
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.1}%", share * 100.0)
+}

@@ -1,0 +1,47 @@
+//! The confidence above which answers may be acted on, chosen on half of the rows and tried on the rest.
+
+use serde::Serialize;
+
+use super::case::Graded;
+use super::metrics::accuracy;
+
+/// Thresholds are multiples of one over this, so the printed one is the one that was tried.
+const STEPS: u32 = 1000;
+
+#[derive(Serialize)]
+pub struct Threshold {
+    pub confidence: f64,
+    pub held_out: usize,
+    /// Held-out answers at or above the threshold.
+    pub accepted: usize,
+    pub error_rate: Option<f64>,
+    pub meets_target: bool,
+}
+
+impl Threshold {
+    /// The lowest threshold that meets the target, if there is one.
+    pub fn of(answers: &[&Graded], target_error: f64) -> Option<Self> {
+        let (held_out, rest): (Vec<&Graded>, Vec<_>) =
+            answers.iter().partition(|graded| graded.is_held_out());
+        let confidence = (0..=STEPS).map(|step| f64::from(step) / f64::from(STEPS)).find(|&confidence| {
+            let accepted = at_least(&rest, confidence);
+            let errors = accepted.iter().filter(|graded| !graded.is_right()).count();
+            // Supposing the next answer wrong keeps a few lucky ones from setting the threshold.
+            (errors + 1) as f64 <= target_error * (accepted.len() + 1) as f64
+        })?;
+        let accepted = at_least(&held_out, confidence);
+        let error_rate = (!accepted.is_empty()).then(|| 1.0 - accuracy(&accepted));
+        let meets_target = error_rate.is_some_and(|rate| rate <= target_error + 1e-12);
+        Some(Self {
+            confidence,
+            held_out: held_out.len(),
+            accepted: accepted.len(),
+            error_rate,
+            meets_target,
+        })
+    }
+}
+
+fn at_least<'a>(answers: &[&'a Graded], confidence: f64) -> Vec<&'a Graded> {
+    answers.iter().copied().filter(|graded| graded.answer.confidence >= confidence).collect()
+}

@@ -1,0 +1,212 @@
+//! One request to a server, tried again while the server is busy or restarting.
+
+use std::io::Read;
+use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use gavel_protocol::{Content, Style, excerpt};
+use indexmap::IndexMap;
+use serde_json::Value;
+
+use crate::input;
+use crate::terminal::printable;
+
+const MAX_RESPONSE_BYTES: u64 = 64 << 20;
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+pub struct Server {
+    base: String,
+    key: Option<String>,
+    agent: ureq::Agent,
+    patience: Duration,
+    /// `model` and `orderings`, which every request gets.
+    settings: IndexMap<String, Content>,
+    /// Until the server has been reached once, a refused connection means a wrong address.
+    reached: AtomicBool,
+}
+
+pub struct Reply {
+    /// The response's fields.
+    pub body: IndexMap<String, Content>,
+    /// Of the attempt that succeeded.
+    pub latency: Duration,
+}
+
+pub enum Failure {
+    /// This request cannot be answered; others may be.
+    Request(String),
+    /// No request can be answered.
+    Server(String),
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Server")]
+pub struct ServerArgs {
+    /// The server's base URL
+    #[arg(long, env = "GAVEL_URL", default_value = "http://127.0.0.1:8080")]
+    url: String,
+    /// A file whose first line is the API key. Without it, GAVEL_API_KEY is used if set
+    #[arg(long, env = "GAVEL_API_KEY_FILE", value_name = "FILE")]
+    api_key_file: Option<PathBuf>,
+    /// Send this as each request's `model`; `name@revision` makes any other model refuse
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// Read each choice in up to this many option orders
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=16))]
+    orderings: Option<u8>,
+    /// How long to keep trying a request while the server is busy or restarting
+    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = humantime::parse_duration)]
+    retry_for: Duration,
+    /// How long one attempt may take
+    #[arg(long, value_name = "DURATION", default_value = "330s", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+}
+
+/// A failed attempt, and the least pause before another if one could succeed.
+type Setback = (Failure, Option<Duration>);
+
+impl Server {
+    pub fn new(args: &ServerArgs, connections: usize) -> Result<Self> {
+        let agent = ureq::AgentBuilder::new()
+            .user_agent(concat!("gavel/", env!("CARGO_PKG_VERSION")))
+            .timeout_connect(Duration::from_secs(10))
+            .timeout(args.timeout)
+            .max_idle_connections_per_host(connections)
+            .redirects(0)
+            .build();
+        let base = base_url(&args.url);
+        let url = agent.get(&base).request_url();
+        ensure!(
+            url.is_ok_and(|url| ["http", "https"].contains(&url.scheme())),
+            "--url: `{}` is not an address like http://127.0.0.1:8080",
+            excerpt(&args.url)
+        );
+        let model = args.model.as_deref().map(|name| ("model".into(), name.into()));
+        let orderings = args.orderings.map(|count| ("orderings".into(), usize::from(count).into()));
+        let settings = model.into_iter().chain(orderings).collect();
+        Ok(Self { base, key: key(args)?, agent, patience: args.retry_for, settings, reached: false.into() })
+    }
+
+    /// The body for a request's fields, with the settings from the command line.
+    pub fn body(&self, mut fields: IndexMap<String, Content>) -> String {
+        fields.extend(self.settings.clone());
+        Content::Object(fields).to_json(Style::Compact)
+    }
+
+    /// Calls `waiting` with the cause before each pause.
+    pub fn decide(&self, body: &str, mut waiting: impl FnMut(&str)) -> Result<Reply, Failure> {
+        let (started, mut backoff) = (Instant::now(), FIRST_PAUSE);
+        loop {
+            let (failure, least_pause) = match self.attempt(body) {
+                Ok(reply) => return Ok(reply),
+                Err(setback) => setback,
+            };
+            let left = self.patience.saturating_sub(started.elapsed());
+            let Some(least_pause) = least_pause.filter(|_| !left.is_zero()) else { return Err(failure) };
+            waiting(failure.message());
+            std::thread::sleep(least_pause.max(backoff).min(left));
+            backoff = (backoff * 2).min(LONGEST_PAUSE);
+        }
+    }
+
+    /// What `GET /health` holds, if the server has that route.
+    pub fn health(&self) -> Option<Value> {
+        let request = self.agent.get(&format!("{}/health", self.base)).timeout(Duration::from_secs(10));
+        request.call().ok()?.into_json().ok()
+    }
+
+    fn attempt(&self, body: &str) -> Result<Reply, Setback> {
+        let mut request = self.agent.post(&format!("{}/v1/systemone", self.base));
+        if let Some(key) = &self.key {
+            request = request.set("authorization", &format!("Bearer {key}"));
+        }
+        let started = Instant::now();
+        let response = match request.set("content-type", "application/json").send_string(body) {
+            Ok(response) | Err(ureq::Error::Status(_, response)) => response,
+            Err(ureq::Error::Transport(error)) => {
+                let cause = std::error::Error::source(&error).map(ToString::to_string);
+                return Err(self.unreachable(&cause.unwrap_or_else(|| error.kind().to_string())));
+            }
+        };
+        self.reached.store(true, Ordering::Relaxed);
+        let status = response.status();
+        let retry_after = response.header("retry-after").and_then(|seconds| seconds.trim().parse().ok());
+        let mut bytes = Vec::new();
+        let read = response.into_reader().take(MAX_RESPONSE_BYTES).read_to_end(&mut bytes);
+        read.map_err(|error| self.unreachable(&error.to_string()))?;
+        let latency = started.elapsed();
+        if status != 200 {
+            return Err(self.refusal(status, &bytes, Duration::from_secs(retry_after.unwrap_or(0))));
+        }
+        match Content::parse(&bytes) {
+            Ok(Content::Object(body)) if matches!(body.get("answers"), Some(Content::Object(_))) => {
+                Ok(Reply { body, latency })
+            }
+            _ => Err((Failure::Server(format!("{} sent no `answers`; check --url", self.base)), None)),
+        }
+    }
+
+    fn unreachable(&self, cause: &str) -> Setback {
+        let reached = self.reached.load(Ordering::Relaxed);
+        let advice = if reached { "" } else { "; start `gavel serve`, or give --url" };
+        let failure = Failure::Server(format!("no answer from {}: {cause}{advice}", self.base));
+        (failure, reached.then_some(Duration::ZERO))
+    }
+
+    fn refusal(&self, status: u16, body: &[u8], retry_after: Duration) -> Setback {
+        let error = &serde_json::from_slice::<Value>(body).unwrap_or_default()["error"];
+        let cause = match error["message"].as_str() {
+            Some(message) => printable(message),
+            None => printable(&String::from_utf8_lossy(&body[..body.len().min(300)])),
+        };
+        let message = format!("the server answered {status}: {cause}");
+        match status {
+            503 if error["code"] == "deadline_exceeded" => (Failure::Request(message), Some(retry_after)),
+            429 | 502..=504 => (Failure::Server(message), Some(retry_after)),
+            401 | 403 => (Failure::Server(format!("{message}; set GAVEL_API_KEY or --api-key-file")), None),
+            404 if error["code"] == "model_not_found" => (Failure::Server(message), None),
+            300..=399 | 404 | 405 => (Failure::Server(format!("{message}; check --url")), None),
+            _ => (Failure::Request(message), None),
+        }
+    }
+}
+
+impl Reply {
+    pub fn model(&self) -> &str {
+        match self.body.get("model") {
+            Some(Content::String(model)) => model,
+            _ => "unnamed",
+        }
+    }
+}
+
+impl Failure {
+    pub fn message(&self) -> &str {
+        let (Self::Request(message) | Self::Server(message)) = self;
+        message
+    }
+}
+
+/// Takes a base URL, with or without its scheme, or the route's own URL.
+fn base_url(given: &str) -> String {
+    let url = given.trim().trim_end_matches('/');
+    let url = url.strip_suffix("/v1/systemone").or(url.strip_suffix("/v1")).unwrap_or(url);
+    if url.contains("://") { url.into() } else { format!("http://{url}") }
+}
+
+fn key(args: &ServerArgs) -> Result<Option<String>> {
+    let key = match &args.api_key_file {
+        Some(path) => {
+            let text = input::read_text(path, None)?;
+            let first = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'));
+            first.with_context(|| format!("{} holds no key", path.display()))?.to_owned()
+        }
+        None => std::env::var("GAVEL_API_KEY").unwrap_or_default().trim().to_owned(),
+    };
+    // The HTTP client's own complaint would print the key.
+    ensure!(key.bytes().all(|byte| (b' '..=b'~').contains(&byte)), "the API key must be printable ASCII");
+    Ok(Some(key).filter(|key| !key.is_empty()))
+}

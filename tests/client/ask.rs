@@ -1,0 +1,128 @@
+//! One question, and how requests travel.
+
+use std::fs::File;
+use std::net::{TcpListener, TcpStream};
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use serde_json::json;
+
+use crate::harness::{Server, assert_contains, example, wait_until};
+use crate::stub::{Stub, nouls, refusal};
+use crate::{Desk, Ran, json_lines};
+
+#[test]
+fn a_pipe_gets_the_servers_json_and_a_terminal_gets_bars() {
+    let server = Server::real("decider").start();
+    let desk = Desk::new(server.url());
+    let expected = server.ask(&example()).ok();
+    assert_eq!(json_lines(&desk.run("ask --request ticket.json").ok()), [expected.clone()]);
+
+    let line = format!("'{}' ask --url {} --request ticket.json", env!("CARGO_BIN_EXE_gavel"), server.url());
+    let screen =
+        Ran::of(Command::new("script").args(["-qec", &line, "/dev/null"]).current_dir(&desk.folder)).ok();
+    let route = &expected["answers"]["route"];
+    assert_contains(&screen, &format!("route: {}", route["choice"].as_str().unwrap()));
+    assert_contains(
+        &screen,
+        &format!("{:.1}%  billing", route["probabilities"]["billing"].as_f64().unwrap() * 100.0),
+    );
+    assert_contains(&screen, "█");
+}
+
+#[test]
+fn flags_make_each_type_of_question() {
+    let stub = Stub::agreeable();
+    for (flags, question) in [
+        ("", r#"{"type":"noul","instructions":"Q"}"#),
+        (
+            "--option b --option a=x=y",
+            r#"{"type":"choice","instructions":"Q","criteria":{"b":null,"a":"x=y"}}"#,
+        ),
+        ("--level low --level high", r#"{"type":"score","instructions":"Q","criteria":["low","high"]}"#),
+    ] {
+        stub.desk.run(&format!("ask Q --state -5 {flags}")).ok();
+        assert_eq!(stub.take_bodies(), [format!(r#"{{"state":"-5","questions":{{"answer":{question}}}}}"#)]);
+    }
+    stub.desk.run("ask Q --option a").fails_saying("at least two options");
+    stub.desk.run("ask Q --option a --option a").fails_saying("given twice");
+}
+
+#[test]
+fn the_state_may_come_from_standard_input() {
+    let stub = Stub::agreeable();
+    stub.desk.write("mail.txt", "\u{feff}Hello,\r\nhelp.\r\n");
+    Ran::of(stub.desk.command("ask Q").stdin(File::open(stub.desk.folder.path().join("mail.txt")).unwrap()))
+        .ok();
+    assert_eq!(stub.take_states(), ["Hello,\nhelp."]);
+}
+
+#[test]
+fn key_order_large_integers_and_floats_reach_the_server_and_the_output() {
+    let stub = Stub::agreeable();
+    let row = r#"{"z":1.0,"a":123456789012345678901234567890,"m":[1,2.5]}"#;
+    stub.desk.write("rows.jsonl", row);
+    assert_contains(&stub.desk.run("ask Q -i rows.jsonl").ok(), &format!(r#"{{"line":1,"input":{row},"#));
+    assert_contains(&stub.take_bodies()[0], &format!(r#"{{"state":{row},"#));
+}
+
+#[test]
+fn the_key_comes_from_a_variable_or_a_file() {
+    let server = Server::scripted().key("secret").start();
+    let desk = Desk::new(server.url() + "/v1/systemone");
+    desk.run("ask Q").fails_saying("set GAVEL_API_KEY");
+    Ran::of(desk.command("ask Q").env("GAVEL_API_KEY", "secret")).ok();
+    desk.write("keys", "\u{feff}# current\r\nsecret\r\nolder\r\n");
+    desk.run("ask Q --api-key-file keys").ok();
+    let ran = Ran::of(desk.command("ask Q").env("GAVEL_API_KEY", "secret\nmore"));
+    assert!(!ran.stderr.contains("secret"), "{ran:?}");
+}
+
+#[test]
+fn a_server_that_is_not_there_is_named_at_once() {
+    // A connection's own port is held, so no other server can take it, and it listens to nobody.
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let held = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let url = format!("http://{}", held.local_addr().unwrap());
+    Desk::new(url.clone()).run("ask Q").fails_saying(&format!("no answer from {url}"));
+}
+
+#[test]
+fn a_busy_or_restarting_server_is_tried_again_and_a_refusal_is_not() {
+    let calls = AtomicUsize::new(0);
+    let stub = Stub::new(move |request| match calls.fetch_add(1, SeqCst) {
+        0 => refusal(503, "busy"),
+        1 => refusal(0, ""),
+        2 => nouls(request, 0.25),
+        _ => refusal(422, "too \u{1b}[31mlong"),
+    });
+    assert_eq!(json_lines(&stub.desk.run("ask Q").ok())[0]["answers"]["answer"]["noul"], 0.25);
+    assert_eq!(stub.take_bodies().len(), 3);
+    stub.desk.run("ask Q").fails_saying(r"422: too \u{1b}[31mlong");
+    assert_eq!(stub.take_bodies().len(), 1);
+    Stub::new(|_| refusal(503, "busy"))
+        .desk
+        .run("ask Q --retry-for 100ms")
+        .fails_saying("error: the server answered 503");
+}
+
+#[test]
+fn rows_overlap_up_to_the_bound_and_come_out_in_order() {
+    let [running, most, done] = [(); 3].map(|()| Arc::new(AtomicUsize::new(0)));
+    let seen = most.clone();
+    let stub = Stub::new(move |request| {
+        most.fetch_max(running.fetch_add(1, SeqCst) + 1, SeqCst);
+        let number = request["state"]["n"].as_u64().unwrap();
+        wait_until("three at once", || most.load(SeqCst) >= 3);
+        wait_until("the other rows", || number > 0 || done.load(SeqCst) == 19);
+        running.fetch_sub(1, SeqCst);
+        done.fetch_add(1, SeqCst);
+        nouls(request, number as f64 / 32.0)
+    });
+    stub.desk.write("rows.jsonl", (0..20).map(|n| json!({"n": n}).to_string() + "\n").collect::<String>());
+    let rows = json_lines(&stub.desk.run("ask Q -i rows.jsonl -j 3").ok());
+    let answers: Vec<_> =
+        rows.iter().map(|row| row["answers"]["answer"]["noul"].as_f64().unwrap() * 32.0).collect();
+    assert_eq!((answers, seen.load(SeqCst)), ((0..20).map(f64::from).collect(), 3));
+}

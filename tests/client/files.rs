@@ -1,0 +1,115 @@
+//! Files as people save them, and the files that `gavel ask` writes.
+
+use serde_json::{Value, json};
+
+use crate::harness::assert_contains;
+use crate::json_lines;
+use crate::stub::Stub;
+
+const CSV: &str = "id,text\n1,\"Café, \"\"très\"\" cher; €5\"\n2,\"two\nlines\"\n";
+
+fn utf16(text: &str) -> Vec<u8> {
+    "\u{feff}".encode_utf16().chain(text.encode_utf16()).flat_map(u16::to_le_bytes).collect()
+}
+
+#[track_caller]
+fn states(stub: &Stub, flags: &str, bytes: impl AsRef<[u8]>) -> Vec<Value> {
+    stub.desk.write("rows", bytes);
+    stub.desk.run(&format!("ask Q -j 1 -i rows {flags}")).ok();
+    stub.take_states()
+}
+
+#[test]
+fn a_table_reads_the_same_however_it_was_saved() {
+    let stub = Stub::agreeable();
+    let expected =
+        [json!({"id": "1", "text": "Café, \"très\" cher; €5"}), json!({"id": "2", "text": "two\nlines"})];
+    let separated = |by: &str| CSV.replace("d,", &format!("d{by}")).replace(",\"", &format!("{by}\""));
+    let windows_1252 = CSV.chars().map(|c| if c == '€' { 0x80 } else { c as u8 }).collect();
+    let texts = [
+        CSV.into(),
+        CSV.trim_end().into(),
+        format!("\u{feff}{}", CSV.replace('\n', "\r\n")),
+        CSV.replace('\n', "\r"),
+        separated(";"),
+        separated(", "),
+        format!("sep=|\n{}", separated("|")),
+        format!("Tickets of May\n\n{CSV}"),
+        format!("Tickets of May,\n,\n{CSV},\n\n"),
+        CSV.replace("text\n", "text,,\n").replace("\"\n", "\",,\n"),
+    ];
+    for bytes in texts.map(String::into_bytes).into_iter().chain([utf16(&separated("\t")), windows_1252]) {
+        assert_eq!(states(&stub, "", &bytes), expected, "{}", String::from_utf8_lossy(&bytes));
+    }
+}
+
+#[test]
+fn json_reads_the_same_however_it_was_saved() {
+    let stub = Stub::agreeable();
+    let expected = [json!({"text": "é"}), json!({"text": "b"})];
+    let lines = format!("{}\r\n\r\n{}", expected[0], expected[1]);
+    let indented = format!("{:#}\n{:#}\n", expected[0], expected[1]);
+    for bytes in [
+        utf16(&lines),
+        format!("\u{feff}{lines}").into(),
+        format!("{:#}", json!(expected)).into(),
+        indented.into(),
+    ] {
+        assert_eq!(states(&stub, "", bytes), expected);
+    }
+}
+
+#[test]
+fn columns_choose_what_is_sent() {
+    let stub = Stub::agreeable();
+    let table = "id,State,text\n007,CA,a;b\n";
+    assert_eq!(states(&stub, "--column text", table), ["a;b"]);
+    assert_eq!(states(&stub, "--column state --column id", table), [json!({"State": "CA", "id": "007"})]);
+    stub.desk.run("ask Q -i rows --column txt").fails_saying("it has [`id`, `State`, `text`]");
+    assert_eq!(states(&stub, "--column text", "text\na;b\nc|d\n"), ["a;b", "c|d"]);
+}
+
+#[test]
+fn a_bad_row_is_reported_by_its_line_and_costs_no_other() {
+    let stub = Stub::agreeable();
+    let cases = [
+        ("id,text\n1,\"a\nb\"\n\n2,c,d\n3,e\n", 5, "2,c,d", "this row has 3"),
+        ("id,text\n1,a\n2\n3,e\n", 3, "2", "this row has 1"),
+        ("id,text\n1,a\n2,\"never closed\n3,\"e\"\n", 3, "2,\"never closed", "quote"),
+        ("{\"a\":1}\n\n{\"a\":\n{\"a\":3}\n", 3, "{\"a\":", "not valid JSON"),
+        ("{\"a\":1}\n{\"a\":1,\"a\":2}\n{\"a\":3}\n", 2, "{\"a\":1,\"a\":2}", "twice"),
+    ];
+    for (file, line, text, cause) in cases {
+        stub.desk.write("rows", file);
+        let rows = json_lines(&stub.desk.run("ask Q -i rows").fails_saying(&format!("rows, line {line}: ")));
+        let answered: Vec<_> = rows.iter().map(|row| row["answers"].is_object()).collect();
+        assert_eq!((answered, &rows[1]["input"]), (vec![true, false, true], &json!(text)), "{file}");
+        assert_contains(rows[1]["error"].as_str().unwrap(), cause);
+    }
+}
+
+#[test]
+fn a_file_that_cannot_be_read_says_why_before_anything_is_asked() {
+    let stub = Stub::agreeable();
+    for (bytes, words) in [
+        (&b"PK\x03\x04"[..], "save it as CSV"),
+        (b"a,b\n", "holds no rows"),
+        (b"a,a\n1,2\n", "two columns are named `a`"),
+        (b"a,b\n\xc3\xa9,1\n\xff,2\n", "line 3: not UTF-8"),
+    ] {
+        stub.desk.write("rows", bytes);
+        stub.desk.run("ask Q -i rows").fails_saying(words);
+    }
+    assert!(stub.take_bodies().is_empty());
+}
+
+#[test]
+fn csv_output_keeps_the_input_and_no_cell_becomes_a_formula() {
+    let stub = Stub::agreeable();
+    stub.desk.write("rows.csv", "answer,text\n-5,=1+1\n@x\n");
+    stub.desk.run("ask Q -i rows.csv -o out.csv").fails_saying("1 of 2 rows answered");
+    let expected = "\u{feff}answer,text,gavel.answer,answer.probability,model,error,row\n\
+                    -5,'=1+1,yes,0.75,stub,,\n\
+                    ,,,,,the header has 2 columns and this row has 1,'@x\n";
+    assert_eq!(stub.desk.read("out.csv"), expected);
+}

@@ -1,0 +1,106 @@
+//! `gavel ask`, `gavel eval` and `gavel completions`, against the real server and against a stub of another.
+
+#[path = "../harness/mod.rs"]
+mod harness;
+
+mod ask;
+mod eval;
+mod files;
+mod resume;
+mod stub;
+
+use std::fs;
+use std::process::{Command, Stdio};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use harness::{assert_contains, gavel, repository};
+
+/// A user's folder, with the project's examples in it, and the server that their commands reach.
+struct Desk {
+    folder: TempDir,
+    url: String,
+}
+
+#[derive(Debug)]
+struct Ran {
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+}
+
+impl Desk {
+    fn new(url: String) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        for example in fs::read_dir(repository().join("examples")).unwrap().flatten() {
+            fs::copy(example.path(), folder.path().join(example.file_name())).unwrap();
+        }
+        Self { folder, url }
+    }
+
+    /// Arguments are separated by spaces.
+    fn command(&self, args: &str) -> Command {
+        let mut command = gavel();
+        command.args(args.split_whitespace()).env("GAVEL_URL", &self.url).current_dir(&self.folder);
+        command.stdin(Stdio::null());
+        command
+    }
+
+    fn run(&self, args: &str) -> Ran {
+        Ran::of(&mut self.command(args))
+    }
+
+    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
+        fs::write(self.folder.path().join(name), bytes).unwrap();
+    }
+
+    fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.folder.path().join(name)).unwrap_or_default()
+    }
+}
+
+impl Ran {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        Self { code: output.status.code(), stdout, stderr }
+    }
+
+    /// Asserts success, and gives stdout.
+    #[track_caller]
+    fn ok(self) -> String {
+        assert_eq!(self.code, Some(0), "{self:?}");
+        self.stdout
+    }
+
+    /// Asserts a failure with these words on stderr, and gives stdout.
+    #[track_caller]
+    fn fails_saying(self, words: &str) -> String {
+        assert_eq!(self.code, Some(1), "{self:?}");
+        assert_contains(&self.stderr, words);
+        self.stdout
+    }
+}
+
+fn json_lines(text: &str) -> Vec<Value> {
+    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+#[test]
+fn every_command_has_examples_in_its_help() {
+    for command in ["", "serve", "status", "restart", "ask", "eval", "completions"] {
+        let help = Ran::of(gavel().args(command.split_whitespace()).arg("--help")).ok();
+        assert_contains(help.split_once("Examples:").expect(command).1, &format!("gavel {command}"));
+    }
+}
+
+#[test]
+fn bash_completes_commands_and_flags() {
+    let script = Ran::of(gavel().args(["completions", "bash"])).ok();
+    let complete =
+        r#"COMP_WORDS=(gavel eval --aga); COMP_CWORD=2; _gavel gavel --aga eval; echo "$COMPREPLY""#;
+    let desk = Desk::new(String::new());
+    desk.write("try.bash", script + complete);
+    assert_eq!(Ran::of(Command::new("bash").arg("try.bash").current_dir(&desk.folder)).ok(), "--against\n");
+}
