@@ -1,12 +1,13 @@
 //! The body of `GET /status`, which `gavel status` also reads. Counters only rise, so rates are differences.
 
 use gavel_protocol::link::Memory;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::front::Front;
 use crate::{Incident, State};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub version: String,
     /// The front's process.
@@ -22,7 +23,7 @@ pub struct Status {
     pub tokens: Tokens,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Backend {
     pub state: State,
     /// What a start is doing; otherwise the state.
@@ -37,7 +38,7 @@ pub struct Backend {
     pub memory: Memory,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct HistoryEntry {
     #[serde(flatten)]
     pub incident: Incident,
@@ -45,7 +46,7 @@ pub struct HistoryEntry {
     pub time: String,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Queue {
     pub waiting: usize,
     pub running: usize,
@@ -53,7 +54,7 @@ pub struct Queue {
 }
 
 /// Requests for decisions, by how they ended.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Requests {
     pub total: u64,
     pub answered: u64,
@@ -67,7 +68,7 @@ pub struct Requests {
     pub answered_seconds: f64,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Tokens {
     pub computed: u64,
     /// Shared between a request's prompts, and so not computed again.

@@ -6,8 +6,10 @@
 mod body;
 mod budget;
 mod connections;
+mod dashboard;
 mod decide;
 mod envelope;
+mod openapi;
 mod watch;
 
 use std::sync::Arc;
@@ -36,6 +38,8 @@ const ROUTES: &[&str] = &[
     "GET /health",
     "GET /status",
     "GET /metrics",
+    "GET /",
+    "GET /openapi.json",
 ];
 
 fn router(front: Arc<Front>) -> Router {
@@ -52,6 +56,8 @@ fn router(front: Arc<Front>) -> Router {
         .route("/health", get(watch::health))
         .route("/status", get(watch::status))
         .route("/metrics", get(watch::metrics))
+        .route("/", get(dashboard::page))
+        .route("/openapi.json", get(openapi::document))
         .fallback(not_found)
         .method_not_allowed_fallback(method_not_allowed)
         .layer(middleware::from_fn_with_state(front.clone(), envelope::wrap))

@@ -20,6 +20,7 @@ use std::time::Duration;
 
 use gavel_protocol::link::{FromBackend, ToBackend};
 use gavel_protocol::{Error, Outcome};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use driver::Driver;
@@ -32,7 +33,7 @@ pub(crate) use jobs::Job;
 pub const REBUILD_ADVICE: &str = "run `cargo build` (with `--release` if you use it) to build both binaries, \
     install both from one release, or name the backend with --backend";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     /// No backend has been ready yet.

@@ -1,0 +1,172 @@
+
+// Health, plots and restarts, from `/health` and `/status` once a second.
+
+const POLL_MS = 1000;
+const PATIENCE_MS = 5000;
+const SPAN_MS = 120_000;
+// Rates are taken over this long, so that a slow model's plot is not a comb.
+const SMOOTHING_MS = 5000;
+
+const count = (value) => value.toLocaleString("en", { notation: value < 1e5 ? "standard" : "compact" });
+const bytes = (value) => (value < 2 ** 30 ? `${Math.round(value / 2 ** 20)} MiB` : `${(value / 2 ** 30).toFixed(1)} GiB`);
+
+function duration(seconds) {
+  const [size, unit] = [[86400, "d"], [3600, "h"], [60, "min"]].find(([size]) => seconds >= 2 * size) ?? [1, "s"];
+  return `${Math.floor(seconds / size)} ${unit}`;
+}
+
+let samples = [];
+let lastSeen = null;
+let shownHistory = "";
+const plots = [
+  plot("rate", "Answers", (value) => `${value.toFixed(1)}/s`),
+  plot("latency", "Mean latency", milliseconds),
+  plot("queue", "Queue", count),
+];
+
+async function poll() {
+  try {
+    const signal = AbortSignal.timeout(PATIENCE_MS);
+    const health = (await call("health", { signal })).body;
+    if (!health?.status) throw new Error("a proxy answered in the server's place");
+    const mayAsk = access.key || !health.needs_key;
+    const status = mayAsk ? await call("status", { signal }) : null;
+    if (status?.status === 401) refuseKey("That key is not valid.");
+    const known = status?.status === 200 ? status.body : null;
+    showHealth(health, known);
+    if (known) showStatus(known);
+  } catch {
+    showGone();
+  }
+  samples = samples.filter((sample) => sample.time > performance.now() - SPAN_MS);
+  plots.forEach((draw) => draw());
+  setTimeout(poll, POLL_MS);
+}
+
+function showState(text, tone) {
+  if (byId("state").textContent !== text) byId("state").textContent = text;
+  byId("state").className = `pill ${tone}`;
+  document.title = `Gavel: ${text}`;
+  document.body.classList.toggle("stale", text === "unreachable");
+  byId("gone").hidden = text !== "unreachable";
+}
+
+function showGone() {
+  const since = lastSeen ? ` Its last answer was at ${lastSeen.toLocaleTimeString()}.` : "";
+  if (byId("gone").hidden) byId("gone").textContent = `The server does not answer.${since} Still trying…`;
+  showState("unreachable", "bad");
+}
+
+function showHealth(health, status) {
+  lastSeen = new Date();
+  const state = status?.backend.state ?? (health.status === "ready" ? "ready" : "unavailable");
+  const phase = (status?.backend.phase ?? health.phase ?? state).replaceAll("_", " ");
+  const tone = { ready: "good", starting: "", restarting: "" }[state] ?? "bad";
+  showState(phase === state ? state : `${state}: ${phase}`, tone);
+  const served = [health.model, health.layout, health.device_name, `v${health.version}`];
+  setText("served", served.filter(Boolean).join(" · "));
+  byId("unlock").hidden = !health.needs_key || Boolean(access.key);
+  byId("watch").hidden = byId("past").hidden = !status;
+  if (access.needsKey !== health.needs_key) {
+    access.needsKey = health.needs_key;
+    showCurl();
+  }
+}
+
+// Rewriting equal text would drop what the reader has selected.
+function setText(id, text) {
+  if (byId(id).textContent !== text) byId(id).textContent = text;
+}
+
+function showStatus(status) {
+  const { requests, tokens, backend: { memory } } = status;
+  const saved = Math.round((100 * tokens.saved) / (tokens.saved + tokens.computed || 1));
+  setText("answered", count(requests.answered));
+  setText("unanswered", `${count(requests.refused)} refused, ${count(requests.failed)} failed`);
+  setText("computed", count(tokens.computed));
+  setText("saved", `${saved}% saved by sharing`);
+  setText("memory", bytes(memory.used));
+  setText("peak", `peak ${bytes(memory.peak)}${memory.cap ? `, cap ${bytes(memory.cap)}` : ""}`);
+  setText("uptime", duration(status.uptime_seconds));
+  setText("restarts", `${count(status.restarts)} backend restart${status.restarts === 1 ? "" : "s"}`);
+  showHistory(status.history);
+  record(status);
+}
+
+function showHistory(history) {
+  if (shownHistory === JSON.stringify(history)) return;
+  shownHistory = JSON.stringify(history);
+  const entries = history.map(({ cause, time, message, uptime_seconds, last_words }) => {
+    const words = element("details", "", element("summary", "quiet", "Its last output"), element("pre", "", last_words.join("\n")));
+    return element(
+      "li",
+      "",
+      element("span", `pill ${cause === "operator" ? "good" : "bad"}`, cause.replace("_", " ")),
+      element("span", "quiet", `${new Date(time).toLocaleString()}, after ${duration(uptime_seconds)}`),
+      message,
+      ...(last_words.length && cause !== "operator" ? [words] : []),
+    );
+  });
+  byId("history").replaceChildren(...(entries.length ? entries : [element("li", "quiet", "None so far.")]));
+}
+
+function record({ requests, queue, uptime_seconds }) {
+  const time = performance.now();
+  const now = { time, born: time - 1000 * uptime_seconds, requests, queue: queue.waiting + queue.running };
+  // Counters compare only within one process, and a proxy or a restart may bring another.
+  const isSame = (sample) => Math.abs(sample.born - now.born) < POLL_MS && sample.requests.total <= requests.total;
+  const base = samples.find((sample) => sample.time >= time - SMOOTHING_MS && isSame(sample)) ?? samples.findLast(isSame);
+  if (base) {
+    const answered = requests.answered - base.requests.answered;
+    now.rate = (1000 * answered) / (time - base.time);
+    if (answered) now.latency = (1000 * (requests.answered_seconds - base.requests.answered_seconds)) / answered;
+  }
+  samples.push(now);
+}
+
+// Adds a plot of one field of the samples, and gives the function that redraws it.
+function plot(field, title, format) {
+  const [svg, path] = ["svg", "path"].map((tag) => document.createElementNS("http://www.w3.org/2000/svg", tag));
+  svg.setAttribute("viewBox", "0 0 100 100");
+  svg.setAttribute("preserveAspectRatio", "none");
+  svg.setAttribute("aria-hidden", "true");
+  svg.append(path);
+  const [latest, scale] = [element("span", ""), element("div", "quiet")];
+  const axis = element("div", "row spread quiet", element("span", "", "2 min ago"), element("span", "", "now"));
+  const figure = element("figure", "card", element("figcaption", "row spread", title, latest), scale, svg, axis);
+  figure.id = field;
+  byId("plots").append(figure);
+  return () => {
+    const points = samples.filter((sample) => sample[field] !== undefined);
+    const peak = Math.max(1, ...points.map((point) => point[field]));
+    const power = 10 ** Math.floor(Math.log10(peak));
+    const top = power * [1, 2, 5, 10].find((step) => step * power >= peak);
+    const steps = points.map((point, index) => {
+      const follows = index > 0 && point.time - points[index - 1].time < 3 * POLL_MS;
+      const x = 100 * (1 - (performance.now() - point.time) / SPAN_MS);
+      return `${follows ? "L" : "M"}${x.toFixed(2)} ${(100 * (1 - point[field] / top)).toFixed(2)}h0`;
+    });
+    path.setAttribute("d", steps.join(""));
+    scale.textContent = format(top);
+    const value = samples.at(-1)?.[field];
+    latest.textContent = value === undefined ? "–" : format(value);
+  };
+}
+
+function refuseKey(problem) {
+  rememberKey("");
+  byId("key-problem").textContent = problem;
+  byId("unlock").hidden = false;
+}
+
+byId("unlock").addEventListener("submit", (event) => {
+  event.preventDefault();
+  const key = byId("key").value.trim();
+  // `fetch` throws on any other character, which would look like a lost server.
+  if (!/^[ -~]+$/.test(key)) return refuseKey("That key is not valid: a key is plain ASCII.");
+  rememberKey(key);
+  byId("key").value = byId("key-problem").textContent = "";
+  byId("unlock").hidden = true;
+});
+
+poll();

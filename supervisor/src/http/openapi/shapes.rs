@@ -1,0 +1,175 @@
+//! The shapes of bodies that no other type has: requests are parsed straight into a `Request`, for the
+//! sake of its messages. tests/deploy/test_openapi.py holds these to what the server does.
+
+#![expect(dead_code, reason = "only their schemas are used")]
+
+use std::collections::BTreeMap;
+
+use gavel_protocol::link::Part;
+use gavel_protocol::{Code, Content, MAX_DECISIONS, MAX_LEVELS, MAX_OPTIONS, MAX_ORDERINGS, MAX_QUESTIONS};
+use schemars::{JsonSchema, Schema};
+use serde_json::{Value, json};
+
+#[derive(JsonSchema)]
+#[schemars(transform = closed, example = example())]
+pub struct SystemOneRequest {
+    /// By any id that is not empty. Answers keep this order.
+    #[schemars(extend("minProperties" = 1, "maxProperties" = MAX_QUESTIONS, "propertyNames" = {"minLength": 1}))]
+    questions: BTreeMap<String, Question>,
+    #[schemars(flatten)]
+    subject: Subject,
+}
+
+#[derive(JsonSchema)]
+#[schemars(transform = closed)]
+pub struct DecideRequest {
+    #[schemars(flatten)]
+    decision: Decision,
+    #[schemars(flatten)]
+    subject: Subject,
+}
+
+#[derive(JsonSchema)]
+#[schemars(transform = closed)]
+pub struct SharedRequest {
+    /// Their ids must be distinct.
+    #[schemars(length(min = 1, max = MAX_DECISIONS), extend("uniqueItems" = true))]
+    decisions: Vec<Decision>,
+    #[schemars(flatten)]
+    subject: Subject,
+}
+
+#[derive(JsonSchema)]
+struct Subject {
+    /// What the questions are about.
+    state: Content,
+    /// Any name passes, except a `name@revision` other than the one served.
+    model: Option<String>,
+    /// Read each choice in up to this many option orders, and average them.
+    #[schemars(range(min = 1, max = MAX_ORDERINGS))]
+    orderings: Option<u8>,
+}
+
+#[derive(JsonSchema)]
+#[schemars(tag = "type", rename_all = "snake_case")]
+enum Question {
+    /// One of several named options.
+    #[schemars(transform = closed)]
+    Choice {
+        instructions: Option<Content>,
+        /// Each option's name, and its description if it has one.
+        #[schemars(extend("minProperties" = 2, "maxProperties" = MAX_OPTIONS))]
+        criteria: BTreeMap<String, Option<Content>>,
+    },
+    /// Yes or no. It needs instructions, or a description of one side.
+    #[schemars(transform = closed, transform = says_something)]
+    Noul { instructions: Option<Content>, criteria: Option<Sides> },
+    /// A level on a scale.
+    #[schemars(transform = closed)]
+    Score {
+        instructions: Option<Content>,
+        /// The levels, lowest first.
+        #[schemars(length(min = 2, max = MAX_LEVELS))]
+        criteria: Vec<Option<Content>>,
+    },
+}
+
+#[derive(JsonSchema)]
+#[schemars(transform = closed)]
+struct Sides {
+    #[schemars(rename = "true")]
+    yes: Option<Content>,
+    #[schemars(rename = "false")]
+    no: Option<Content>,
+}
+
+#[derive(JsonSchema)]
+#[schemars(transform = closed)]
+struct Decision {
+    #[schemars(length(min = 1))]
+    id: String,
+    question: Content,
+    /// Their ids must be distinct.
+    #[schemars(length(min = 2, max = 16), extend("uniqueItems" = true))]
+    options: Vec<DecisionOption>,
+}
+
+#[derive(JsonSchema)]
+#[schemars(transform = closed)]
+struct DecisionOption {
+    #[schemars(length(min = 1))]
+    id: String,
+    description: Option<Content>,
+}
+
+#[derive(JsonSchema)]
+#[schemars(rename = "ErrorResponse")]
+pub struct Envelope {
+    error: ErrorDetail,
+}
+
+#[derive(JsonSchema)]
+struct ErrorDetail {
+    code: Code,
+    /// Names the field and what to change.
+    message: String,
+    request_id: String,
+}
+
+#[derive(JsonSchema)]
+pub struct Models {
+    models: Vec<Model>,
+}
+
+#[derive(JsonSchema)]
+struct Model {
+    name: String,
+    description: String,
+    #[schemars(extend("format" = "date"))]
+    release_date: String,
+}
+
+#[derive(JsonSchema)]
+pub struct Readiness {
+    #[schemars(extend("enum" = ["ready", "unavailable"]))]
+    status: String,
+    /// What an unavailable server is doing.
+    #[schemars(skip_serializing_if = "Option::is_none")]
+    phase: Option<String>,
+}
+
+/// What only a backend knows is null until one has been ready.
+#[derive(JsonSchema)]
+pub struct Health {
+    #[schemars(flatten)]
+    readiness: Readiness,
+    version: String,
+    model: Option<String>,
+    layout: Option<String>,
+    device: Option<String>,
+    device_name: Option<String>,
+    needs_key: bool,
+    routes: Vec<String>,
+    limits: BTreeMap<String, Option<f64>>,
+    /// By question type. An ensemble's are in its `parts`.
+    temperatures: Option<BTreeMap<String, Value>>,
+    depends_on_siblings: Option<bool>,
+    parts: Vec<Part>,
+}
+
+/// No other fields, but for those that begin `x_`.
+fn closed(schema: &mut Schema) {
+    schema.insert("additionalProperties".into(), false.into());
+    schema.insert("patternProperties".into(), json!({"^x_": {}}));
+}
+
+fn says_something(schema: &mut Schema) {
+    let has = |name: &str, schema: Value| json!({"type": "object", "required": [name], "properties": {name: schema}});
+    let filled = |name| has(name, json!({"type": ["string", "object", "array"], "minLength": 1}));
+    let ways = [filled("instructions"), has("criteria", filled("true")), has("criteria", filled("false"))];
+    schema.insert("anyOf".into(), ways.into());
+}
+
+fn example() -> Value {
+    serde_json::from_str(include_str!("../../../../examples/ticket.json")).expect("the example is JSON")
+}
