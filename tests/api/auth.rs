@@ -1,0 +1,89 @@
+//! Bearer keys.
+
+use crate::harness::{Call, Server, about, assert_contains, example, printed, wait_until};
+
+#[test]
+fn a_key_guards_every_route_but_the_probes() {
+    let server = Server::scripted().key("sesame").start();
+    let posts = ["/v1/systemone", "/decide", "/decide/shared"].map(|path| Call::post(path, "{}"));
+    for call in posts.into_iter().chain(["/v1/models", "/status", "/metrics"].map(Call::get)) {
+        let reply = server.call(&call);
+        reply.error_saying(401, "unauthorized", "Authorization: Bearer");
+        assert_eq!(reply.header("www-authenticate"), Some("Bearer"));
+        assert!([200, 422].contains(&server.call(&call.key("sesame")).status));
+    }
+    for path in ["/livez", "/healthz", "/health"] {
+        server.call(&Call::get(path)).ok();
+    }
+}
+
+#[test]
+fn only_the_whole_key_passes() {
+    let server = Server::scripted().key("sesame").start();
+    let status_with = |header| server.call(&Call::get("/status").header("authorization", header)).status;
+    for wrong in ["", "Bearer", "Bearer sesam", "Bearer sesame1", "Bearer SESAME", "sesame", "Digest sesame"]
+    {
+        assert_eq!(status_with(wrong), 401, "{wrong}");
+    }
+    assert_eq!(status_with("bearer  sesame"), 200);
+}
+
+#[test]
+fn the_key_is_checked_before_the_body_is_read() {
+    let server = Server::scripted().key("sesame").start();
+    let never_sent = Call::new("POST", "/v1/systemone").header("content-length", "100");
+    server.call(&never_sent).error(401, "unauthorized");
+    server.post("/v1/systemone", "{}").error(422, "invalid_request");
+    server.call(&Call::post("/v1/systemone", vec![b' '; 8 << 20])).error(401, "unauthorized");
+}
+
+#[test]
+fn with_no_key_set_the_header_is_ignored() {
+    Server::scripted().env("GAVEL_API_KEY", "").start().call(&Call::ask(&example()).key("anything")).ok();
+}
+
+#[test]
+fn a_restart_rereads_the_key_file_and_a_botched_file_changes_nothing() {
+    let launch = Server::scripted().file("keys", "\u{feff}old\r\n\r\n# spare\r\nkept\r\n");
+    let server = launch.flags("--api-key-file keys").start();
+    let accepted = || {
+        let passes = |key: &&str| server.call(&Call::get("/status").key(key)).status == 200;
+        ["old", "kept", "new", "# spare", ""].into_iter().filter(passes).collect::<Vec<_>>()
+    };
+    assert_eq!(accepted(), ["old", "kept"]);
+
+    server.write("keys", "kept\nnew");
+    assert!(server.run("restart").status.success());
+    assert_eq!(accepted(), ["kept", "new"]);
+
+    server.write("keys", "\n");
+    let output = server.run("restart");
+    assert!(!output.status.success());
+    assert_contains(&printed(&output), "holds no key");
+    assert_eq!(accepted(), ["kept", "new"]);
+}
+
+#[test]
+fn a_host_beyond_loopback_needs_a_key_or_no_auth() {
+    assert_contains(&Server::scripted().flags("--host 0.0.0.0").fail(), "--no-auth");
+    assert_contains(&Server::scripted().flags("--api-key-file absent").fail(), "cannot read --api-key-file");
+    Server::scripted().flags("--host 0.0.0.0 --no-auth").start().ask(&example()).ok();
+    Server::scripted().flags("--host localhost").start().ask(&example()).ok();
+}
+
+#[test]
+fn neither_the_backend_nor_the_log_sees_a_key_and_the_log_sees_no_body() {
+    let server = Server::scripted().key("sesame").flags("--log-format json --log-level debug").start();
+    let variables = std::fs::read(format!("/proc/{}/environ", server.backend_pid())).unwrap();
+    assert!(!String::from_utf8_lossy(&variables).contains("sesame"));
+
+    server.ask(&about("private")).ok();
+    server.post("/v1/systemone", r#"{"private": 1}"#).error_saying(422, "invalid_request", "private");
+    server.call(&Call::get("/private").key("private").header("x-request-id", "last")).error(404, "not_found");
+    wait_until("the last request's log line", || server.log().contains(r#""id":"last""#));
+    for line in server.log().lines() {
+        assert!(serde_json::from_str::<serde_json::Value>(line).unwrap()["level"].is_string());
+        assert!(!line.contains("sesame") && !line.contains("private"), "{line}");
+    }
+    assert!(!server.read("stdout").contains("sesame"));
+}

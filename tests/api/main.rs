@@ -1,0 +1,10 @@
+//! The HTTP API and the commands, on the real front.
+
+mod answers;
+mod auth;
+mod bodies;
+mod commands;
+#[path = "../harness/mod.rs"]
+mod harness;
+mod routes;
+mod starting;
