@@ -7,7 +7,7 @@ use gavel_protocol::{Request, Route};
 
 use crate::checkpoint::{self, Checkpoint, Weights, weight_files};
 use crate::device::Device;
-use crate::engine::{Budget, Engine};
+use crate::engine::{Budget, Engine, Tree};
 use crate::layout::Reader;
 use crate::model::{Blueprint, Model, ReadoutHead};
 use crate::ops::cpu;
@@ -28,7 +28,7 @@ struct Prepared {
 }
 
 pub fn start(settings: &Settings) -> Result<(Service, Ready)> {
-    let device = Device::open(settings)?;
+    let mut device = Device::open(settings)?;
     let checkpoints = resolve(settings)?;
     progress::enter(Phase::Loading);
     let prepare = |part: checkpoint::Part| {
@@ -43,9 +43,13 @@ pub fn start(settings: &Settings) -> Result<(Service, Ready)> {
 
     let described: Vec<_> = parts.iter().map(Prepared::describe).collect();
     let release_date = parts.iter().map(Prepared::release_date).max().unwrap_or_default();
-    let members = parts.into_iter().map(|part| part.load(&device)).collect::<Result<_>>()?;
-    let mut service = Service::new(device, members, settings.max_rows);
+    let mut members = parts.into_iter().map(|part| part.load(&device)).collect::<Result<Vec<_>>>()?;
     progress::enter(Phase::WarmingUp);
+    // On a CPU this would take minutes, and the estimate in `share_memory` has to do.
+    if !device.ops.device().is_cpu() {
+        rehearse(&device, &mut members, settings.max_rows)?;
+    }
+    let mut service = Service::new(device, members, settings.max_rows);
     warm_up(&mut service)?;
 
     let device = service.device();
@@ -108,13 +112,33 @@ fn share_memory(device: &Device, parts: &mut [Prepared]) -> Result<()> {
     Ok(())
 }
 
+/// Runs the largest request that will be accepted, so that too little memory shows now.
+fn rehearse(device: &Device, members: &mut [Member], max_rows: usize) -> Result<()> {
+    for Member { reader, engine, max_tokens } in members {
+        engine.submit(0, Tree::largest(*max_tokens, max_rows, reader.surface().bidirectional));
+        while !engine.is_idle() {
+            engine.step().with_context(|| {
+                format!("a trial request of --max-tokens {max_tokens} and --max-rows {max_rows} failed")
+            })?;
+        }
+    }
+    let peak = ByteSize(device.memory().peak);
+    if let Some(cap) = device.cap.map(ByteSize) {
+        ensure!(peak <= cap, "--memory-cap is {cap}, but the driver let the largest request take {peak}");
+    }
+    eprintln!("the largest request peaks at {peak} of device memory");
+    Ok(())
+}
+
 /// Answers one small request, which proves the whole path from text to probabilities.
 fn warm_up(service: &mut Service) -> Result<()> {
     let body = br#"{"state": "", "questions": {"q": {"type": "noul", "instructions": "Ready?"}}}"#;
     let request = Request::parse(Route::SystemOne, body, usize::MAX)?;
     let outcome = service.answer_alone(&request).context("the warm-up request failed")?;
     if request.respond("", &outcome).is_err() {
-        bail!("the model's answer to the warm-up request is not finite; its weights are damaged");
+        let on_cpu = service.device().ops.device().is_cpu();
+        let otherwise = if on_cpu { "" } else { ", or it overflows f16 and needs --plain-ops" };
+        bail!("the model's answer to the warm-up request is not finite; its weights are damaged{otherwise}");
     }
     Ok(())
 }
@@ -173,9 +197,10 @@ impl Prepared {
     }
 
     fn load(self, device: &Device) -> Result<Member> {
-        let model = Model::load(&*device.ops, &self.blueprint, &self.weights, self.readout)
+        let ops = device.ops_for(&self.blueprint);
+        let model = Model::load(&*ops, &self.blueprint, &self.weights, self.readout)
             .with_context(|| format!("cannot load {}", self.part.model))?;
-        let engine = Engine::new(device.ops.clone(), model, self.budget);
+        let engine = Engine::new(ops, model, self.budget);
         Ok(Member { reader: self.reader, engine, max_tokens: self.max_tokens })
     }
 }

@@ -194,6 +194,32 @@ proptest! {
 }
 
 #[test]
+fn the_largest_tree_reaches_both_limits() {
+    for (length, rows, bidirectional) in [(1000, 100, false), (1000, 100, true), (8, 3, false), (8, 3, true)]
+    {
+        let tree = Tree::largest(length, rows, bidirectional);
+        assert_eq!((tree.longest_row(), tree.leaves(), tree.read_count), (length, rows, rows));
+        assert_eq!(tree.largest_block() > 0, bidirectional);
+    }
+}
+
+#[test]
+fn the_cuda_kernels_give_the_logits_of_the_cpu_to_within_their_rounding() {
+    use candle_core::DType;
+    let fork = |(at, first): (usize, u32)| {
+        Row::read_at_end((7..47).take(at).chain(first..first + 5).collect(), vec![3, 250, 17])
+    };
+    let rows = [(40, 100), (40, 200), (12, 120), (2, 90)].map(fork).to_vec();
+    let jobs = [in_blocks(rows[2..].to_vec(), 4), rows, line(40, 5)];
+    for name in CHECKPOINTS {
+        let needs_bf16 = Blueprint::read(&fixture(name)).unwrap().needs_bf16_range;
+        let (narrow, tolerance) = if needs_bf16 { (DType::BF16, 0.1) } else { (DType::F16, 0.03) };
+        let in_pieces = run(engine_with(crate::ops::cuda::shim::ops(narrow), name, 20), &jobs);
+        assert_close(&in_pieces.concat(), &run(engine(name, 4096), &jobs).concat(), tolerance, name);
+    }
+}
+
+#[test]
 fn usage_counts_the_common_prefix_once_and_the_rest_in_full() {
     let rows =
         [vec![1, 2, 3, 4], vec![1, 2, 3, 5], vec![1, 2, 6]].map(|tokens| Row::read_at_end(tokens, vec![0]));

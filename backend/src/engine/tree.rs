@@ -1,5 +1,6 @@
 //! A request's rows merged so that no token is computed twice.
 
+use crate::progress;
 use crate::row::Row;
 
 /// Segments in depth-first order. Of a segment's children the one with most leaves comes last, and a
@@ -162,6 +163,22 @@ impl TreeBuilder {
 }
 
 impl Tree {
+    /// As large as the limits allow: rows of `length` tokens that share a long start and then fork evenly,
+    /// which keeps most states waiting.
+    pub fn largest(length: usize, rows: usize, bidirectional: bool) -> Self {
+        // Enough of its own in each row for passes to end among the forks.
+        const TAIL: usize = 24;
+        let (mut tree, shared) = (TreeBuilder::default(), length.saturating_sub(TAIL));
+        let block_ends = if bidirectional { vec![shared, length] } else { Vec::new() };
+        for number in 0..rows {
+            let mut tokens = vec![0; shared];
+            tokens.extend((0..length - shared).map(|bit| (number >> bit) as u32 & 1));
+            tree.insert(Row { block_ends: block_ends.clone(), ..Row::read_at_end(tokens, vec![0, 1]) });
+            progress::beat();
+        }
+        tree.finish()
+    }
+
     pub fn tokens(&self) -> usize {
         self.segments.iter().map(|segment| segment.tokens.len()).sum()
     }

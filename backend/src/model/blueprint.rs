@@ -22,6 +22,8 @@ pub struct Blueprint {
     /// Each block's output is normalised too, and each layer has a `layer_scalar`.
     pub sandwich: bool,
     pub activation: Activation,
+    /// Its activations cannot be trusted to fit in f16.
+    pub needs_bf16_range: bool,
     /// Radians a position, for each pair of columns, for each distinct setting.
     pub rotaries: Vec<Vec<f32>>,
     pub layers: Vec<LayerPlan>,

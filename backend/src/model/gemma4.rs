@@ -58,6 +58,8 @@ pub fn blueprint(config: &Config) -> Result<Blueprint> {
         tied: config.or("tie_word_embeddings", true)?,
         embedding_scale: (frame.hidden as f32).sqrt(),
         sandwich: true,
+        // With a norm after every block, nothing in training keeps the values inside one small.
+        needs_bf16_range: true,
         activation: config.activation("hidden_activation", Activation::Gelu)?,
         rotaries,
         layers,

@@ -78,8 +78,8 @@ impl Layer {
     /// The rest, which may be given any selection of rows.
     pub fn finish(&self, ops: &dyn Ops, x: &Tensor, mixed: &Tensor) -> Result<Tensor> {
         let project = |x: &Tensor, matrix, norm: &Option<Norm>| match norm {
-            Some(norm) => normalize(ops, &ops.linear(x, matrix)?, norm),
-            None => ops.linear(x, matrix),
+            Some(norm) => normalize(ops, &ops.wide_linear(x, matrix)?, norm),
+            None => ops.wide_linear(x, matrix),
         };
         let x = ops.add(x, &project(mixed, &self.mixer_output, &self.mixer_output_norm)?, 1.0)?;
         let inner = {

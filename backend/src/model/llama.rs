@@ -45,6 +45,7 @@ pub fn frame(config: &Config, architecture: &'static str) -> Result<Blueprint> {
         epsilon: config.or("rms_norm_eps", 1e-6)?,
         norm_offset: 0.0,
         sandwich: false,
+        needs_bf16_range: false,
         activation: config.activation("hidden_act", Activation::Silu)?,
         rotaries: Vec::new(),
         layers: Vec::new(),

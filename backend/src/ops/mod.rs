@@ -6,6 +6,11 @@
 
 #[allow(unsafe_code)]
 pub mod cpu;
+#[cfg(any(feature = "cuda", test))]
+#[allow(unsafe_code)]
+pub mod cuda;
+#[cfg(any(feature = "cuda", test))]
+mod noise;
 mod pass;
 mod plain;
 #[cfg(test)]
@@ -31,6 +36,11 @@ pub trait Ops {
 
     /// `x · matrixᵀ`.
     fn linear(&self, x: &Tensor, matrix: &Matrix) -> Result<Tensor>;
+
+    /// The same, in f32 whatever type activations have. What joins the residual stream can be very large.
+    fn wide_linear(&self, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
+        self.linear(x, matrix)
+    }
 
     /// `(residual + update) · scale`, in f32.
     fn add(&self, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor>;

@@ -6,6 +6,7 @@ use candle_core::DType;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
+use super::noise::Noise;
 use super::*;
 use crate::checkpoint::Weights;
 use crate::folder::Folder;
@@ -15,19 +16,7 @@ const TUNED: cpu::Cpu = cpu::Cpu;
 /// Positions that a job's past has room for.
 const PAST: usize = 120;
 
-/// Seeded values between -2 and 2.
-struct Noise(u64);
-
 impl Noise {
-    fn tensor(&mut self, shape: &[usize]) -> Tensor {
-        let next = || {
-            self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-            (self.0 >> 40) as f32 / (1 << 22) as f32 - 2.0
-        };
-        let values = std::iter::repeat_with(next).take(shape.iter().product()).collect();
-        Tensor::from_vec(values, shape, &Device::Cpu).unwrap()
-    }
-
     /// Columns from the middle of a wider matrix, as the models pass them.
     fn columns(&mut self, height: usize, width: usize) -> Tensor {
         self.tensor(&[height, width + 5]).narrow(1, 2, width).unwrap()
@@ -54,7 +43,7 @@ fn check(op: impl Fn(&dyn Ops) -> Result<Tensor>) {
 }
 
 /// Pieces in depth-first order: each hangs from the previous one's lineage, or starts afresh or from a past.
-fn ragged_pass() -> impl Strategy<Value = Pass> {
+pub fn ragged_pass() -> impl Strategy<Value = Pass> {
     let piece =
         (prop_oneof![1..4usize, 1..70usize], 0..4usize, prop_oneof![Just(0), 1..PAST], any::<[bool; 3]>());
     prop::collection::vec(piece, 1..7).prop_map(|pieces| {

@@ -1,0 +1,219 @@
+//! Each kernel against its plain form on the CPU. Every start runs one small case; tests run many.
+
+use candle_core::{DType, Device, Result, Tensor, bail};
+use half::{bf16, f16};
+
+use super::Cuda;
+use super::attention::VARIANTS;
+use crate::ops::noise::Noise;
+use crate::ops::{
+    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, DeltaShape, KeysAndValues, Matrix, Norm, Ops,
+    Pass, Piece, Plain,
+};
+use crate::progress;
+
+impl Cuda {
+    /// Fails with the name of the first kernel that is wrong.
+    pub fn check_kernels(&self) -> Result<()> {
+        let pass = sample_pass();
+        // Aligned sizes take the vector paths, as real models do, and odd ones the others.
+        for (margin, shortfall) in [(8, 0), (3, 3)] {
+            let case = Case { cuda: self, seed: 1, margin };
+            let width = 264 - shortfall;
+            case.products(19, width, 40)?;
+            case.sums_and_gates(19, width)?;
+            case.heads(19, 3, width, 32 - shortfall)?;
+            case.convolution(&pass, 4, width)?;
+            let (key_size, value_size) = (128 - shortfall, 64 - shortfall);
+            case.delta_rule(&pass, DeltaShape { key_heads: 1, value_heads: 2, key_size, value_size })?;
+            for variant in &VARIANTS {
+                let (head_size, window) = (variant.head - shortfall, (shortfall > 0).then_some(20));
+                let scale = (head_size as f32).sqrt().recip();
+                case.attention(&pass, &AttentionShape { heads: 4, kv_heads: 2, head_size, scale, window })?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// A tree with a fork, and a job that comes from one pass and goes on to another.
+fn sample_pass() -> Pass {
+    let pieces = vec![
+        Piece { rows: 0..66, ..Piece::default() },
+        Piece { rows: 66..68, position: 66, parent: Some(0), ..Piece::default() },
+        Piece { rows: 68..73, position: 66, parent: Some(0), bidirectional: true, ..Piece::default() },
+        Piece { job: 1, rows: 73..80, position: 30, resumed_later: true, ..Piece::default() },
+    ];
+    Pass { tokens: vec![0; 80], pieces }
+}
+
+pub struct Case<'a> {
+    pub cuda: &'a Cuda,
+    pub seed: u64,
+    /// Unused columns on each side of an input.
+    pub margin: usize,
+}
+
+/// Gives the same seeded values to either form, on its own device.
+struct Inputs<'a> {
+    noise: Noise,
+    margin: usize,
+    narrow: DType,
+    device: &'a Device,
+}
+
+impl Case<'_> {
+    pub fn products(&self, height: usize, width: usize, outputs: usize) -> Result<()> {
+        let matrix = |inputs: &mut Inputs| inputs.columns(outputs, width)?.contiguous();
+        self.compare("cublasGemmEx", |ops, inputs| {
+            let (x, matrix) = (inputs.columns(height, width)?, Matrix::Dense(matrix(inputs)?));
+            Ok(vec![ops.linear(&x, &matrix)?, ops.wide_linear(&x, &matrix)?])
+        })?;
+        let rows: Vec<_> = (0..outputs as u32).rev().collect();
+        self.compare("gather", |ops, inputs| Ok(vec![ops.rows(&Matrix::Dense(matrix(inputs)?), &rows)?]))
+    }
+
+    pub fn sums_and_gates(&self, height: usize, width: usize) -> Result<()> {
+        self.compare("add", |ops, inputs| {
+            Ok(vec![ops.add(&inputs.wide(&[height, width])?, &inputs.columns(height, width)?, 0.7)?])
+        })?;
+        self.compare("gate", |ops, inputs| {
+            let mut results = Vec::new();
+            for activation in [Activation::Silu, Activation::Gelu, Activation::Sigmoid] {
+                for scale in [1.0, 64.0] {
+                    let gate = inputs.scaled_columns(height, width, scale)?;
+                    results.push(ops.gate(&gate, &inputs.columns(height, width)?, activation)?);
+                }
+            }
+            Ok(results)
+        })
+    }
+
+    pub fn heads(&self, height: usize, heads: usize, size: usize, pairs: usize) -> Result<()> {
+        self.compare("heads", |ops, inputs| {
+            let (x, residual) =
+                (inputs.columns(height, heads * size)?, inputs.wide(&[height, heads * size])?);
+            let norm = Norm { weight: inputs.wide(&[size])?, epsilon: 0.1 };
+            let angles = Angles { cos: inputs.wide(&[height, pairs])?, sin: inputs.wide(&[height, pairs])? };
+            Ok(vec![
+                ops.heads(&residual, size, Some(&norm), None)?,
+                ops.heads(&x, size, None, Some(&angles))?,
+                ops.heads(&x, size, Some(&norm), Some(&angles))?,
+            ])
+        })
+    }
+
+    pub fn attention(&self, pass: &Pass, shape: &AttentionShape) -> Result<()> {
+        self.compare("attention", |ops, inputs| {
+            let queries = inputs.columns(pass.tokens.len(), shape.heads * shape.head_size)?;
+            let width = shape.kv_heads * shape.head_size;
+            let mut keys_and_values = |height| -> Result<_> {
+                Ok(KeysAndValues {
+                    keys: inputs.columns(height, width)?,
+                    values: inputs.columns(height, width)?,
+                })
+            };
+            let mut past = Vec::new();
+            for pieces in pass.pieces.chunk_by(|left, right| left.job == right.job) {
+                let reach = pieces.iter().filter(|piece| piece.resumes()).map(|piece| piece.position).max();
+                past.push(reach.map(&mut keys_and_values).transpose()?);
+            }
+            Ok(vec![ops.attention(pass, shape, &queries, &keys_and_values(pass.tokens.len())?, &past)?])
+        })
+    }
+
+    pub fn convolution(&self, pass: &Pass, kernel: usize, width: usize) -> Result<()> {
+        self.compare("convolve", |ops, inputs| {
+            let (x, taps) = (inputs.columns(pass.tokens.len(), width)?, inputs.wide(&[kernel, width])?);
+            let before = for_resuming(pass, || inputs.columns(kernel - 1, width))?;
+            Ok(vec![ops.convolve(pass, &x, &taps, &before)?])
+        })
+    }
+
+    pub fn delta_rule(&self, pass: &Pass, shape: DeltaShape) -> Result<()> {
+        let DeltaShape { key_heads, value_heads, key_size, value_size } = shape;
+        self.compare("delta_rule", |ops, inputs| {
+            let height = pass.tokens.len();
+            let rate = (inputs.wide(&[value_heads])? - 3.0)?.exp()?;
+            let rule = DeltaRule { shape, rate, bias: inputs.wide(&[value_heads])? };
+            let before = for_resuming(pass, || inputs.wide(&[value_heads, key_size, value_size]))?;
+            let inputs = DeltaInputs {
+                queries: inputs.columns(height, key_heads * key_size)?,
+                // No longer than a unit vector, or the state would grow without bound.
+                keys: inputs.scaled_columns(height, key_heads * key_size, 0.5 / (key_size as f64).sqrt())?,
+                values: inputs.columns(height, value_heads * value_size)?,
+                a: inputs.columns(height, value_heads)?,
+                b: inputs.columns(height, value_heads)?,
+            };
+            let (output, states) = ops.delta_rule(pass, &rule, &inputs, &before)?;
+            Ok(states.into_iter().flatten().chain([output]).collect())
+        })
+    }
+
+    fn compare(&self, kernel: &str, op: impl Fn(&dyn Ops, &mut Inputs) -> Result<Vec<Tensor>>) -> Result<()> {
+        progress::beat();
+        let narrow = self.cuda.gpu.narrow();
+        let run = |ops: &dyn Ops| {
+            let mut inputs =
+                Inputs { noise: Noise(self.seed), margin: self.margin, narrow, device: ops.device() };
+            let results = op(ops, &mut inputs)?;
+            results.iter().map(|result| result.to_device(&Device::Cpu)).collect::<Result<Vec<_>>>()
+        };
+        let results = run(self.cuda).or_else(|error| bail!("the CUDA kernel `{kernel}` failed: {error}"))?;
+        let expected = run(&Plain(Device::Cpu))?;
+        if !results.iter().map(Tensor::dims).eq(expected.iter().map(Tensor::dims)) {
+            bail!("the CUDA kernel `{kernel}` gave results of the wrong shapes");
+        }
+        for (result, expected) in results.iter().zip(&expected) {
+            // Attention rounds its weights too, so its error is not in proportion to each result.
+            let floor = if kernel == "attention" { step(narrow) / 2.0 } else { 1e-4 };
+            if let Some((at, value, expected)) = first_difference(result, expected, floor)? {
+                bail!(
+                    "the CUDA kernel `{kernel}` disagrees with its plain form: value {at} of {:?} is {value}, \
+                     not {expected}; --plain-ops runs without Gavel's kernels",
+                    result.dims()
+                );
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Allows a value one step of its type, and `floor` times the largest value.
+fn first_difference(result: &Tensor, expected: &Tensor, floor: f32) -> Result<Option<(usize, f32, f32)>> {
+    let step = step(result.dtype());
+    let values = |tensor: &Tensor| tensor.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>();
+    let (result, expected) = (values(result)?, values(expected)?);
+    let slack = floor * expected.iter().fold(1.0f32, |largest, x| largest.max(x.abs()));
+    let close = |at: usize| (result[at] - expected[at]).abs() <= slack + step * expected[at].abs();
+    Ok((0..result.len()).find(|&at| !close(at)).map(|at| (at, result[at], expected[at])))
+}
+
+/// The most that neighbouring values differ by, in proportion.
+fn step(dtype: DType) -> f32 {
+    match dtype {
+        DType::BF16 => bf16::EPSILON.into(),
+        DType::F16 => f16::EPSILON.into(),
+        _ => f32::EPSILON,
+    }
+}
+
+fn for_resuming(pass: &Pass, mut make: impl FnMut() -> Result<Tensor>) -> Result<Vec<Option<Tensor>>> {
+    pass.pieces.iter().map(|piece| piece.resumes().then(&mut make).transpose()).collect()
+}
+
+impl Inputs<'_> {
+    fn wide(&mut self, shape: &[usize]) -> Result<Tensor> {
+        self.noise.tensor(shape).to_device(self.device)
+    }
+
+    /// Narrow columns from the middle of a wider matrix, as the models pass them.
+    fn columns(&mut self, height: usize, width: usize) -> Result<Tensor> {
+        self.scaled_columns(height, width, 1.0)
+    }
+
+    fn scaled_columns(&mut self, height: usize, width: usize, scale: f64) -> Result<Tensor> {
+        let whole = (self.noise.tensor(&[height, width + 2 * self.margin]) * scale)?;
+        whole.to_dtype(self.narrow)?.to_device(self.device)?.narrow(1, self.margin, width)
+    }
+}

@@ -1,0 +1,175 @@
+//! A real GPU: the only place that launches kernels or calls cuBLAS.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
+use anyhow::{Context, anyhow, ensure};
+use candle_core::cuda::cudarc::cublas::{self, sys as blas};
+use candle_core::cuda::cudarc::driver::sys::{CUfunction_attribute, CUresult};
+use candle_core::cuda::cudarc::driver::{CudaContext, CudaFunction, DevicePtr, DriverError, result};
+use candle_core::cuda::{CudaDevice, CudaStorageSlice, WrapErr};
+use candle_core::{DType, Device, Result, Storage, Tensor, bail};
+
+use super::{Gpu, Launch, View};
+
+const F16_PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/f16.ptx"));
+const BF16_PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/bf16.ptx"));
+
+pub struct Driver {
+    device: Device,
+    cuda: CudaDevice,
+    narrow: DType,
+    module: &'static str,
+    kernels: RefCell<HashMap<&'static str, CudaFunction>>,
+}
+
+impl Driver {
+    /// Gives a GPU and its name. Its stream belongs to the calling thread.
+    pub fn open(ordinal: usize) -> anyhow::Result<(Device, String)> {
+        let count = CudaContext::device_count().map_err(explain)?;
+        ensure!(
+            ordinal < count as usize,
+            "there is no GPU {ordinal}: the driver shows {count}, counted from 0"
+        );
+        let context = CudaContext::new(ordinal).map_err(explain)?;
+        let (name, (major, minor)) = (context.name()?, context.compute_capability()?);
+        ensure!(major >= 8, "{name} has compute capability {major}.{minor}, and Gavel needs 8.0 or later");
+        ensure!(context.has_async_alloc(), "the driver has no memory pools on {name}, and Gavel needs one");
+
+        let device = Device::new_cuda(ordinal)?;
+        let cuda = device.as_cuda_device()?;
+        // SAFETY: all work goes to the one stream, which orders it. Tracking costs two events a tensor.
+        unsafe { cuda.disable_event_tracking() };
+        // Otherwise cuBLAS may add up the parts of a split product in 16 bits.
+        let mode = blas::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
+        // SAFETY: the device keeps the handle alive.
+        unsafe { blas::cublasSetMathMode(*cuda.cublas_handle().handle(), mode) }.result().w()?;
+        // Loads one of candle's kernels, which were compiled for whichever GPU the build named.
+        (Tensor::new(&[1f32], &device)? * 2.0).context(
+            "this build's kernels do not load; the driver must be as new as the toolkit, and a build with \
+             CUDA_COMPUTE_CAP=80 suits every GPU",
+        )?;
+        Ok((device, name))
+    }
+
+    pub fn new(device: &Device, narrow: DType) -> Result<Self> {
+        let module = match narrow {
+            DType::F16 => F16_PTX,
+            DType::BF16 => BF16_PTX,
+            _ => bail!("there are no kernels for {narrow:?}"),
+        };
+        let cuda = device.as_cuda_device()?.clone();
+        Ok(Self { device: device.clone(), cuda, narrow, module, kernels: RefCell::default() })
+    }
+}
+
+fn explain(DriverError(code): DriverError) -> anyhow::Error {
+    let cause = match code {
+        CUresult::CUDA_ERROR_STUB_LIBRARY => {
+            "libcuda.so.1 is the toolkit's stub, not a driver; install the NVIDIA driver, and take `stubs` \
+             out of LD_LIBRARY_PATH"
+        }
+        CUresult::CUDA_ERROR_NO_DEVICE => {
+            "the driver shows no GPU; check nvidia-smi, CUDA_VISIBLE_DEVICES and a container's --gpus"
+        }
+        CUresult::CUDA_ERROR_SYSTEM_DRIVER_MISMATCH => {
+            "the NVIDIA driver's library and kernel module differ; reboot to finish its upgrade"
+        }
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => "other processes have filled the GPU's memory",
+        _ => "the NVIDIA driver does not start; check nvidia-smi",
+    };
+    anyhow!("{cause} ({code:?})")
+}
+
+impl Gpu for Driver {
+    fn device(&self) -> &Device {
+        &self.device
+    }
+
+    fn narrow(&self) -> DType {
+        self.narrow
+    }
+
+    fn storage_address(&self, tensor: &Tensor) -> Result<u64> {
+        let (storage, _) = tensor.storage_and_layout();
+        let Storage::Cuda(storage) = &*storage else { bail!("a kernel was given a tensor on the host") };
+        Ok(match &storage.slice {
+            CudaStorageSlice::F16(slice) => slice.device_ptr(slice.stream()).0,
+            CudaStorageSlice::BF16(slice) => slice.device_ptr(slice.stream()).0,
+            CudaStorageSlice::F32(slice) => slice.device_ptr(slice.stream()).0,
+            CudaStorageSlice::U32(slice) => slice.device_ptr(slice.stream()).0,
+            _ => bail!("no kernel reads {:?}", tensor.dtype()),
+        })
+    }
+
+    unsafe fn allocate(&self, height: usize, width: usize, dtype: DType) -> Result<Tensor> {
+        // SAFETY: the caller's.
+        unsafe { Tensor::empty((height, width), dtype, &self.device) }
+    }
+
+    unsafe fn launch(&self, kernel: &'static str, launch: Launch, arguments: &[u8]) -> Result<()> {
+        let function = match self.kernels.borrow_mut().entry(kernel) {
+            Entry::Occupied(known) => known.get().cu_function(),
+            Entry::Vacant(place) => {
+                let function = self
+                    .cuda
+                    .get_or_load_custom_func(kernel, self.narrow.as_str(), self.module)?
+                    .into_cuda_function();
+                // A kernel must ask for more than 48 KiB. Each is always launched with the same amount.
+                let limit = CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
+                function.set_attribute(limit, launch.shared_bytes as i32).w()?;
+                place.insert(function).cu_function()
+            }
+        };
+        let (stream, block) = (self.cuda.cuda_stream().cu_stream(), (launch.threads, 1, 1));
+        let parameters = &mut [arguments.as_ptr().cast_mut().cast()];
+        // SAFETY: the caller's. The driver copies the one parameter before it returns.
+        unsafe {
+            result::launch_kernel(
+                function,
+                launch.grid.into(),
+                block,
+                launch.shared_bytes,
+                stream,
+                parameters,
+            )
+        }
+        .w()
+    }
+
+    unsafe fn multiply(&self, out: &View, x: &View, weights: &View) -> Result<()> {
+        let kind = |view: &View| match self.narrow {
+            _ if view.is_f32 == 1 => blas::cudaDataType::CUDA_R_32F,
+            DType::BF16 => blas::cudaDataType::CUDA_R_16BF,
+            _ => blas::cudaDataType::CUDA_R_16F,
+        };
+        let (one, zero) = (1f32, 0f32);
+        // cuBLAS reads each matrix by columns, and so as its transpose: this is outᵀ = weights · xᵀ.
+        // SAFETY: the caller's. The factors are read from the host before it returns.
+        unsafe {
+            cublas::result::gemm_ex(
+                *self.cuda.cublas_handle().handle(),
+                blas::cublasOperation_t::CUBLAS_OP_T,
+                blas::cublasOperation_t::CUBLAS_OP_N,
+                out.width as i32,
+                out.height as i32,
+                x.width as i32,
+                (&raw const one).cast(),
+                weights.address as *const _,
+                kind(weights),
+                weights.stride as i32,
+                x.address as *const _,
+                kind(x),
+                x.stride as i32,
+                (&raw const zero).cast(),
+                out.address as *mut _,
+                kind(out),
+                out.stride as i32,
+                blas::cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                blas::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            )
+        }
+        .w()
+    }
+}

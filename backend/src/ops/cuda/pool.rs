@@ -1,0 +1,96 @@
+//! The pool that every tensor comes from, and the cap on it.
+//!
+//! The driver refuses an allocation that would take the pool over its size. The context, kernels and
+//! cuBLAS lie outside it, so the size is the cap less what they hold and may yet take.
+
+use std::mem::MaybeUninit;
+use std::sync::Arc;
+
+use candle_core::cuda::WrapErr;
+use candle_core::cuda::cudarc::driver::result::{device, mem_pool};
+use candle_core::cuda::cudarc::driver::sys::CUmemPool_attribute::{self, *};
+use candle_core::cuda::cudarc::driver::{CudaContext, sys};
+use candle_core::{Device, Result, bail};
+
+/// The driver gives only the whole GPU's use. More than this is taken to be other processes'.
+const LARGEST_CONTEXT: u64 = 1 << 30;
+/// For kernels that cuBLAS loads on their first use.
+const LATE_KERNELS: u64 = 128 << 20;
+/// Pools grow by this much at a time.
+const GRANULE: u64 = 32 << 20;
+
+pub struct Pool {
+    context: Arc<CudaContext>,
+    /// What this process holds on the GPU besides the pool.
+    outside: u64,
+}
+
+impl Pool {
+    /// Call once the kernels have run, and before the weights are loaded.
+    pub fn new(device: &Device) -> Result<Self> {
+        device.synchronize()?;
+        let mut pool = Self { context: device.as_cuda_device()?.cuda_stream().context().clone(), outside: 0 };
+        // SAFETY: the pool is the device's own, and trimming frees only what no tensor uses.
+        unsafe { mem_pool::trim_to(pool.handle()?, 0) }.w()?;
+        let (free, total) = pool.context.mem_get_info().w()?;
+        pool.outside = ((total - free) as u64).saturating_sub(pool.used_bytes()).min(LARGEST_CONTEXT);
+        Ok(pool)
+    }
+
+    /// Replaces the device's pool with one that keeps what it has taken, and stays under `cap`.
+    pub fn limit(&mut self, cap: Option<u64>) -> Result<()> {
+        self.outside = self.used_bytes();
+        let total = self.context.total_mem().w()? as u64;
+        let size = cap.unwrap_or(total).min(total).saturating_sub(self.outside + LATE_KERNELS);
+        // To the driver a size of 0 is no limit.
+        if size < GRANULE {
+            bail!("it leaves no room beside the CUDA context");
+        }
+        let (ordinal, size) = (self.context.ordinal() as i32, (size / GRANULE * GRANULE) as usize);
+        let mut properties = MaybeUninit::<sys::CUmemPoolProps>::zeroed();
+        let mut keep_everything = u64::MAX;
+        // SAFETY: zeros are the C struct's defaults, and its other fields vary with the toolkit. In all of
+        // them a location is its type and then the ordinal. The threshold is a u64. The pool is never freed.
+        unsafe {
+            let properties = properties.as_mut_ptr();
+            (&raw mut (*properties).allocType).write(sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED);
+            let location = [sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE as i32, ordinal];
+            (&raw mut (*properties).location).cast::<[i32; 2]>().write(location);
+            (&raw mut (*properties).maxSize).write(size);
+            let pool = mem_pool::create(properties).w()?;
+            let threshold = (&raw mut keep_everything).cast();
+            mem_pool::set_attribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, threshold).w()?;
+            device::set_mem_pool(self.context.cu_device(), pool).w()
+        }
+    }
+
+    pub fn used_bytes(&self) -> u64 {
+        self.outside + self.count(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
+    }
+
+    pub fn peak_bytes(&self) -> u64 {
+        self.outside + self.count(CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)
+    }
+
+    /// What is used, and what [`Self::limit`] will hold back.
+    pub fn committed_bytes(&self) -> u64 {
+        self.used_bytes() + LATE_KERNELS + GRANULE
+    }
+
+    pub fn free_bytes(&self) -> u64 {
+        self.context.mem_get_info().map_or(0, |(free, _)| free as u64)
+    }
+
+    fn handle(&self) -> Result<sys::CUmemoryPool> {
+        // SAFETY: the device is the context's.
+        unsafe { device::get_mem_pool(self.context.cu_device()) }.w()
+    }
+
+    /// Gives 0 if the context is spoilt, which the next pass or ping reports.
+    fn count(&self, attribute: CUmemPool_attribute) -> u64 {
+        let mut bytes = 0u64;
+        // SAFETY: the pool is the device's own, and each of its counts is a u64.
+        let read = |pool| unsafe { mem_pool::get_attribute(pool, attribute, (&raw mut bytes).cast()) }.w();
+        self.handle().and_then(read).map_or(0, |()| bytes)
+    }
+}
