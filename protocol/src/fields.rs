@@ -1,5 +1,8 @@
 //! The named fields of one JSON object in a request, with errors that say where they are.
 
+use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
+
 use indexmap::IndexMap;
 
 use crate::content::quoted_length;
@@ -22,13 +25,16 @@ impl Fields {
     pub fn from_body(body: &[u8], known: &[&str], max_proxy_tokens: usize) -> Result<(Self, usize), Error> {
         let mut reader = Reader::new(body, max_proxy_tokens.saturating_add(1).saturating_mul(4));
         let mut values = IndexMap::new();
+        // Hashes, since the size proxy does not bound the names of ignored fields.
+        let (hasher, mut seen) = (RandomState::new(), HashSet::new());
         let mut framing = r#"{"model":"jev-1.13.0"}"#.len();
         reader.fields(|reader, name| {
-            if !is_wanted("", name, known)? {
-                return reader.uncounted_value(0).map(drop);
-            }
-            if values.contains_key(name) {
+            if !seen.insert(hasher.hash_one(name)) {
                 return Err(reader.duplicate());
+            }
+            if !is_wanted("", name, known)? {
+                // Built and dropped, which is how a duplicate key inside it is found.
+                return reader.uncounted_value(max_proxy_tokens.saturating_mul(4)).map(drop);
             }
             let value = if SETTINGS.contains(&name) {
                 let too_long =

@@ -12,6 +12,7 @@
 #![allow(dead_code, unused_imports)]
 
 mod http;
+mod load;
 pub mod process;
 mod server;
 
@@ -22,6 +23,7 @@ use std::time::{Duration, Instant};
 use serde_json::{Value, json};
 
 pub use http::{Call, Connection, Reply};
+pub use load::{heavy_bodies, percentile, send_at_once};
 pub use server::{Launch, Server};
 
 /// Long enough for a loaded machine. Only a failing test waits this long.
@@ -100,4 +102,22 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 #[track_caller]
 pub fn assert_contains(text: &str, part: &str) {
     assert!(text.contains(part), "expected `{part}` in: {text}");
+}
+
+/// Whether two replies agree, to within what a different batch does to a sum of floats.
+pub fn same_answers(a: &Value, b: &Value) -> bool {
+    match (a, b) {
+        (Value::Number(a), Value::Number(b)) => {
+            a.as_f64().zip(b.as_f64()).is_some_and(|(a, b)| (a - b).abs() < 1e-4)
+        }
+        (Value::Object(a), Value::Object(b)) => {
+            a.keys().eq(b.keys()) && a.values().zip(b.values()).all(|(a, b)| same_answers(a, b))
+        }
+        _ => a == b,
+    }
+}
+
+#[track_caller]
+pub fn assert_same_answers(a: &Value, b: &Value) {
+    assert!(same_answers(a, b), "the answers differ:\n{a}\n{b}");
 }

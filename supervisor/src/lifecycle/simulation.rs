@@ -1,1 +1,0 @@
-//! Seeded schedules in simulated time.

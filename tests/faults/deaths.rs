@@ -1,0 +1,181 @@
+//! A backend that is killed, freezes or runs out of memory, and who gets the blame.
+
+use nix::sys::signal::Signal;
+use serde_json::Value;
+
+use crate::harness::process::{self, freeze, signal};
+use crate::harness::{Call, Server, about, assert_contains, assert_same_answers, example};
+use crate::{SHORT_STALL, assert_each_gets_its_own_answer, gated, open_gate, run_beside_seven};
+
+#[derive(Clone, Copy)]
+enum Fault {
+    Killed,
+    Frozen,
+    OutOfMemory,
+}
+
+/// Sends `count` requests to the real backend, and applies the fault when all of them are in flight.
+fn check(fault: Fault, count: usize) -> Value {
+    let (flags, cause) = match fault {
+        Fault::Killed => ("", "crash"),
+        Fault::Frozen => ("--stall-timeout 4s", "stall"),
+        Fault::OutOfMemory => ("", "oom"),
+    };
+    let server = Server::real("decider").flags(flags).start();
+    let first = server.backend_pid();
+    // Long enough to need memory that the warm-up did not leave behind.
+    let words = if let Fault::OutOfMemory = fault { 600 } else { 1 };
+    let requests: Vec<_> =
+        (0..count).map(|n| about(format!("Parcel {n} {}", "is late. ".repeat(words)))).collect();
+    freeze(first);
+    let callers: Vec<_> = requests.iter().map(|request| server.begin(&Call::ask(request))).collect();
+    server.wait_for_queue(0, count);
+    match fault {
+        Fault::Killed => signal(first, Signal::SIGKILL),
+        Fault::Frozen => {}
+        Fault::OutOfMemory => {
+            let limit = ["--pid", &first.to_string(), "--data=4096"];
+            assert!(std::process::Command::new("prlimit").args(limit).status().unwrap().success());
+            signal(first, Signal::SIGCONT);
+        }
+    }
+
+    let replies: Vec<_> = callers.into_iter().map(|mut caller| caller.reply()).collect();
+    let incident = server.wait_for_recovery(&[cause]);
+    assert!(!process::exists(first));
+    assert_eq!(process::children(server.pid()), [server.backend_pid()]);
+    for (request, reply) in requests.iter().zip(replies) {
+        let afterwards = server.ask(request).ok();
+        match count {
+            1 => drop(reply.error(503, "engine_unavailable")),
+            _ => assert_same_answers(&reply.ok(), &afterwards),
+        }
+    }
+    incident
+}
+
+#[test]
+fn killed_under_one_request_that_request_gets_503_and_the_cause_is_recorded() {
+    let incident = check(Fault::Killed, 1);
+    assert_eq!((&incident["signal"], &incident["exit_code"]), (&"SIGKILL".into(), &Value::Null));
+    assert!(incident["uptime_seconds"].as_f64() > Some(0.0));
+    assert!(humantime::parse_rfc3339(incident["time"].as_str().unwrap()).is_ok());
+}
+
+#[test]
+fn frozen_under_one_request_that_request_gets_503_and_the_cause_is_recorded() {
+    assert_contains(check(Fault::Frozen, 1)["message"].as_str().unwrap(), "--stall-timeout");
+}
+
+#[test]
+fn out_of_memory_under_one_request_that_request_gets_503_and_the_cause_is_recorded() {
+    assert_contains(check(Fault::OutOfMemory, 1)["message"].as_str().unwrap(), "memory");
+}
+
+#[test]
+fn killed_under_eight_requests_all_eight_succeed() {
+    check(Fault::Killed, 8);
+}
+
+#[test]
+fn frozen_under_eight_requests_all_eight_succeed() {
+    check(Fault::Frozen, 8);
+}
+
+#[test]
+fn out_of_memory_under_eight_requests_all_eight_succeed() {
+    check(Fault::OutOfMemory, 8);
+}
+
+#[test]
+fn a_memory_cap_too_small_for_max_tokens_stops_the_start_with_both_numbers() {
+    let log = Server::real("decider").flags("--memory-cap 8MiB").fail();
+    let message = log.split_once("error: ").unwrap().1;
+    assert_contains(message, "--memory-cap");
+    assert_contains(message, "8.0 MiB");
+    assert!(message.matches("iB").count() >= 2, "{message}");
+}
+
+#[test]
+fn a_frozen_idle_backend_is_replaced_without_a_request_to_find_it() {
+    let server = Server::real("decider").flags(SHORT_STALL).start();
+    freeze(server.backend_pid());
+    server.wait_for_recovery(&["stall"]);
+    assert_eq!(server.status()["requests"]["total"], 0);
+    server.ask(&example()).ok();
+}
+
+#[test]
+fn a_request_that_always_kills_it_ends_at_422_after_two_restarts_and_seven_beside_it_succeed() {
+    for (cue, cause) in [("crash", "crash"), ("hang", "stall"), ("device-oom", "oom")] {
+        let server = Server::scripted().flags(SHORT_STALL).start();
+        let (mut poison, good) = run_beside_seven(&server, cue);
+        poison.reply().error(503, "engine_unavailable");
+        assert_each_gets_its_own_answer(good);
+        for _ in 0..3 {
+            let good = crate::begin_numbered(&server, 0..7);
+            server.ask(&about(cue)).error_saying(422, "quarantined", "gavel restart");
+            assert_each_gets_its_own_answer(good);
+        }
+        server.wait_for_recovery(&[cause, cause]);
+    }
+}
+
+#[test]
+fn an_operators_restart_lifts_a_quarantine() {
+    let server = Server::scripted().start();
+    for causes in [&["crash"][..], &["crash", "crash"]] {
+        server.ask(&about("crash")).error(503, "engine_unavailable");
+        let incident = server.wait_for_recovery(causes);
+        assert_eq!(
+            (&incident["exit_code"], &incident["last_words"][0]),
+            (&3.into(), &"these are my last words".into())
+        );
+    }
+    server.ask(&about("crash")).error(422, "quarantined");
+    assert!(server.run("restart").status.success());
+    server.ask(&about("crash")).error(503, "engine_unavailable");
+}
+
+#[test]
+fn copies_of_one_body_share_a_strike_and_a_success_clears_it() {
+    let server = gated("");
+    for deaths in 1..=3 {
+        server.write("model/gate", "");
+        let callers: Vec<_> = (0..4).map(|_| (1, server.begin(&Call::ask(&about("good 1"))))).collect();
+        server.wait_for_queue(0, 4);
+        signal(server.backend_pid(), Signal::SIGKILL);
+        server.wait_for_recovery(&vec!["crash"; deaths]);
+        server.wait_for_queue(3, 1);
+        open_gate(&server);
+        assert_each_gets_its_own_answer(callers);
+    }
+}
+
+#[test]
+fn during_recovery_queued_requests_wait_and_new_ones_get_503() {
+    let server = gated("");
+    let callers = crate::begin_numbered(&server, 0..12);
+    server.wait_for_queue(4, 8);
+    server.write("model/slow-load", "");
+    signal(server.backend_pid(), Signal::SIGKILL);
+    server.wait_for_queue(12, 0);
+
+    let refusal = server.ask(&example());
+    refusal.error(503, "engine_unavailable");
+    let last_start = server.status()["backend"]["last_start_seconds"].as_f64().unwrap();
+    assert_eq!(refusal.header("retry-after"), Some(last_start.ceil().to_string().as_str()));
+    assert_eq!((server.get("/livez").status, server.get("/healthz").status), (200, 503));
+
+    server.remove("model/slow-load");
+    open_gate(&server);
+    assert_each_gets_its_own_answer(callers);
+}
+
+#[test]
+fn a_real_time_signal_is_a_death_like_any_other() {
+    let server = Server::scripted().start();
+    let kill = format!("kill -40 {}", server.backend_pid());
+    assert!(std::process::Command::new("sh").args(["-c", &kill]).status().unwrap().success());
+    server.wait_for_recovery(&["crash"]);
+}

@@ -1,0 +1,118 @@
+//! Restarts and stops under load, and life as PID 1.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+
+use nix::sys::signal::Signal;
+
+use crate::harness::process::{self, signal};
+use crate::harness::{Call, Server, about, assert_same_answers, example, printed, wait_until};
+use crate::{assert_each_gets_its_own_answer, begin_numbered, gated, open_gate};
+
+#[test]
+fn restarts_of_the_real_backend_under_load_fail_no_request() {
+    let server = Server::real("decider").start();
+    let expected = server.ask(&example()).ok();
+    let finished = AtomicBool::new(false);
+    let outputs = thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                while !finished.load(Ordering::Relaxed) {
+                    assert_same_answers(&server.ask(&example()).ok(), &expected);
+                    server.get("/healthz").ok();
+                }
+            });
+        }
+        let outputs = [(); 3].map(|()| server.run("restart"));
+        finished.store(true, Ordering::Relaxed);
+        outputs
+    });
+    outputs.iter().for_each(|output| assert!(output.status.success(), "{}", printed(output)));
+    server.wait_for_recovery(&["operator"; 3]);
+}
+
+#[test]
+fn a_restart_lets_running_work_finish_while_arrivals_wait_and_healthz_stays_200() {
+    let server = gated("");
+    let (first, running) = (server.backend_pid(), begin_numbered(&server, 0..3));
+    server.wait_for_queue(0, 3);
+    server.write("model/slow-load", "");
+    let restart = server.command("restart").spawn().unwrap();
+    server.wait_for_status("the restart to begin", |status| status["backend"]["state"] == "restarting");
+    let arrivals = begin_numbered(&server, 3..8);
+    server.wait_for_queue(5, 3);
+    assert_eq!(server.backend_pid(), first);
+
+    open_gate(&server);
+    assert_each_gets_its_own_answer(running);
+    server.wait_for_status("the new backend to load", |status| status["backend"]["phase"] == "downloading");
+    server.get("/healthz").ok();
+    server.remove("model/slow-load");
+    assert_each_gets_its_own_answer(arrivals);
+    assert!(restart.wait_with_output().unwrap().status.success());
+    assert_eq!(server.journal("run").len(), 8);
+}
+
+#[test]
+fn sigterm_under_load_drops_readiness_finishes_admitted_work_and_exits_0() {
+    let mut server = gated("");
+    let (backend, admitted) = (server.backend_pid(), begin_numbered(&server, 0..20));
+    let _idle = server.connect();
+    server.wait_for_queue(12, 8);
+    signal(server.pid(), Signal::SIGTERM);
+    wait_until("readiness to drop", || server.get("/healthz").json()["phase"] == "stopping");
+    server.ask(&example()).error_saying(503, "engine_unavailable", "stopping");
+    assert!(!server.run("restart").status.success());
+
+    // Neither a repeated signal nor a death during the drain costs an admitted request.
+    signal(server.pid(), Signal::SIGTERM);
+    signal(backend, Signal::SIGKILL);
+    server.wait_for_queue(19, 1);
+    let last = server.backend_pid();
+    open_gate(&server);
+    assert_each_gets_its_own_answer(admitted);
+    assert_eq!(server.wait_for_exit().code(), Some(0));
+    assert!(!process::exists(last));
+}
+
+#[test]
+fn sigterm_during_a_load_exits_0() {
+    let mut server = Server::scripted().file("model/slow-load", "").spawn();
+    let backend = server.backend_pid();
+    signal(server.pid(), Signal::SIGTERM);
+    assert_eq!(server.wait_for_exit().code(), Some(0));
+    assert!(!process::exists(backend));
+}
+
+#[test]
+fn a_second_ctrl_c_stops_at_once_and_still_answers_each_caller() {
+    let mut server = gated("");
+    let mut caller = server.begin(&Call::ask(&about("held")));
+    server.wait_for_queue(0, 1);
+    signal(server.pid(), Signal::SIGINT);
+    server.wait_for_status("the drain", |status| status["backend"]["state"] == "stopping");
+    signal(server.pid(), Signal::SIGINT);
+    caller.reply().error(503, "engine_unavailable");
+    assert_eq!(server.wait_for_exit().code(), Some(0));
+}
+
+#[test]
+fn as_pid_1_it_reaps_orphans_replaces_its_backend_and_obeys_sigterm() {
+    let namespace = "unshare --user --map-root-user --pid --fork --kill-child";
+    let probe = std::process::Command::new("sh").args(["-c", &format!("{namespace} true")]).status();
+    if !probe.unwrap().success() {
+        return eprintln!("skipped: this system allows no user namespace");
+    }
+    let leaving_an_orphan = format!("(sleep 600 &); exec '{}'", Server::scripted_backend().display());
+    let mut server = Server::scripted().backend_script(&leaving_an_orphan).under(namespace).start();
+    assert_eq!(server.status()["pid"], 1);
+    let front = process::children(server.pid())[0];
+    let before = process::children(front);
+    assert_eq!(before.len(), 2);
+
+    server.ask(&about("crash")).error(503, "engine_unavailable");
+    server.wait_for_recovery(&["crash"]);
+    wait_until("the orphan to be reaped", || !before.iter().any(|&pid| process::exists(pid)));
+    signal(front, Signal::SIGTERM);
+    assert_eq!(server.wait_for_exit().code(), Some(0));
+}
