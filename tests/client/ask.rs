@@ -17,7 +17,7 @@ fn a_pipe_gets_the_servers_json_and_a_terminal_gets_bars() {
     let server = Server::real("decider").start();
     let desk = Desk::new(server.url());
     let expected = server.ask(&example()).ok();
-    assert_eq!(json_lines(&desk.run("ask --request ticket.json").ok()), [expected.clone()]);
+    assert_eq!(json_lines(&desk.run("ask --request ticket.json").ok()), std::slice::from_ref(&expected));
 
     let line = format!("'{}' ask --url {} --request ticket.json", env!("CARGO_BIN_EXE_gavel"), server.url());
     let screen =

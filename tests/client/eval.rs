@@ -95,7 +95,7 @@ fn a_label_is_a_word_a_name_or_an_index_and_a_bad_one_costs_only_its_row() {
     let noul = json!({"type": "noul", "instructions": "Q"});
     let choice = json!({"type": "choice", "criteria": {"b": null, "a": null}});
     let score = json!({"type": "score", "criteria": ["1", "2", "high"]});
-    let labels = json!([["Yes", false, "maybe"], ["a", 0, "c"], [2, "high", "1", 3]]);
+    let labels = json!([["Yes", false, "maybe"], ["A ", 0, "c"], [2, "high", "1", 3]]);
     let rows =
         [noul, choice, score].into_iter().zip(labels.as_array().unwrap()).flat_map(|(question, labels)| {
             let row = |label| {

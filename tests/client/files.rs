@@ -66,7 +66,7 @@ fn columns_choose_what_is_sent() {
     assert_eq!(states(&stub, "--column text", table), ["a;b"]);
     assert_eq!(states(&stub, "--column state --column id", table), [json!({"State": "CA", "id": "007"})]);
     stub.desk.run("ask Q -i rows --column txt").fails_saying("it has [`id`, `State`, `text`]");
-    assert_eq!(states(&stub, "--column text", "text\na;b\nc|d\n"), ["a;b", "c|d"]);
+    assert_eq!(states(&stub, "--column text", "text\na;b\nc|d\0\n"), ["a;b", "c|d\0"]);
 }
 
 #[test]
@@ -93,6 +93,7 @@ fn a_file_that_cannot_be_read_says_why_before_anything_is_asked() {
     let stub = Stub::agreeable();
     for (bytes, words) in [
         (&b"PK\x03\x04"[..], "save it as CSV"),
+        (b"a\0,\0b\0", "UTF-16 without a byte order mark"),
         (b"a,b\n", "holds no rows"),
         (b"a,a\n1,2\n", "two columns are named `a`"),
         (b"a,b\n\xc3\xa9,1\n\xff,2\n", "line 3: not UTF-8"),

@@ -105,7 +105,10 @@ fn option_index(question: &Question, label: &Content) -> Result<usize, String> {
     let by_name = match (question.kind, spelled.trim().to_lowercase().as_str()) {
         (QuestionType::Noul, "false" | "no") => Some(0),
         (QuestionType::Noul, "true" | "yes") => Some(1),
-        _ => options.iter().position(|option| *option == spelled),
+        (_, loosely) => options.iter().position(|option| *option == spelled).or_else(|| {
+            let mut alike = (0..options.len()).filter(|&at| options[at].trim().to_lowercase() == loosely);
+            alike.next().filter(|_| alike.next().is_none())
+        }),
     };
     let problem =
         |problem| format!("expected `{}` for `{}`: {problem}", excerpt(&spelled), excerpt(&question.id));

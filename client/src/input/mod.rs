@@ -44,9 +44,13 @@ pub fn read_text(path: &Path, encoding: Option<&'static Encoding>) -> Result<Str
     let assumed = encoding.unwrap_or_else(|| guess_encoding(&bytes));
     let (text, used, damaged) = assumed.decode(&bytes);
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    if let Some(line) = text.lines().position(|line| line.contains('\0') || damaged && line.contains('�')) {
+    if let Some(line) = text.lines().position(|line| damaged && line.contains('�')) {
         bail!("{name}, line {}: not {} text; mend it, or save the file as UTF-8", line + 1, used.name());
     }
+    ensure!(
+        !text.chars().take(2).any(|c| c == '\0'),
+        "{name} is not text, or is UTF-16 without a byte order mark; save it as UTF-8"
+    );
     if encoding.is_none() && used == assumed && used != UTF_8 {
         eprintln!("{name} is not UTF-8; reading it as {}", used.name());
     }

@@ -1,0 +1,66 @@
+# The scrape job must be named `gavel`. alerts.test.yml shows when each rule fires and when it does not.
+groups:
+  - name: gavel
+    rules:
+      - alert: GavelDown
+        expr: absent(gavel_ready{job="gavel"} == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No replica is ready.
+
+      - alert: GavelReplicaUnreachable
+        expr: up{job="gavel"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} cannot be scraped: it is down, or refuses the key."
+
+      - alert: GavelReplicaNotReady
+        expr: gavel_ready == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has no backend; `gavel status` gives the cause."
+
+      - alert: GavelBackendRestarting
+        expr: sum by (instance) (increase(gavel_restarts_total{cause!="operator"}[15m])) > 2.5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps losing its backend; `gavel status` gives the causes."
+
+      - alert: GavelOutOfMemory
+        expr: increase(gavel_restarts_total{cause="oom"}[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} ran out of memory; give it more, or lower --max-tokens."
+
+      - alert: GavelFailingRequests
+        expr: >-
+          sum(rate(gavel_requests_total{route=~"/v1/systemone|/decide.*", code=~"5.."}[5m]))
+          / sum(rate(gavel_requests_total{route=~"/v1/systemone|/decide.*"}[5m])) > 0.05
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of decisions fail."
+
+      - alert: GavelQueueFilling
+        expr: (gavel_queue_waiting + gavel_queue_running) / gavel_queue_limit > 0.8
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is close to refusing requests; add a replica."
+
+      - alert: GavelLongWaits
+        expr: histogram_quantile(0.95, sum by (instance, le) (rate(gavel_queue_wait_seconds_bucket[5m]))) > 10
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "On {{ $labels.instance }}, one request in twenty waits over 10 s for the backend."
+
+      - alert: GavelModelsDiffer
+        expr: count(count by (model) (gavel_model_info)) > 1
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Replicas serve different models, so an answer depends on which one is asked.

@@ -1,0 +1,57 @@
+"""What the deployment tests share. Run them with scripts/test-deploy, which installs their tools."""
+
+import json
+import os
+import runpy
+import socket
+import subprocess
+import time
+from pathlib import Path
+
+REPOSITORY = Path(__file__).parents[2]
+OPS = REPOSITORY / "ops"
+MODEL = REPOSITORY / "tests" / "fixtures" / "decider"
+TICKET = json.loads((REPOSITORY / "examples" / "ticket.json").read_text())
+# Long enough for a loaded machine. Only a failing test waits this long.
+PATIENCE = 60
+
+_servers = runpy.run_path(str(REPOSITORY / "tests" / "python" / "conftest.py"))
+GAVEL = Path(_servers["GAVEL"]).resolve()
+
+
+def serving(*flags, key=None):
+    """A client of a ready server with the tiny checkpoint."""
+    return _servers["running"](MODEL, "--threads", "1", "--log-level", "warn", *flags, key=key)
+
+
+def url_of(client):
+    return str(client.base_url).rstrip("/")
+
+
+def run(*command, variables=None, **options):
+    """Asserts success, and gives stdout and stderr together. The developer's own server is out of reach."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("GAVEL_")}
+    done = subprocess.run(
+        command,
+        env=environment | (variables or {}),
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=5 * PATIENCE,
+        **options,
+    )
+    assert done.returncode == 0, done.stdout
+    return done.stdout
+
+
+def wait_until(what, condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.02)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]

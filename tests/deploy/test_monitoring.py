@@ -1,0 +1,68 @@
+"""The Prometheus rules and the Grafana dashboard, against promtool and against what the server exports."""
+
+import json
+import re
+
+import pytest
+import yaml
+from support import OPS, TICKET, run, serving
+
+PROMETHEUS = OPS / "prometheus"
+RULES = yaml.safe_load((PROMETHEUS / "alerts.yml").read_text())["groups"][0]["rules"]
+
+
+def panel_queries():
+    panels = json.loads((OPS / "grafana" / "gavel.json").read_text())["panels"]
+    return [re.sub(r"\$__\w+", "5m", target["expr"]) for panel in panels for target in panel["targets"]]
+
+
+def adapter_query():
+    query = yaml.safe_load((PROMETHEUS / "adapter.yml").read_text())["rules"]["custom"][0]["metricsQuery"]
+    return query.replace("<<.GroupBy>>", "pod").replace("<<.LabelMatchers>>", 'pod="a"')
+
+
+@pytest.fixture(scope="module")
+def exported():
+    with serving() as server:
+        server.post("/v1/systemone", json=TICKET).raise_for_status()
+        server.post("/v1/systemone", json={})
+        return server.get("/metrics").text
+
+
+def test_every_alert_has_a_test_and_passes_it():
+    tests = yaml.safe_load((PROMETHEUS / "alerts.test.yml").read_text())["tests"]
+    checks = {
+        (check["alertname"], "exp_alerts" in check) for test in tests for check in test["alert_rule_test"]
+    }
+    assert checks == {(rule["alert"], fires) for rule in RULES for fires in (True, False)}
+    run("promtool", "test", "rules", PROMETHEUS / "alerts.test.yml")
+
+
+@pytest.mark.parametrize("name", ["prometheus.yml", "kubernetes.yml"])
+def test_the_scrape_configuration_is_valid(name, tmp_path):
+    settings = yaml.safe_load((PROMETHEUS / name).read_text())
+    # Debian builds promtool without Kubernetes discovery.
+    settings["scrape_configs"][0].pop("kubernetes_sd_configs", None)
+    (tmp_path / name).write_text(yaml.dump(settings))
+    run("promtool", "check", "config", "--syntax-only", tmp_path / name)
+
+
+def test_the_dashboards_and_the_autoscalers_queries_parse(tmp_path):
+    rules = [
+        {"record": f"q{at}", "expr": query} for at, query in enumerate([*panel_queries(), adapter_query()])
+    ]
+    (tmp_path / "rules.yml").write_text(yaml.dump({"groups": [{"name": "queries", "rules": rules}]}))
+    assert f"{len(rules)} rules found" in run("promtool", "check", "rules", tmp_path / "rules.yml")
+
+
+def test_every_metric_and_label_that_they_name_is_exported(exported):
+    labels = {}
+    for name, pairs in re.findall(r"^(gavel_\w+)(\{.*\})? ", exported, re.MULTILINE):
+        labels.setdefault(name, set()).update(re.findall(r'(\w+)="', pairs))
+    for query in [*panel_queries(), adapter_query(), *(rule["expr"] for rule in RULES)]:
+        names = re.findall(r"gavel_\w+", query)
+        assert set(names) <= set(labels), query
+        used = re.findall(r'(\w+)(?:=|!=|=~)"', query) + re.findall(
+            r"\w+", " ".join(re.findall(r"by \((.*?)\)", query))
+        )
+        assert set(used) <= {"instance", "job", "pod"}.union(*(labels[name] for name in names)), query
