@@ -48,11 +48,7 @@ VARIANTS: dict[str, tuple[type[Layout], str, Json]] = {
         "d3",
         {"decision_config.json": PLAIN_D3 | {"attention_mode": "noncausal_full_attention"}},
     ),
-    "d3-causal": (
-        layouts.D3,
-        "d3",
-        {"decision_config.json": PLAIN_D3 | {"attention_mode": "causal", "readout_dtype": "bfloat16"}},
-    ),
+    "d3-causal": (layouts.D3, "d3", {"decision_config.json": PLAIN_D3 | {"attention_mode": "causal"}}),
 }
 
 

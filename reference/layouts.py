@@ -24,6 +24,10 @@ from forward import Model, Read, Row
 from text import Text
 
 Json = dict[str, Any]
+# The text after a question, its labels, and -1 if they stand for the options last first.
+Ask = tuple[str, list[str], int]
+
+BLANK = (None, "")
 
 
 @dataclass
@@ -71,7 +75,7 @@ class Decider(Layout):
     def read(self, request: Json) -> Reading:
         request, reference = self.text.disguise(request), self.reference
         for question in request["questions"].values():
-            if question.get("instructions") in (None, ""):
+            if question.get("instructions") in BLANK:
                 question["instructions"] = systemone.NOUL_WITHOUT_INSTRUCTIONS
         _, index, items = reference._system_one_items(request["state"], request["questions"])
         temperatures = temperature.for_items(reference.T, reference.T_by_type, items)
@@ -197,8 +201,6 @@ class D3(Layout):
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
         self.config = json.loads((folder / "decision_config.json").read_text())
-        if self.config["readout_dtype"] == "bfloat16":
-            self.model.head = self.model.head.bfloat16().float()
 
     def read(self, request: Json) -> Reading:
         request = self.text.disguise(request)
@@ -261,33 +263,40 @@ class Instruct(Layout):
         self.head, self.tail = self.text.apply_chat_template([{"role": "user", "content": "@@"}]).split("@@")
         pairs = (first + second for first in ascii_uppercase for second in ascii_uppercase)
         self.letters = [name for name in (*ascii_uppercase, *pairs) if len(self.text.encode(name)) == 1]
+        self.temperatures = {"choice": 0.68, "noul": 0.56, "score": 1.96}
 
     def read(self, request: Json) -> Reading:
-        request, reading = self.text.disguise(request), Reading()
+        request, rows = self.text.disguise(request), []
         context = self.text.encode(f"{self.head}Context:\n{show(request['state'])}")
-        for question in request["questions"].values():
-            text, cue, labels = self.ask(question)
-            tokens = context + self.text.encode(f"\n\nQuestion: {text}{self.tail}{cue}")
-            reading.rows.append(read_at_end(tokens, [self.text.encode(label)[0] for label in labels]))
-            [shown] = self.softmax(reading.rows[-1], 1.0)
-            reading.probabilities.append(shown[::-1] if question["type"] == "score" else shown)
-        return reading
+        questions = list(request["questions"].values())
+        asks = [(number, ask) for number, question in enumerate(questions) for ask in self.asks(question)]
+        if request.get("orderings") != 1:
+            choices = [number for number, question in enumerate(questions) if question["type"] == "choice"]
+            asks += [(number, self.lettered(questions[number], step=-1)) for number in choices]
+        logs: list[list[torch.Tensor]] = [[] for _ in questions]
+        for number, (text, labels, step) in asks:
+            instructions = questions[number].get("instructions")
+            question = "Which answer fits the context?" if instructions in BLANK else show(instructions)
+            tokens = context + self.text.encode(f"\n\nQuestion: {question}{text}")
+            rows.append(read_at_end(tokens, [self.text.encode(label)[0] for label in labels]))
+            [shown] = self.softmax(rows[-1], self.temperatures[questions[number]["type"]])
+            logs[number].append(torch.tensor(shown[::step], dtype=torch.float64).log())
+        return Reading(rows, [torch.stack(each).mean(0).softmax(0).tolist() for each in logs])
 
-    def ask(self, question: Json) -> tuple[str, str, list[str]]:
-        """The question's text, the opening of the reply, and the labels."""
-        blank = (None, "")
-        criteria, instructions = question.get("criteria") or {}, question.get("instructions")
-        text = "Which answer fits the context?" if instructions in blank else show(instructions)
-        if question["type"] == "noul":
-            for word, side in (("Yes", criteria.get("true")), ("No", criteria.get("false"))):
-                text += "" if side in blank else f"\n{word}: {show(side)}"
-            return f"{text}\nAnswer Yes or No.", "Answer:", [" No", " Yes"]
+    def asks(self, question: Json) -> list[Ask]:
+        if question["type"] != "noul":
+            return [self.lettered(question, step=-1 if question["type"] == "score" else 1)]
+        criteria = question.get("criteria") or {}
+        sides = {"Yes": criteria.get("true"), "No": criteria.get("false")}
+        text = "".join(f"\n{word}: {show(side)}" for word, side in sides.items() if side not in BLANK)
+        return [(text + ending + self.tail, ["No", "Yes"], 1) for ending in ("", "\nAnswer Yes or No.")]
+
+    def lettered(self, question: Json, step: int) -> Ask:
+        criteria = question["criteria"]
         if question["type"] == "score":
-            options = [show(level) for level in reversed(criteria)]
+            options = [show(level) for level in criteria]
         else:
-            options = [
-                name if about in blank else f"{name}: {show(about)}" for name, about in criteria.items()
-            ]
+            options = [name if text in BLANK else f"{name}: {show(text)}" for name, text in criteria.items()]
         letters = self.letters[: len(options)]
-        lines = "".join(f"\n({letter}) {option}" for letter, option in zip(letters, options, strict=True))
-        return f"{text}\nOptions:{lines}", "Answer: (", letters
+        lines = "".join(f"\n({letter}) {text}" for letter, text in zip(letters, options[::step], strict=True))
+        return f"\nOptions:{lines}{self.tail}Answer: (", letters, step

@@ -3,13 +3,12 @@
 
 use gavel_protocol::{Content, Error, excerpt};
 use indexmap::IndexMap;
+use minijinja::ErrorKind;
 
 use super::python::pystr;
 use super::template::ChatTemplate;
 use super::tokenizer::{GUARD, Piece, Tokenizer};
 
-/// Some templates take time quadratic in the number of turns, during which nothing else runs.
-const MAX_TURNS: usize = 2048;
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "model", "tool"];
 /// Templates look for these in an assistant's turn, to leave its thoughts out.
 const THOUGHT_MARKERS: [&str; 3] = ["</think>", "<|channel>", "<channel|>"];
@@ -24,16 +23,24 @@ impl Conversation<'_> {
     pub fn render(
         &self,
         state: &[Content],
-        arrange: &dyn Fn(Vec<Content>) -> Vec<Content>,
-    ) -> Option<String> {
+        arrange: impl Fn(Vec<Content>) -> Vec<Content>,
+    ) -> Result<Option<String>, Error> {
+        let render = |turns| match self.template.render(&arrange(turns)) {
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => Err(Error::too_long(
+                "state: has too many turns or tool calls for this model's chat template; send fewer",
+            )),
+            markup => Ok(markup.ok()),
+        };
         let quoted = |bare: &[&str]| state.iter().map(|turn| self.quote_turn(turn, bare)).collect::<Vec<_>>();
         let (all_quoted, thoughts_bare) = (quoted(&[]), quoted(&THOUGHT_MARKERS));
         let has_thoughts = all_quoted != thoughts_bare;
-        let safe = self.template.render(&arrange(all_quoted)).ok()?;
-        // The template may see these markers as long as none of them reaches the prompt.
-        let without_thoughts =
-            has_thoughts.then(|| self.template.render(&arrange(thoughts_bare)).ok()).flatten();
-        Some(without_thoughts.filter(|markup| self.markers(markup) == self.markers(&safe)).unwrap_or(safe))
+        match render(all_quoted)? {
+            // The template may see these markers as long as none of them reaches the prompt.
+            Some(safe) if has_thoughts => Ok(render(thoughts_bare)?
+                .filter(|markup| self.markers(markup) == self.markers(&safe))
+                .or(Some(safe))),
+            markup => Ok(markup),
+        }
     }
 
     fn markers(&self, markup: &str) -> Vec<u32> {
@@ -73,9 +80,6 @@ pub fn messages(state: &Content) -> Option<&[Content]> {
 }
 
 pub fn check(turns: &[Content]) -> Result<(), Error> {
-    if turns.len() > MAX_TURNS {
-        return Err(Error::too_long(format!("state: has {} turns; send at most {MAX_TURNS}", turns.len())));
-    }
     for (index, turn) in turns.iter().enumerate() {
         let Some(Content::Array(parts)) = field(turn, "content") else { continue };
         if let Some(part) = parts.iter().find(|part| text_of(part).is_none()) {

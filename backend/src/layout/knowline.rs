@@ -93,28 +93,28 @@ impl KnowLine {
     /// The whole prompt, with a slot for each copy of the question. Where the template refuses the turns,
     /// neighbours are merged; where it refuses those too, a chat is flattened like any other state.
     fn markup(&self, tokenizer: &Tokenizer, state: &Content, reading: Reading) -> Result<String, Error> {
-        let render = |state: &[Content]| {
-            let conversation = Conversation { tokenizer, template: &self.template };
-            let ask = turn("user", format!("{ASK}\n\n{SLOT}"));
-            let slots = if reading == Reading::Once { 1 } else { 2 };
-            let attempt = |arrange: &dyn Fn(Vec<Content>) -> Vec<Content>| {
-                conversation.render(state, arrange).filter(|markup| markup.matches(SLOT).count() == slots)
-            };
-            match reading {
-                Reading::Once => attempt(&|state| [state, vec![ask.clone()]].concat()).or_else(|| {
-                    attempt(&|mut state| {
-                        let last = state.pop().into_iter().chain([ask.clone()]);
-                        [state, chat_state::merge_neighbours(last)].concat()
-                    })
-                }),
-                Reading::Twice => attempt(&|state| twice(state, &ask))
-                    .or_else(|| attempt(&|state| chat_state::merge_neighbours(twice(state, &ask)))),
+        let conversation = Conversation { tokenizer, template: &self.template };
+        let ask = turn("user", format!("{ASK}\n\n{SLOT}"));
+        let slots = if reading == Reading::Once { 1 } else { 2 };
+        let flattened = [turn("user", flat(state, 0))];
+        for turns in chat_state::messages(state).into_iter().chain([&flattened[..]]) {
+            for merged in [false, true] {
+                let arrange = |mut turns: Vec<Content>| match (reading, merged) {
+                    (Reading::Once, false) => [turns, vec![ask.clone()]].concat(),
+                    (Reading::Once, true) => {
+                        let last = turns.pop().into_iter().chain([ask.clone()]);
+                        [turns, chat_state::merge_neighbours(last)].concat()
+                    }
+                    (Reading::Twice, false) => twice(turns, &ask),
+                    (Reading::Twice, true) => chat_state::merge_neighbours(twice(turns, &ask)),
+                };
+                let markup = conversation.render(turns, arrange)?;
+                if let Some(markup) = markup.filter(|markup| markup.matches(SLOT).count() == slots) {
+                    return Ok(markup + "Answer:");
+                }
             }
-        };
-        let markup =
-            chat_state::messages(state).and_then(render).or_else(|| render(&[turn("user", flat(state, 0))]));
-        let markup = markup.ok_or_else(|| Error::invalid("state: this model's chat template refuses it"))?;
-        Ok(markup + "Answer:")
+        }
+        Err(Error::invalid("state: this model's chat template refuses it"))
     }
 
     fn block(&self, question: &Question) -> String {
@@ -156,7 +156,7 @@ fn twice(mut turns: Vec<Content>, ask: &Content) -> Vec<Content> {
 }
 
 /// A value as indented lines.
-pub fn flat(value: &Content, depth: usize) -> String {
+fn flat(value: &Content, depth: usize) -> String {
     let pad = "  ".repeat(depth);
     let entry = |(key, value): (&String, &Content)| match value {
         Content::Array(_) | Content::Object(_) => format!("{pad}{key}:\n{}", flat(value, depth + 1)),

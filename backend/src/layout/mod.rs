@@ -107,7 +107,7 @@ trait Layout: Send {
 impl Reader {
     pub fn load(folder: &Folder, settings: &Settings) -> Result<Self> {
         let named = settings.layout.as_deref().map(named_format).transpose()?;
-        let mut tokenizer = Tokenizer::load(folder)?;
+        let mut tokenizer = Tokenizer::load(folder, settings.max_tokens)?;
         let format = named.map_or_else(|| recognised_format(folder, &tokenizer), Ok)?;
         let Loaded { layout, temperature, surface } = (format.load)(folder, &mut tokenizer)
             .with_context(|| format!("this checkpoint cannot be read in the `{}` layout", format.name))?;

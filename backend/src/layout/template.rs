@@ -16,6 +16,9 @@ use super::tokenizer::{RESERVED, SLOT};
 use crate::folder::Folder;
 
 const NAME: &str = "chat template";
+/// About a second's work. Gemma's template takes time quadratic in turns and in tool calls, and nothing
+/// else runs meanwhile.
+const MAX_STEPS: u64 = 30_000_000;
 
 pub struct ChatTemplate(Environment<'static>);
 
@@ -93,6 +96,7 @@ fn source(folder: &Folder) -> Result<Option<String>> {
 fn like_jinja2() -> Environment<'static> {
     let mut environment = Environment::new();
     environment.set_debug(false);
+    environment.set_fuel(Some(MAX_STEPS));
     environment.set_trim_blocks(true);
     environment.set_lstrip_blocks(true);
     environment.set_unknown_method_callback(method);

@@ -28,6 +28,11 @@ pub const SLOT: char = '\u{fdd1}';
 const ESCAPE: char = '\u{fdd2}';
 pub const RESERVED: [char; 3] = [GUARD, SLOT, ESCAPE];
 
+/// Tokenizing takes some 150 bytes of memory for each byte, and indentation can make a small request
+/// megabytes long. So text past both of these bounds is refused uncounted.
+const LONG_TEXT: usize = 1 << 20;
+const BYTES_PER_TOKEN: usize = 28;
+
 const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 pub struct Tokenizer {
@@ -40,6 +45,7 @@ pub struct Tokenizer {
     marker_starts: Vec<char>,
     /// Added tokens that are only white space. They are ordinary text.
     blanks: Regex,
+    max_bytes: usize,
 }
 
 /// A stretch of markup.
@@ -57,7 +63,7 @@ pub struct Label {
 }
 
 impl Tokenizer {
-    pub fn load(folder: &Folder) -> Result<Self> {
+    pub fn load(folder: &Folder, max_tokens: Option<usize>) -> Result<Self> {
         let file: File = folder.json("tokenizer.json")?;
         let config: Config = folder.optional_json("tokenizer_config.json")?.unwrap_or_default();
         let listed: HashMap<String, u32> = folder.optional_json("added_tokens.json")?.unwrap_or_default();
@@ -88,6 +94,7 @@ impl Tokenizer {
             blanks: any_of(added.keys().map(String::as_str).filter(is_blank))?,
             marker_starts,
             added,
+            max_bytes: max_tokens.unwrap_or(0).saturating_mul(BYTES_PER_TOKEN).max(LONG_TEXT),
         })
     }
 
@@ -121,14 +128,13 @@ impl Tokenizer {
     /// The tokens of `text`, each with the byte offset at which it ends.
     pub fn text_with_ends(&self, text: &str) -> Result<Vec<(u32, usize)>, Error> {
         let encoding =
-            self.split(text, true).and_then(|split| split.into_encoding(None, 0, OffsetType::Byte));
-        let encoding = encoding.map_err(failure)?;
+            self.tokenize(text, true)?.into_encoding(None, 0, OffsetType::Byte).map_err(failure)?;
         Ok(encoding.get_ids().iter().zip(encoding.get_offsets()).map(|(&id, &(_, end))| (id, end)).collect())
     }
 
     /// The tokens of text that opens a prompt or does not: some tokenizers put a space before the former.
     pub fn stretch(&self, text: &str, opens_prompt: bool) -> Result<Vec<u32>, Error> {
-        let split = self.split(text, opens_prompt).map_err(failure)?;
+        let split = self.tokenize(text, opens_prompt)?;
         let words = split.get_splits(OffsetReferential::Normalized, OffsetType::None);
         Ok(words
             .into_iter()
@@ -197,6 +203,17 @@ impl Tokenizer {
             }
         }
         Ok(labels)
+    }
+
+    fn tokenize(&self, text: &str, opens_prompt: bool) -> Result<PreTokenizedString, Error> {
+        if text.len() > self.max_bytes {
+            return Err(Error::too_long(format!(
+                "a prompt of this request has {} bytes or more as the model reads it, far past the maximum \
+                 context length; shorten the state or nest it less deeply, or raise --max-tokens",
+                text.len()
+            )));
+        }
+        self.split(text, opens_prompt).map_err(failure)
     }
 
     fn split(&self, text: &str, opens_prompt: bool) -> tokenizers::Result<PreTokenizedString> {
