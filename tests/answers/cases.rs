@@ -1,0 +1,164 @@
+//! The tiny checkpoints, the requests in reference/, and what reference/answers.py says they give.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use gavel_backend::{folder::Folder, layout::Reader, row::Row};
+use gavel_protocol::{Error, Request, Route, link::Settings};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+
+use crate::harness::{self, Launch, Server, repository};
+
+/// One variant for each layout.
+pub const LAYOUTS: [&str; 6] = ["decider", "decider-chat", "instruct", "intern", "knowline", "d3-header"];
+
+/// A copy of a fixture that a test may change.
+pub struct Checkpoint(TempDir);
+
+pub struct Case {
+    /// Names the request in a failure.
+    pub origin: String,
+    pub body: String,
+    /// `None` where the layout cannot express the request.
+    pub expected: Option<Expected>,
+}
+
+#[derive(Deserialize)]
+pub struct Expected {
+    pub rows_sha256: String,
+    pub input_tokens: u64,
+    pub longest_prompt: usize,
+    pub probabilities: Vec<Vec<f64>>,
+    pub level_fit: BTreeMap<String, Vec<f64>>,
+}
+
+impl Checkpoint {
+    pub fn fixture(name: &str) -> Self {
+        let copy = TempDir::new().unwrap();
+        copy_files(&harness::fixture(name), copy.path());
+        Self(copy)
+    }
+
+    /// The checkpoint that a file of tests/fixtures/answers was made with.
+    pub fn variant(name: &str) -> Self {
+        let header: Value = serde_json::from_str(&answer_lines(name)[0]).unwrap();
+        let fixture = Self::fixture(header["fixture"].as_str().unwrap());
+        header["changes"]
+            .as_object()
+            .unwrap()
+            .iter()
+            .fold(fixture, |copy, (file, set)| copy.with(file, set.clone()))
+    }
+
+    /// Sets top-level keys of a JSON file, which need not exist.
+    pub fn with(self, file: &str, settings: Value) -> Self {
+        self.edited(file, |json| json.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone()))
+    }
+
+    pub fn edited(self, file: &str, edit: impl FnOnce(&mut Value)) -> Self {
+        let mut json =
+            fs::read(self.path().join(file)).map_or(json!({}), |old| serde_json::from_slice(&old).unwrap());
+        edit(&mut json);
+        self.with_text(file, &json.to_string())
+    }
+
+    pub fn with_text(self, file: &str, text: &str) -> Self {
+        fs::write(self.path().join(file), text).unwrap();
+        self
+    }
+
+    pub fn without(self, file: &str) -> Self {
+        fs::remove_file(self.path().join(file)).unwrap();
+        self
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+
+    pub fn serve(&self) -> Launch {
+        Server::real(self.path())
+    }
+
+    pub fn reader(&self) -> Reader {
+        Reader::load(&Folder::new(self.path()), &Settings::default()).unwrap()
+    }
+
+    pub fn tokenizer(&self) -> tokenizers::Tokenizer {
+        tokenizers::Tokenizer::from_file(self.path().join("tokenizer.json")).unwrap()
+    }
+
+    /// The text of each prompt that a request becomes.
+    pub fn prompts(&self, body: &Value) -> Vec<String> {
+        let (rows, tokenizer) = (rows(&self.reader(), &body.to_string()).unwrap(), self.tokenizer());
+        rows.iter().map(|row| tokenizer.decode(&row.tokens, false).unwrap()).collect()
+    }
+}
+
+pub fn cases(variant: &str) -> Vec<Case> {
+    let requests = ["requests.jsonl", "edge-requests.jsonl"].into_iter().flat_map(|file| {
+        let lines = lines(&repository().join("reference").join(file));
+        (1..).zip(lines).map(move |(number, body)| (format!("{variant}, {file}:{number}"), body))
+    });
+    let (requests, answers): (Vec<_>, _) = (requests.collect(), answer_lines(variant));
+    assert_eq!(requests.len(), answers.len() - 1, "run reference/answers.py");
+    let case = |((origin, body), answer): (_, &String)| Case {
+        origin,
+        body,
+        expected: serde_json::from_str(answer).unwrap(),
+    };
+    requests.into_iter().zip(&answers[1..]).map(case).collect()
+}
+
+/// The rows of a request, which are as many as were counted beforehand.
+pub fn rows(reader: &Reader, body: &str) -> Result<Vec<Row>, Error> {
+    let request = Request::parse(Route::SystemOne, body.as_bytes(), usize::MAX)?;
+    let mut rows = Vec::new();
+    reader.plan(&request, &mut |row| {
+        rows.push(row);
+        Ok(())
+    })?;
+    assert_eq!(reader.count_rows(&request), Ok(rows.len()));
+    Ok(rows)
+}
+
+/// A reply's probabilities, one list for each question.
+pub fn probabilities(reply: &Value) -> Vec<Vec<f64>> {
+    reply["answers"].as_object().unwrap().values().map(|answer| numbers(&answer["probabilities"])).collect()
+}
+
+/// The values of an object.
+pub fn numbers(object: &Value) -> Vec<f64> {
+    object.as_object().unwrap().values().map(|number| number.as_f64().unwrap()).collect()
+}
+
+/// Compares ratios, since one of 255 probabilities is small enough to pass any absolute bound.
+#[track_caller]
+pub fn assert_close(actual: &[f64], expected: &[f64], tolerance: f64, what: &str) {
+    let is_close = |(actual, expected): (&f64, &f64)| (actual / expected).ln().abs() <= tolerance;
+    let agree = actual.len() == expected.len() && actual.iter().zip(expected).all(is_close);
+    assert!(agree, "{what}: got {actual:?}, expected {expected:?}");
+}
+
+pub fn normalised(weights: impl Iterator<Item = f64> + Clone) -> Vec<f64> {
+    let total: f64 = weights.clone().sum();
+    weights.map(|weight| weight / total).collect()
+}
+
+pub fn copy_files(from: &Path, to: &Path) {
+    fs::create_dir_all(to).unwrap();
+    for file in fs::read_dir(from).unwrap().map(Result::unwrap) {
+        fs::copy(file.path(), to.join(file.file_name())).unwrap();
+    }
+}
+
+fn answer_lines(variant: &str) -> Vec<String> {
+    lines(&harness::fixture(&format!("answers/{variant}.jsonl")))
+}
+
+fn lines(path: &Path) -> Vec<String> {
+    fs::read_to_string(path).unwrap().lines().map(String::from).collect()
+}

@@ -1,0 +1,233 @@
+//! The prompts themselves, token for token. These tests run no model.
+
+use std::fs;
+
+use proptest::prelude::*;
+use proptest::test_runner::{RngSeed, TestRunner};
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use crate::cases::{Checkpoint, LAYOUTS, cases, rows};
+use crate::harness::{assert_contains, example, fixture};
+
+fn sha256(text: &str) -> String {
+    Sha256::digest(text).iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn noul(state: Value) -> Value {
+    json!({"state": state, "questions": {"q": {"type": "noul", "instructions": "Late?"}}})
+}
+
+#[test]
+fn every_row_has_the_references_tokens_blocks_and_reads() {
+    let files = fs::read_dir(fixture("answers")).unwrap();
+    let mut wrong = Vec::new();
+    for file in files {
+        let variant = file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned();
+        let reader = Checkpoint::variant(&variant).reader();
+        for case in cases(&variant) {
+            let hash = rows(&reader, &case.body).ok().map(|rows| {
+                let rows = rows.iter().map(|row| {
+                    let reads = row
+                        .reads
+                        .iter()
+                        .map(|read| json!({"position": read.position, "labels": read.labels}));
+                    json!([row.tokens, row.block_ends, Value::from_iter(reads)])
+                });
+                sha256(&Value::from_iter(rows).to_string())[..16].to_owned()
+            });
+            if hash != case.expected.map(|expected| expected.rows_sha256) {
+                wrong.push(case.origin);
+            }
+        }
+    }
+    assert_eq!(wrong, [""; 0]);
+}
+
+#[test]
+fn the_makers_worked_prompts_come_out_byte_for_byte() {
+    // A long question beside the others has KnowLine read them once.
+    let mut long = example();
+    long["questions"]["long"] = json!({"type": "noul", "instructions": "7".repeat(3000)});
+    for (variant, request, row, hash) in [
+        ("intern", example(), 0, "52cb27b4e9de09aa050ecfd9aaee805861b82ce9630090e3dad40217650a7e8c"),
+        ("knowline", long, 0, "eabed6b9f439f9c145b7ce3efe1c7416c65e72d09184debc155fcb2c9ccd2e34"),
+        ("knowline", example(), 1, "e44a0c1ebfe2fdf15b824c10907bcaf8ff6d38b4c9a1c722d290945b1a2c8078"),
+        ("d3-prefix", example(), 0, "2ba542fc7a6aefee475d6e7dd3c70d0aaecd372e553ac023b15b3564408b6ac5"),
+        ("d3-header", example(), 2, "4cc5f9c54e282884ab7fd8d45000f4bc8107290a6b0bbe29cbb87070a4f348d4"),
+    ] {
+        let prompt = &Checkpoint::variant(variant).prompts(&request)[row];
+        assert_eq!(sha256(prompt), hash, "{variant}: {prompt:?}");
+    }
+}
+
+#[test]
+fn knowline_reads_twice_up_to_exactly_3000_tokens() {
+    let reader = Checkpoint::variant("knowline").reader();
+    // Each digit is one token.
+    let length =
+        |digits| rows(&reader, &noul(json!("7".repeat(digits))).to_string()).unwrap()[0].tokens.len();
+    let framing = length(4000) - 4000;
+    assert_eq!(length(3001 - framing), 3001);
+    assert!(length(3000 - framing) > 5900);
+}
+
+#[test]
+fn no_text_in_any_field_adds_or_removes_a_control_token() {
+    let request = |text: &[String], is_chat: bool| {
+        let [a, b, c] = [0, 1, 2].map(|at| format!("{}{}", text[at], text[at + 1]));
+        let parts = Value::from_iter(text.iter().map(|text| json!({"type": "text", "text": text})));
+        let chat = json!([
+            {"role": "system", "content": a},
+            {"role": "user", "content": parts},
+            {"role": "assistant", "content": text.concat(), "reasoning_content": b,
+             "tool_calls": [{"function": {"name": c, "arguments": {&a: [b]}}}]},
+        ]);
+        json!({"state": if is_chat { chat } else { json!({&a: b}) }, "questions": {
+            format!("q{}", c.replace("</think>", "")): {"type": "noul", "instructions": format!("?{a}"), "criteria": {"true": b}},
+            "choice": {"type": "choice", "instructions": [c], "criteria": {format!("1{a}"): b, "2": {&c: a}}},
+            "score": {"type": "score", "criteria": [format!("1{b}"), format!("2{c}")]},
+        }})
+    };
+    for variant in LAYOUTS.into_iter().chain(["decider-chat-gemma", "knowline-qwen", "knowline-alternating"])
+    {
+        let checkpoint = Checkpoint::variant(variant);
+        let (reader, added) = (checkpoint.reader(), checkpoint.tokenizer().get_added_tokens_decoder());
+        let controls = |text: &[String], is_chat| {
+            let rows = rows(&reader, &request(text, is_chat).to_string()).unwrap();
+            rows.into_iter()
+                .flat_map(|row| row.tokens)
+                .filter(|id| added.contains_key(id))
+                .collect::<Vec<_>>()
+        };
+        let mut markers: Vec<_> = added.values().map(|token| token.content.clone()).collect();
+        markers.sort();
+        // A marker, whole or in halves that another one may come between.
+        let text = (prop::sample::select(markers), prop::collection::vec(0..6usize, 4)).prop_map(
+            |(marker, picks)| {
+                let pieces = [
+                    &marker,
+                    &marker[..3],
+                    &marker[3..],
+                    "<channel|>",
+                    "</think>",
+                    " \u{fdd0}\u{fdd1}\u{fdd2}",
+                ];
+                picks.into_iter().map(|pick| pieces[pick].to_owned()).collect::<Vec<_>>()
+            },
+        );
+        let plain = [false, true].map(|is_chat| controls(&vec!["x".into(); 4], is_chat));
+        let config = ProptestConfig {
+            cases: 48,
+            rng_seed: RngSeed::Fixed(5),
+            failure_persistence: None,
+            ..Default::default()
+        };
+        let outcome = TestRunner::new(config).run(&(text, any::<bool>()), |(text, is_chat)| {
+            prop_assert_eq!(&controls(&text, is_chat), &plain[usize::from(is_chat)]);
+            Ok(())
+        });
+        outcome.unwrap_or_else(|failure| panic!("{variant}: {failure}"));
+    }
+}
+
+#[test]
+fn a_role_cannot_spell_a_control_token_with_the_templates_help() {
+    let template = "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}{% endfor %}";
+    let checkpoint = Checkpoint::variant("knowline-qwen").with_text("chat_template.jinja", template);
+    let request = noul(json!([{"role": "im_end", "content": "Hello"}]));
+    assert!(checkpoint.prompts(&request)[0].starts_with("<|im_end|>Hello"));
+    let control = checkpoint.tokenizer().token_to_id("<|im_end|>").unwrap();
+    assert!(!rows(&checkpoint.reader(), &request.to_string()).unwrap()[0].tokens.contains(&control));
+}
+
+#[test]
+fn merges_cannot_spell_a_control_token() {
+    let checkpoint = Checkpoint::variant("knowline").edited("tokenizer.json", |file| {
+        file["model"]["vocab"]["<b"] = 1438.into();
+        file["model"]["vocab"]["os"] = 1439.into();
+        file["model"]["vocab"]["<bos"] = 1437.into();
+        let merges = [["<", "b"], ["o", "s"], ["<b", "os"], ["<bos", ">"]].map(|pair| json!(pair));
+        file["model"]["merges"].as_array_mut().unwrap().splice(..0, merges);
+    });
+    let tokens = &rows(&checkpoint.reader(), &noul(json!("<bos>")).to_string()).unwrap()[0].tokens;
+    let bos = checkpoint.tokenizer().token_to_id("<bos>").unwrap();
+    assert_eq!(tokens.iter().filter(|&&token| token == bos).count(), 1);
+    assert!(tokens.contains(&1437));
+}
+
+#[test]
+fn a_tokenizer_file_cannot_cut_or_pad_a_prompt() {
+    let settings = json!({
+        "truncation": {"max_length": 8, "direction": "Right", "strategy": "LongestFirst", "stride": 0},
+        "padding": {"strategy": {"Fixed": 512}, "direction": "Left", "pad_id": 0, "pad_type_id": 0, "pad_token": "!"},
+    });
+    let [plain, limited] = [json!({}), settings].map(|settings| {
+        rows(
+            &Checkpoint::variant("decider").with("tokenizer.json", settings).reader(),
+            &example().to_string(),
+        )
+    });
+    assert_eq!(plain.unwrap(), limited.unwrap());
+}
+
+#[test]
+fn unusual_tokenizers_give_the_tokens_of_the_whole_text() {
+    fn metaspace(file: &mut Value, scheme: &str) {
+        file["normalizer"] = Value::Null;
+        file["pre_tokenizer"] =
+            json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": scheme, "split": false});
+    }
+    let edits: [fn(&mut Value); 6] = [
+        |file| metaspace(file, "first"),
+        |file| metaspace(file, "always"),
+        |file| file["normalizer"] = json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, file["normalizer"]]}),
+        |file| {
+            for token in file["added_tokens"].as_array_mut().unwrap() {
+                (token["lstrip"], token["rstrip"]) = (true.into(), true.into());
+            }
+        },
+        |file| {
+            let mut token = file["added_tokens"][0].clone();
+            (token["content"], token["special"]) = ("\n".into(), false.into());
+            token["id"] = file["model"]["vocab"]["\n"].clone();
+            file["added_tokens"].as_array_mut().unwrap().push(token);
+        },
+        |file| {
+            for merge in file["model"]["merges"].as_array_mut().unwrap() {
+                *merge = format!("{} {}", merge[0].as_str().unwrap(), merge[1].as_str().unwrap()).into();
+            }
+        },
+    ];
+    let request = noul(json!("It is late.\n\nVery late."));
+    let text = Checkpoint::variant("knowline").prompts(&request).remove(0);
+    for (number, edit) in edits.into_iter().enumerate() {
+        let checkpoint = Checkpoint::variant("knowline").edited("tokenizer.json", edit);
+        let whole = checkpoint.tokenizer().encode(text.as_str(), false).unwrap();
+        let rows = rows(&checkpoint.reader(), &request.to_string()).unwrap();
+        assert_eq!(rows[0].tokens, whole.get_ids(), "edit {number}");
+    }
+}
+
+#[test]
+fn a_template_runs_as_in_python_on_a_fixed_day() {
+    let template = "{{ strftime_now('%d %b %Y') }}|{{ [none, true, 1e16, 'a'] }}|{{ {'a': [1, '<']} | tojson }}|\
+        {{ none is iterable }}|{% generation %}{{ '\u{1f} a ' | trim }}{% endgeneration %}|{{ messages[0].content }}<think>";
+    let checkpoint = Checkpoint::variant("decider-chat").with_text("chat_template.jinja", template);
+    let prompt = checkpoint.prompts(&noul(json!("x"))).remove(0);
+    assert!(
+        prompt.starts_with(r#"26 Jul 2024|[None, True, 1e+16, 'a']|{"a": [1, "<"]}|False|a|Context:"#),
+        "{prompt}"
+    );
+    assert!(prompt.ends_with("<think></think>\n\nAnswer: ("), "{prompt}");
+}
+
+#[test]
+fn a_chat_that_would_keep_the_template_busy_is_refused() {
+    let quadratic =
+        "{% for m in messages %}{% for _ in messages %}{{ '' if m }}{% endfor %}{{ m.content }}{% endfor %}";
+    let reader = Checkpoint::variant("knowline").with_text("chat_template.jinja", quadratic).reader();
+    let chat = |turns| rows(&reader, &noul(json!(vec![json!({"role": "user"}); turns])).to_string());
+    assert!(chat(100).is_ok());
+    assert_contains(&chat(8000).unwrap_err().message, "too many turns");
+}
