@@ -98,13 +98,21 @@ impl<'a> Reader<'a> {
     }
 
     fn number(&mut self, peek: Peek) -> Result<Content, Error> {
-        let number = self.step(|json| {
-            let literal = String::from_utf8_lossy(json.known_number_bytes(peek)?);
-            Ok(if literal.contains(['N', 'I']) { None } else { Number::from_literal(&literal) })
+        let is_kept = self.within_budget();
+        let read = self.step(|json| {
+            let literal = json.known_number_bytes(peek)?;
+            // A refused body may hold millions of these, so they are counted without being built.
+            if !is_kept && literal.iter().all(u8::is_ascii_digit) {
+                return Ok(Some((literal.len(), Content::Null)));
+            }
+            let literal = String::from_utf8_lossy(literal);
+            let number = if literal.contains(['N', 'I']) { None } else { Number::from_literal(&literal) };
+            Ok(number.map(|number| (number.as_str().len(), Content::Number(number))))
         })?;
-        let number = number.ok_or_else(|| self.refuse("the number is not finite; send null or a string"))?;
-        self.code_points += number.as_str().len();
-        Ok(Content::Number(number))
+        let (length, number) =
+            read.ok_or_else(|| self.refuse("the number is not finite; send null or a string"))?;
+        self.code_points += length;
+        Ok(number)
     }
 
     fn array(&mut self) -> Result<Content, Error> {

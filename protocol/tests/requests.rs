@@ -53,6 +53,13 @@ fn the_size_proxy_of_the_example_is_92_and_the_limit_itself_passes() {
 }
 
 #[test]
+fn a_body_far_over_the_limit_is_refused_with_its_whole_size() {
+    let body = with_state(&format!("[{}0]", r#"12, -0, 1e2, "é\n", {"k": null}, "#.repeat(500)));
+    let error = Request::parse(Route::SystemOne, body.as_bytes(), 10).unwrap_err();
+    assert!(error.message.contains(&format!(" {} ", parse(&body).unwrap().proxy_tokens)), "{error}");
+}
+
+#[test]
 fn a_misspelt_field_is_refused_with_the_nearest_name_at_every_level() {
     refused(&with_field(r#""ordering": 2"#), &["ordering:", "`orderings`"]);
     refused(&with_field(r#""State": """#), &["`state`"]);

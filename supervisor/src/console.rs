@@ -46,7 +46,10 @@ impl Console {
         if self.phase != Some(progress.phase) {
             self.clear();
             self.phase = Some(progress.phase);
-            tracing::info!("{doing}");
+            // A bar says the same, and a log line would tear it.
+            if progress.file.is_none() || !std::io::stderr().is_terminal() {
+                tracing::info!("{doing}");
+            }
         }
         if let Some(file) = &progress.file {
             self.show_file(doing, file);

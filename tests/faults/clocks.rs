@@ -1,5 +1,7 @@
 //! The caller's clock cancels one request. Only the operator's kills the backend.
 
+use std::time::Duration;
+
 use nix::sys::signal::Signal;
 
 use crate::harness::process::{freeze, signal};
@@ -23,6 +25,22 @@ fn work_far_longer_than_the_stall_timeout_restarts_nothing() {
         status["uptime_seconds"].as_f64() > Some(since + 6.0)
     });
     assert_health_answers(&server);
+    open_gate(&server);
+    assert_each_gets_its_own_answer(callers);
+    server.wait_for_recovery(&[]);
+}
+
+#[test]
+fn a_pause_of_both_processes_is_not_a_stall() {
+    let server = gated(SHORT_STALL);
+    let callers = begin_numbered(&server, 0..1);
+    server.wait_for_queue(0, 1);
+    let both = [server.pid(), server.backend_pid()];
+    both.into_iter().for_each(freeze);
+    std::thread::sleep(Duration::from_secs(4));
+    signal(both[0], Signal::SIGCONT);
+    server.get("/healthz").ok();
+    signal(both[1], Signal::SIGCONT);
     open_gate(&server);
     assert_each_gets_its_own_answer(callers);
     server.wait_for_recovery(&[]);

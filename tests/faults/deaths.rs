@@ -1,5 +1,6 @@
 //! A backend that is killed, freezes or runs out of memory, and who gets the blame.
 
+use bytesize::ByteSize;
 use nix::sys::signal::Signal;
 use serde_json::Value;
 
@@ -87,13 +88,33 @@ fn out_of_memory_under_eight_requests_all_eight_succeed() {
     check(Fault::OutOfMemory, 8);
 }
 
+/// A refused start's message, and the cap that it asks for.
+fn memory_needed() -> (String, u64) {
+    let log = Server::real("decider").flags("--max-tokens 4096 --memory-cap 8MiB").fail();
+    let size =
+        log.split_once(" needs ").and_then(|(_, rest)| rest.split(',').next()?.parse::<ByteSize>().ok());
+    (log.clone(), size.expect(&log).as_u64())
+}
+
 #[test]
 fn a_memory_cap_too_small_for_max_tokens_stops_the_start_with_both_numbers() {
-    let log = Server::real("decider").flags("--memory-cap 8MiB").fail();
-    let message = log.split_once("error: ").unwrap().1;
-    assert_contains(message, "--memory-cap");
-    assert_contains(message, "8.0 MiB");
-    assert!(message.matches("iB").count() >= 2, "{message}");
+    let (message, needed) = memory_needed();
+    assert_contains(&message, "--memory-cap is 8.0 MiB");
+    assert!(needed > 8 << 20);
+}
+
+#[test]
+fn under_the_smallest_memory_cap_a_window_of_long_requests_is_answered_without_running_out() {
+    let cap = memory_needed().1 + (1 << 20);
+    let server = Server::real("decider").flags(&format!("--max-tokens 4096 --memory-cap {cap}")).start();
+    let limits = std::fs::read_to_string(format!("/proc/{}/limits", server.backend_pid())).unwrap();
+    assert_contains(limits.lines().find(|line| line.starts_with("Max data")).unwrap(), &cap.to_string());
+
+    let long = |n| Call::ask(&about(format!("Parcel {n} {}", "is late. ".repeat(600))));
+    let callers: Vec<_> = (0..16).map(|n| server.begin(&long(n))).collect();
+    callers.into_iter().for_each(|mut caller| drop(caller.reply().ok()));
+    server.wait_for_recovery(&[]);
+    assert_eq!(server.status()["backend"]["memory"]["cap"], cap);
 }
 
 #[test]

@@ -61,12 +61,11 @@ impl Driver {
     pub async fn run(mut self) -> Result<(), String> {
         let mut timer = std::pin::pin!(tokio::time::sleep_until(Instant::now().into()));
         loop {
-            // The timer comes last, so that a front that was itself held up reads the link before it judges.
+            // Unbiased, so that a flood of refused requests cannot keep the link from being read.
             let event = tokio::select! {
-                biased;
                 Some(command) = self.commands.recv() => self.accept(command),
                 event = next_event(&mut self.child) => Some(event),
-                () = &mut timer => Some(Event::Timer),
+                () = &mut timer => Some(self.unread_event().await.unwrap_or(Event::Timer)),
             };
             let Some(event) = event else { continue };
             let fired = matches!(event, Event::Timer);
@@ -78,6 +77,17 @@ impl Driver {
             {
                 timer.as_mut().reset(due.into());
             }
+        }
+    }
+
+    /// A front that was itself held up must read the link before it judges the backend silent.
+    async fn unread_event(&mut self) -> Option<Event> {
+        // Yielding lets the runtime learn which sockets are readable.
+        tokio::task::yield_now().await;
+        tokio::select! {
+            biased;
+            event = next_event(&mut self.child) => Some(event),
+            () = std::future::ready(()) => None,
         }
     }
 

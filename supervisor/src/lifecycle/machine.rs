@@ -26,6 +26,8 @@ pub(super) const MIN_START_PATIENCE: Duration = Duration::from_secs(5);
 /// How long a backend that is already on its way out has to exit with its own status.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
 const MAX_PING_INTERVAL: Duration = Duration::from_secs(5);
+/// A timer later than this means that the front was paused, and the backend probably with it.
+const MAX_LATENESS: Duration = Duration::from_secs(1);
 const STOPPING: &str = "the server is stopping";
 
 pub(super) struct Machine {
@@ -98,8 +100,7 @@ impl Machine {
             Event::Garbled(problem) => self.end(Reason::Protocol(problem), now),
             Event::LinkClosed => self.end(Reason::Gone, now),
             Event::Exited(exit) => self.on_exit(exit, now),
-            Event::Timer if self.backend_deadline().is_some_and(|due| due <= now) => self.on_timeout(now),
-            Event::Timer => {}
+            Event::Timer => self.on_timer(now),
         }
         self.advance(now);
         std::mem::take(&mut self.actions)
@@ -254,8 +255,12 @@ impl Machine {
         }
     }
 
-    fn on_timeout(&mut self, now: Instant) {
+    fn on_timer(&mut self, now: Instant) {
+        let Some(late) = self.backend_deadline().and_then(|due| now.checked_duration_since(due)) else {
+            return;
+        };
         match &mut self.stage {
+            Stage::Starting(_) | Stage::Ready { .. } if late > MAX_LATENESS => self.heard = now,
             Stage::Starting(_) => self.end(Reason::Stall(self.start_patience()), now),
             Stage::Ready { pinged: pinged @ false, .. } if self.jobs.running() == 0 => {
                 (*pinged, self.heard) = (true, now);

@@ -68,6 +68,16 @@ fn backoff_is_nothing_then_half_a_second_doubling_to_thirty_and_an_answer_resets
 }
 
 #[test]
+fn a_timer_that_comes_very_late_starts_the_stall_clock_again() {
+    let mut world = World::new(0);
+    world.start_backend();
+    world.submit(0);
+    world.now += 3 * STALL;
+    world.tell(Event::Timer);
+    assert_eq!((world.callers.len(), world.machine.next_timer()), (1, Some(world.now + STALL)));
+}
+
+#[test]
 fn a_quarantine_ends_after_ten_minutes() {
     let mut world = World::new(0);
     for _ in 0..2 {
