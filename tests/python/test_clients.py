@@ -1,0 +1,80 @@
+"""The conformance suite and the official SDKs, given nothing but a base URL and a key."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typesafe_sdk import Choice, Noul, Score, TypeSafeClient
+from typesafe_sdk._core.compression import COMPRESSORS
+
+KEY = "a-key-for-these-tests"
+QUESTIONS = {
+    "route": {
+        "type": "choice",
+        "instructions": "Which team?",
+        "criteria": {"delivery": None, "billing": "Fees"},
+    },
+    "urgent": {"type": "noul", "instructions": "Is it urgent?"},
+    "mood": {"type": "score", "instructions": "Rate the mood.", "criteria": ["poor", "fair", "good"]},
+}
+# Both SDKs compress a body from 1 KiB up.
+STATES = pytest.mark.parametrize(
+    "state", [{"ticket": "Late."}, {"ticket": "Late. " * 300}], ids=["short", "zstd"]
+)
+
+
+@pytest.fixture(scope="module")
+def server(serve, standin):
+    with serve(standin, key=KEY) as client:
+        yield client
+
+
+@pytest.fixture
+def sdk_settings(server, monkeypatch):
+    monkeypatch.setenv("TYPESAFE_BASE_URL", str(server.base_url).rstrip("/"))
+    monkeypatch.setenv("TYPESAFE_API_KEY", KEY)
+
+
+def plain_answers(server, state):
+    return server.post("/v1/systemone", json={"state": state, "questions": QUESTIONS}).json()["answers"]
+
+
+def check_jevcompat(server, report, *flags):
+    command = [Path(sys.executable).with_name("jevcompat"), "test", str(server.base_url).rstrip("/")]
+    subprocess.run([*command, "--json", report, *flags], check=True)
+    # One more MUST applies only with a key, and one only without.
+    musts = {"passed": 32, "failed": 0, "skipped": 1, "tested": 32}
+    assert json.loads(report.read_text())["summary"]["MUST"] == musts
+
+
+def test_jevcompat_passes_every_must_with_a_key(server, tmp_path):
+    check_jevcompat(server, tmp_path / "report.json", "--key", KEY)
+
+
+def test_jevcompat_passes_every_must_without_a_key(serve, standin, tmp_path):
+    with serve(standin) as server:
+        check_jevcompat(server, tmp_path / "report.json")
+
+
+@STATES
+def test_the_python_sdk_gets_the_same_answers_as_plain_http(server, sdk_settings, state):
+    assert "zstd" in COMPRESSORS
+    kinds = {"choice": Choice, "noul": Noul, "score": Score}
+    questions = {name: kinds[question["type"]](**question) for name, question in QUESTIONS.items()}
+    with TypeSafeClient() as client:
+        response = client.system_one(state=state, questions=questions)
+        assert [model.name for model in client.models.list().models] == [response.model]
+    expected = plain_answers(server, state)
+    assert response.choices["route"].probabilities == expected["route"]["probabilities"]
+    assert response.nouls["urgent"].noul == expected["urgent"]["noul"]
+    assert response.scores["mood"].score == expected["mood"]["score"]
+
+
+@STATES
+def test_the_javascript_sdk_gets_the_same_answers_as_plain_http(server, sdk_settings, state):
+    script = Path(__file__).parent / "node" / "ask.mjs"
+    request = json.dumps({"state": state, "questions": QUESTIONS})
+    printed = subprocess.check_output(["node", script], input=request, text=True)
+    assert json.loads(printed) == plain_answers(server, state)

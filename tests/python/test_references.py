@@ -1,0 +1,77 @@
+"""The server against transformers and the makers' code, with real vocabularies, weights and templates."""
+
+import json
+import math
+import shutil
+import subprocess
+import sys
+from importlib.metadata import distribution
+from pathlib import Path
+
+import pytest
+from huggingface_hub import snapshot_download
+
+import answers
+import layouts
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NOUL = {"type": "noul", "instructions": "Is order 7 late?"}
+
+
+def probabilities(response):
+    assert response.status_code == 200, response.text
+    return [list(answer["probabilities"].values()) for answer in response.json()["answers"].values()]
+
+
+def largest_logit_error(server, request, reading):
+    """At temperature 1, log-probabilities are the label logits less one constant for each question."""
+    response = server.post("/v1/systemone", json=request)
+    pairs = zip(probabilities(response), reading.probabilities, strict=True)
+    errors = [[math.log(got / want) for got, want in zip(*pair, strict=True)] for pair in pairs]
+    assert response.json()["usage"]["input_tokens"] == answers.summary(reading)["input_tokens"], request
+    return max(max(question) - min(question) for question in errors)
+
+
+def test_the_stand_in_agrees_with_deciders_own_code_on_every_request(serve, standin):
+    with serve(standin) as server:
+        url = str(server.base_url).rstrip("/")
+        parity = subprocess.run([sys.executable, answers.HERE / "parity.py", standin, url])
+    assert parity.returncode == 0
+
+
+def test_smollm2s_label_logits_are_within_a_thousandth_of_transformers(serve):
+    with serve(SMOLLM2, "--temperature", "1") as server:
+        folder = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+        reference = layouts.Instruct(Path(folder))
+        reference.temperatures = dict.fromkeys(reference.temperatures, 1.0)
+        long = {"state": " ".join(f"Order {n} is late." for n in range(60)), "questions": {"q": NOUL}}
+        # In one order a choice's answer is one prompt's logits, with nothing averaged.
+        requests = [request | {"orderings": 1} for request in (*answers.requests()[:11], long)]
+        worst = max(largest_logit_error(server, request, reference.read(request)) for request in requests)
+    print(f"largest difference between two label logits, against transformers: {worst:.2e}")
+    assert worst < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("fixture", "template"),
+    [
+        ("knowline", "gemma4_v6"),
+        ("knowline", "gemma4_v10"),
+        ("qwen3", "qwen3_5_think"),
+        ("qwen3", "qwen3"),
+        ("llama3", "llama3_2"),
+        ("llama", "smollm2"),
+    ],
+)
+def test_a_released_chat_template_renders_chats_as_transformers_does(serve, tmp_path, fixture, template):
+    folder = shutil.copytree(answers.FIXTURES / fixture, tmp_path / fixture)
+    released = distribution("trl").locate_file(f"trl/chat_templates/{template}.jinja")
+    shutil.copy(released, folder / "chat_template.jinja")
+    (folder / "knowline_layout.py").touch()
+    reference = layouts.KnowLine(folder)
+    chats = [request for request in answers.requests() if '"role"' in json.dumps(request["state"])]
+    chats = [request for request in chats if "image_url" not in json.dumps(request["state"])]
+    with serve(folder) as server:
+        errors = [largest_logit_error(server, request, reference.read(request)) for request in chats]
+    assert len(errors) > 10
+    assert max(errors) < 1e-3
