@@ -26,6 +26,8 @@ pub struct Server {
     settings: IndexMap<String, Content>,
     /// Until the server has been reached once, a refused connection means a wrong address.
     reached: AtomicBool,
+    /// Once one request has given up on the server, the others do not wait for it either.
+    given_up: AtomicBool,
 }
 
 pub struct Reply {
@@ -87,7 +89,15 @@ impl Server {
         let model = args.model.as_deref().map(|name| ("model".into(), name.into()));
         let orderings = args.orderings.map(|count| ("orderings".into(), usize::from(count).into()));
         let settings = model.into_iter().chain(orderings).collect();
-        Ok(Self { base, key: key(args)?, agent, patience: args.retry_for, settings, reached: false.into() })
+        Ok(Self {
+            base,
+            key: key(args)?,
+            agent,
+            patience: args.retry_for,
+            settings,
+            reached: false.into(),
+            given_up: false.into(),
+        })
     }
 
     /// The body for a request's fields, with the settings from the command line.
@@ -105,7 +115,11 @@ impl Server {
                 Err(setback) => setback,
             };
             let left = self.patience.saturating_sub(started.elapsed());
-            let Some(least_pause) = least_pause.filter(|_| !left.is_zero()) else { return Err(failure) };
+            let may_wait = !left.is_zero() && !self.given_up.load(Ordering::Relaxed);
+            let Some(least_pause) = least_pause.filter(|_| may_wait) else {
+                self.given_up.fetch_or(matches!(failure, Failure::Server(_)), Ordering::Relaxed);
+                return Err(failure);
+            };
             waiting(failure.message());
             std::thread::sleep(least_pause.max(backoff).min(left));
             backoff = (backoff * 2).min(LONGEST_PAUSE);

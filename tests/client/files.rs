@@ -89,6 +89,14 @@ fn a_bad_row_is_reported_by_its_line_and_costs_no_other() {
 }
 
 #[test]
+fn a_header_is_not_taken_for_a_title_when_most_rows_are_too_wide() {
+    let desk = Stub::agreeable().desk;
+    desk.write("rows.csv", "id,text\n1,Hi, there\n2,Bye, now\n3,Fine\n");
+    let rows = json_lines(&desk.run("ask Q -i rows.csv").fails_saying("1 of 3 rows answered"));
+    assert_eq!(rows[2]["input"], json!({"id": "3", "text": "Fine"}));
+}
+
+#[test]
 fn a_file_that_cannot_be_read_says_why_before_anything_is_asked() {
     let stub = Stub::agreeable();
     for (bytes, words) in [

@@ -75,6 +75,14 @@ fn a_fault_of_the_whole_server_stops_the_run_and_says_how_to_go_on() {
 }
 
 #[test]
+fn giving_up_on_the_server_ends_the_waiting_of_every_row() {
+    let stub = Stub::new(|request| refusal(if request["state"] == "a" { 401 } else { 503 }, "no"));
+    stub.desk.write("rows.csv", "text\na\nb\nc\n");
+    stub.desk.run(ASK).fails_saying("stopped at line 2");
+    assert!(stub.take_bodies().len() <= 3);
+}
+
+#[test]
 fn no_input_and_no_finished_output_is_overwritten_unasked() {
     let desk = Stub::agreeable().desk;
     desk.write("rows.csv", "text\na\n");

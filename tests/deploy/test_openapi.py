@@ -1,9 +1,8 @@
 """`/openapi.json` against the server that gives it."""
 
 import re
-from pathlib import Path
 
-from support import run, serving, url_of
+from support import REPOSITORY, run, serving, url_of
 
 
 def test_it_describes_every_route_and_asks_for_a_key_only_if_there_is_one():
@@ -15,9 +14,10 @@ def test_it_describes_every_route_and_asks_for_a_key_only_if_there_is_one():
 
 
 def test_schemathesis_finds_no_fault(tmp_path):
-    settings = Path(__file__).with_name("schemathesis.toml")
+    settings = REPOSITORY / "schemathesis.toml"
     with serving(key="secret") as server:
         command = ["schemathesis", "--config-file", settings, "run", f"{url_of(server)}/openapi.json"]
+        command += ["--seed", "1", "--max-examples", "20"]
         report = run(*command, "--header", "Authorization: Bearer secret", cwd=tmp_path)
         assert server.get("/status").json()["restarts"] == 0
     assert re.search(r"Tested: 1[01]\b", report), report

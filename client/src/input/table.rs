@@ -120,13 +120,17 @@ fn guess_delimiter(text: &str, first_line: usize) -> u8 {
     DELIMITERS.into_iter().rev().max_by_key(|&delimiter| regularity(delimiter)).unwrap_or(b',')
 }
 
-/// Records above the header, which is the first one that is as wide as most and no lone caption.
+/// Records above the header, which is the first one that is as wide as most.
 fn count_titles(records: &[Record]) -> usize {
     let sample = &records[..records.len().min(SAMPLE)];
     let Some((usual, _)) = most_common(sample.iter().map(Record::extent).filter(|&extent| extent > 0)) else {
         return 0;
     };
-    sample.iter().position(|record| record.extent() >= usual).unwrap_or(0)
+    let titles = sample.iter().position(|record| record.extent() >= usual).unwrap_or(0);
+    let [.., last, header] = &sample[..=titles] else { return 0 };
+    // Several names right above wider rows are the header, and it is the rows that are wrong.
+    let is_title = last.extent() <= 1 || last.cells.len() >= usual || last.line + 1 < header.line;
+    if is_title { titles } else { 0 }
 }
 
 /// The smallest of the most common values, and how often it occurs.

@@ -3,7 +3,7 @@
 
 const POLL_MS = 1000;
 const PATIENCE_MS = 5000;
-const SPAN_MS = 120_000;
+const SPAN_MS = 60_000;
 // Rates are taken over this long, so that a slow model's plot is not a comb.
 const SMOOTHING_MS = 5000;
 
@@ -37,6 +37,7 @@ async function poll() {
     if (known) showStatus(known);
   } catch {
     showGone();
+    samples.push({ time: performance.now() });
   }
   samples = samples.filter((sample) => sample.time > performance.now() - SPAN_MS);
   plots.forEach((draw) => draw());
@@ -132,7 +133,7 @@ function plot(field, title, format) {
   svg.setAttribute("aria-hidden", "true");
   svg.append(path);
   const [latest, scale] = [element("span", ""), element("div", "quiet")];
-  const axis = element("div", "row spread quiet", element("span", "", "2 min ago"), element("span", "", "now"));
+  const axis = element("div", "row spread quiet", element("span", "", "1 min ago"), element("span", "", "now"));
   const figure = element("figure", "card", element("figcaption", "row spread", title, latest), scale, svg, axis);
   figure.id = field;
   byId("plots").append(figure);

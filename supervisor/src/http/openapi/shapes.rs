@@ -32,8 +32,9 @@ pub struct DecideRequest {
 #[derive(JsonSchema)]
 #[schemars(transform = closed)]
 pub struct SharedRequest {
-    /// Their ids must be distinct.
-    #[schemars(length(min = 1, max = MAX_DECISIONS), extend("uniqueItems" = true))]
+    // The limit is in words: as `maxItems`, it has schemathesis search without end for so many distinct items.
+    #[schemars(description = format!("At most {MAX_DECISIONS}. Their ids must be distinct."))]
+    #[schemars(length(min = 1), extend("uniqueItems" = true))]
     decisions: Vec<Decision>,
     #[schemars(flatten)]
     subject: Subject,
