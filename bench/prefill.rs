@@ -21,7 +21,7 @@ fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
     let folder = Folder::new(arguments.next().context("give a checkpoint's folder")?);
     let tokens: usize = arguments.next().map_or(Ok(512), |text| text.parse())?;
-    let runs: usize = arguments.next().map_or(Ok(3), |text| text.parse())?;
+    let runs: usize = arguments.next().map_or(Ok(5), |text| text.parse())?;
 
     let device = Device::open(&Settings { device: "cpu".into(), ..Settings::default() })?;
     let blueprint = Blueprint::read(&folder)?;
@@ -33,30 +33,34 @@ fn main() -> Result<()> {
         Budget { pass_tokens: device.pass_tokens, footprint: blueprint.footprint(), cache_bytes: u64::MAX };
     let mut engine = Engine::new(device.ops.clone(), model, budget);
 
-    let (mut seconds, mut peak) = (Vec::new(), fma_peak());
+    let (mut speeds, mut peaks) = (Vec::new(), Vec::new());
     for _ in 0..runs.max(1) {
         let mut tree = TreeBuilder::default();
         let prompt = (0..tokens).map(|index| (index * 7919 % blueprint.vocabulary) as u32);
         tree.insert(Row::read_at_end(prompt.collect(), vec![0, 1]));
-        let started = Instant::now();
         engine.submit(0, tree.finish());
+        let mut seconds = 0.0;
         while !engine.is_idle() {
+            // On a shared machine the peak itself moves, so it is sampled before every pass.
+            peaks.push(fma_peak());
+            let started = Instant::now();
             engine.step()?;
+            seconds += started.elapsed().as_secs_f64();
         }
-        seconds.push(started.elapsed().as_secs_f64());
-        peak = peak.max(fma_peak());
+        speeds.push(tokens as f64 / seconds);
     }
-    seconds.sort_by(f64::total_cmp);
-    let speed = tokens as f64 / seconds[seconds.len() / 2];
+    let speed = median(&mut speeds);
     let rate = speed * operations_per_token(&weights, blueprint.layers.len());
-    println!(
-        "{tokens} tokens: {speed:.1} tokens/s (median of {}), {:.1} GFLOP/s, {:.1}% of the FMA peak of {:.1}",
-        seconds.len(),
-        rate / 1e9,
-        100.0 * rate / peak,
-        peak / 1e9
-    );
+    println!("{tokens} tokens: {speed:.1} tokens/s (median of {}), {:.1} GFLOP/s", speeds.len(), rate / 1e9);
+    for (name, peak) in [("median", median(&mut peaks)), ("best", peaks[peaks.len() - 1])] {
+        println!("{:.1}% of the {name} FMA peak, {:.1} GFLOP/s", 100.0 * rate / peak, peak / 1e9);
+    }
     Ok(())
+}
+
+fn median(values: &mut [f64]) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }
 
 fn operations_per_token(weights: &Weights, layers: usize) -> f64 {

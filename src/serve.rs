@@ -48,6 +48,9 @@ pub struct Args {
     /// Run every op in its plain candle form: slower, and a check on the tuned ones
     #[arg(long, env = "GAVEL_PLAIN_OPS", value_parser = BoolishValueParser::new(), help_heading = "Model")]
     plain_ops: bool,
+    /// On CUDA, compute in bf16 and not f16: less exact, for a model whose activations overflow f16
+    #[arg(long, env = "GAVEL_BF16", value_parser = BoolishValueParser::new(), help_heading = "Model")]
+    bf16: bool,
 
     /// Any other than a loopback host needs a key or --no-auth
     #[arg(long, env = "GAVEL_HOST", default_value = "127.0.0.1", help_heading = "Access")]
@@ -166,6 +169,7 @@ impl Args {
                 max_rows: limits.max_rows,
                 memory_cap: limits.memory_cap,
                 plain_ops: self.plain_ops,
+                bf16: self.bf16,
                 ..Settings::default()
             },
             max_body: usize::try_from(limits.max_body)?,

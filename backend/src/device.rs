@@ -77,8 +77,8 @@ impl Device {
         };
         Ok(Self {
             // f16 is as fast as bf16 and rounds an eighth as much.
-            ops: ops_in(DType::F16)?,
-            bf16_ops: Some(ops_in(DType::BF16)?),
+            ops: ops_in(if settings.bf16 { DType::BF16 } else { DType::F16 })?,
+            bf16_ops: (!settings.bf16).then(|| ops_in(DType::BF16)).transpose()?,
             id: format!("cuda:{ordinal}"),
             name,
             // Several typical requests, so that products are large and launches few. But the plain delta

@@ -106,7 +106,10 @@ impl Answer {
     fn new(criteria: &Criteria, distribution: &Distribution) -> Self {
         let p = &distribution.probabilities;
         let (n, top) = (p.len() as f64, first_maximum(p));
-        let entropy: f64 = p.iter().filter(|&&p| p > 0.0).map(|p| -p * p.ln()).sum();
+        // Summed in rising order, so that the order of the options cannot change a bit of it.
+        let mut terms: Vec<f64> = p.iter().filter(|&&p| p > 0.0).map(|p| -p * p.ln()).collect();
+        terms.sort_by(f64::total_cmp);
+        let entropy: f64 = terms.iter().sum();
         let certainty = (1.0 - entropy / n.ln()).clamp(0.0, 1.0);
         match criteria {
             Criteria::Noul { .. } => Self::Noul {

@@ -96,6 +96,8 @@ pub struct Settings {
     pub memory_cap: Option<u64>,
     /// Run every op in its plain candle form.
     pub plain_ops: bool,
+    /// On CUDA, compute every model in bf16, even one that would get f16.
+    pub bf16: bool,
 }
 
 /// What a start resolved its models to. Only the backend looks inside.
@@ -193,6 +195,7 @@ impl Default for Settings {
             max_rows: 1024,
             memory_cap: None,
             plain_ops: false,
+            bf16: false,
         }
     }
 }

@@ -239,11 +239,12 @@ impl Repository {
                 _ => std::thread::sleep(Duration::from_millis(250) * failures as u32),
             }
         }
-        progress::enter(Phase::Verifying);
-        let actual = sha256(&path, &file.path)?;
-        if partial.metadata()?.len() != file.size
-            || file.lfs.as_ref().is_some_and(|large| large.oid != actual)
-        {
+        let mut whole = partial.metadata()?.len() == file.size;
+        if let Some(large) = &file.lfs {
+            progress::enter(Phase::Verifying);
+            whole &= large.oid == sha256(&path, &file.path)?;
+        }
+        if !whole {
             fs::remove_file(&path)?;
             bail!(
                 "the download of {} does not match the hub's size and SHA-256; start again to retry",

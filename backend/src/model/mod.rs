@@ -44,7 +44,7 @@ pub struct Model {
 /// A head that replaces the language model's.
 pub struct ReadoutHead {
     pub weight: Stored,
-    /// Its makers multiply in bf16.
+    /// Its makers hold it in bf16, whatever the file has.
     pub round_to_bf16: bool,
 }
 
@@ -149,19 +149,19 @@ impl Model {
         const PAIRS_AT_ONCE: usize = 512;
         let head = self.head.as_ref().unwrap_or(&self.embed_tokens);
         let precision = if self.round_readout { DType::BF16 } else { DType::F32 };
-        let round = |x: &Tensor| x.to_dtype(precision)?.to_dtype(DType::F32);
         let pairs = probes
             .iter()
             .zip(0u32..)
             .flat_map(|(probe, row)| probe.labels.iter().map(move |&label| (row, label)));
         let (rows, labels): (Vec<_>, Vec<_>) = pairs.unzip();
-        let hidden = round(hidden)?;
+        let hidden = hidden.to_dtype(DType::F32)?;
         let mut products = Vec::new();
         for (rows, labels) in rows.chunks(PAIRS_AT_ONCE).zip(labels.chunks(PAIRS_AT_ONCE)) {
             let hidden = hidden.index_select(&Tensor::new(rows, ops.device())?, 0)?;
-            products.push((hidden * round(&ops.rows(head, labels)?)?)?.sum(1)?);
+            let weights = ops.rows(head, labels)?.to_dtype(precision)?.to_dtype(DType::F32)?;
+            products.push((hidden * weights)?.sum(1)?);
         }
-        let logits = round(&Tensor::cat(&products, 0)?)?.to_vec1::<f32>()?;
+        let logits = Tensor::cat(&products, 0)?.to_vec1::<f32>()?;
         let mut capped =
             logits.into_iter().map(|logit| self.softcap.map_or(logit, |cap| (logit / cap).tanh() * cap));
         Ok(probes.iter().map(|probe| capped.by_ref().take(probe.labels.len()).collect()).collect())

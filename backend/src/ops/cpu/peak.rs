@@ -7,22 +7,21 @@ use super::lanes::{LANES, Line, vectorize};
 
 /// Floating-point operations a second when every thread does nothing but independent FMAs in registers.
 pub fn fma_peak() -> f64 {
-    const ROUNDS: usize = 50_000_000;
-    let started = Instant::now();
-    let operations = rayon::broadcast(|_| {
-        vectorize!(|lanes| {
+    const ROUNDS: usize = 100_000_000;
+    let rates = rayon::broadcast(|_| {
+        let started = Instant::now();
+        let operations = vectorize!(|lanes| {
             let (factor, x) = (black_box(1e-9), lanes.load(&black_box(Line([1.0; LANES]))));
             let mut sums = black_box([x; 12]);
-            let mut registers = sums;
             for _ in 0..ROUNDS {
-                for sum in &mut registers[..lanes.tile_rows()] {
+                for sum in &mut sums[..lanes.tile_rows()] {
                     *sum = lanes.mul_add(factor, x, *sum);
                 }
             }
-            sums = registers;
             black_box(sums);
             2 * LANES * lanes.tile_rows() * ROUNDS
-        })
+        });
+        operations as f64 / started.elapsed().as_secs_f64()
     });
-    operations.iter().sum::<usize>() as f64 / started.elapsed().as_secs_f64()
+    rates.iter().sum()
 }

@@ -56,7 +56,7 @@ pub fn heads(x: &Tensor, head_size: usize, norm: Option<&Norm>, angles: Option<&
     })
 }
 
-fn combine(left: &Tensor, right: &Tensor, f: impl Fn(f32, f32) -> f32 + Copy + Sync) -> Result<Tensor> {
+fn combine(left: &Tensor, right: &Tensor, f: impl Fn(f32, f32) -> f32 + Sync) -> Result<Tensor> {
     let (height, width) = left.dims2()?;
     if left.shape() != right.shape() {
         bail!("cannot combine {:?} with {:?}", left.shape(), right.shape());
@@ -64,7 +64,6 @@ fn combine(left: &Tensor, right: &Tensor, f: impl Fn(f32, f32) -> f32 + Copy + S
     borrow_rows!(left = left, right = right);
     by_rows(height, width, |row, values| {
         vectorize!(|_| {
-            let f = f;
             for ((value, &left), &right) in values.iter_mut().zip(left.row(row)).zip(right.row(row)) {
                 *value = f(left, right);
             }
