@@ -17,8 +17,9 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-import servers
 from huggingface_hub import snapshot_download
+
+import servers
 from servers import Server, running
 from workload import Request, access_log, cases
 

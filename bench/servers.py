@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx
+
 from workload import Request
 
 PATIENCE_S = 3600

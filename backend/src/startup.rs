@@ -138,7 +138,9 @@ fn warm_up(service: &mut Service) -> Result<()> {
     if request.respond("", &outcome).is_err() {
         let on_cpu = service.device().ops.device().is_cpu();
         let otherwise = if on_cpu { "" } else { ", or it overflows f16 and needs --plain-ops" };
-        bail!("the model's answer to the warm-up request is not finite; its weights are damaged or, on CUDA, it needs --bf16{otherwise}");
+        bail!(
+            "the model's answer to the warm-up request is not finite; its weights are damaged or, on CUDA, it needs --bf16{otherwise}"
+        );
     }
     Ok(())
 }

@@ -63,3 +63,28 @@ fn tile<S: Simd, const N: usize, const ROWS: usize>(
     }
     ROWS
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sums_with<S: Simd, const N: usize>(lanes: Lanes<S, N>, rows: usize) -> Vec<[f32; 16]> {
+        let values: Vec<_> = (0..3 * rows).map(|value| value as f32).collect();
+        let lines = [1.0, 10.0, 100.0].map(|scale| Line(std::array::from_fn(|lane| scale * lane as f32)));
+        let mut sums = vec![Line([0.5; 16]); rows];
+        accumulate(lanes, Factors { values: &values, row_stride: 3, depth_stride: 1 }, &lines, &mut sums);
+        sums.iter().map(|line| line.0).collect()
+    }
+
+    /// A test machine has one instruction set, so the others' register widths are emulated.
+    #[test]
+    fn every_register_width_gives_the_same_sums() {
+        for rows in 1..30 {
+            let row = |row: usize| std::array::from_fn(|lane| 0.5 + (lane * (333 * row + 210)) as f32);
+            let expected: Vec<[f32; 16]> = (0..rows).map(row).collect();
+            assert_eq!(sums_with(Lanes::<_, 1>(pulp::Scalar512b), rows), expected);
+            assert_eq!(sums_with(Lanes::<_, 4>(pulp::Scalar128b), rows), expected);
+            assert_eq!(sums_with(Lanes::<_, 16>(pulp::Scalar), rows), expected);
+        }
+    }
+}
