@@ -35,15 +35,24 @@ macro_rules! vectorize {
     ($simd:expr, $registers:literal, $lanes:pat_param, $body:expr) => {
         pulp::Simd::vectorize(
             $simd,
-            #[inline(always)]
-            || {
-                let $lanes = $crate::ops::cpu::lanes::Lanes::<_, $registers>($simd);
-                $body
-            },
+            $crate::ops::cpu::lanes::once(
+                #[inline(always)]
+                || {
+                    let $lanes = $crate::ops::cpu::lanes::Lanes::<_, $registers>($simd);
+                    $body
+                },
+            ),
         )
     };
 }
 pub(super) use vectorize;
+
+/// Makes a closure `FnOnce` only. Any other is called through a shim that the compiler may leave outside the
+/// instruction set, which is a hundred times slower.
+#[inline(always)]
+pub fn once<R, F: FnOnce() -> R>(closure: F) -> F {
+    closure
+}
 
 pub fn arch() -> Arch {
     Arch::new()
