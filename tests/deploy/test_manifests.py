@@ -42,4 +42,4 @@ def test_every_variable_that_a_deployment_sets_is_one_that_the_server_reads():
 
 def test_the_scripts_pass_shellcheck():
     scripts = [path for path in (REPOSITORY / "scripts").iterdir() if re.match(r"#!.*sh\n", path.read_text())]
-    run("shellcheck", "--severity=warning", *scripts)
+    run("shellcheck", "--severity=warning", "--external-sources", *scripts, cwd=REPOSITORY)
