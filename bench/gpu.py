@@ -30,12 +30,12 @@ from compare import ONE_QUESTION, probabilities, seconds_to_recover
 from servers import Server, running
 from workload import access_log, cases
 
-# Whether a target was met, and what was measured.
+# Each finding says whether a check passed, and what was measured.
 Findings = Iterator[tuple[bool, str]]
 
 TIME_LIMIT_S = 580
 CAP_MIB = 8192
-# What an idle GPU's use may differ by.
+# Two readings of an idle GPU's memory may differ by this much.
 NOISE_MIB = 64
 CLIENTS = 32
 TINY_MODEL = Path(__file__).parents[1] / "tests/fixtures/decider"
@@ -203,7 +203,7 @@ def query_gpu(field: str) -> str:
 
 
 def used_mib() -> int:
-    """The whole GPU's: in a container nvidia-smi cannot tell processes apart."""
+    """The memory in use on the whole GPU, since in a container nvidia-smi cannot tell processes apart."""
     return int(query_gpu("memory.used"))
 
 
@@ -243,7 +243,7 @@ def main() -> None:
     parser.add_argument("standin", type=Path)
     parser.add_argument("--only", nargs="+", choices=CHECKS, default=list(CHECKS))
     args = parser.parse_args()
-    # So that nvidia-smi's first GPU is CUDA's.
+    # This makes CUDA number the GPUs as nvidia-smi does.
     os.environ["CUDA_VISIBLE_DEVICES"] = query_gpu("uuid")
     print(query_gpu("name,driver_version"))
     signal.signal(signal.SIGALRM, run_out_of_time)

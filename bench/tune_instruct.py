@@ -6,7 +6,7 @@ Each line of CASES holds `state`, `questions` as sent to /v1/systemone, and `exp
 a boolean, an option's name or a level's index. Questions without a label are skipped. For each variant
 this prints the accuracy, and the temperature with the lowest log loss.
 
-The best with SmolLM2-1.7B are "choice letters both", "noul bare + asked" and "score letters reversed".
+The layout uses "choice letters both", "noul bare + asked" and "score letters reversed".
 """
 
 import argparse
@@ -47,9 +47,10 @@ class Row:
     content_free: bool = False
 
 
-Reader = Callable[[Question], list[Row]]
-# Weighted readers, whose log-probabilities are summed.
-Variant = list[tuple[float, Reader]]
+# A wording is one way to put a question to the model.
+Wording = Callable[[Question], list[Row]]
+# A variant sums the log-probabilities of these wordings, each times its weight.
+Variant = list[tuple[float, Wording]]
 
 
 def text_of(content: Any) -> str:
@@ -85,7 +86,7 @@ def heading(question: Question) -> str:
     return f"\n\nQuestion: {question.instructions}"
 
 
-def yes_no(ask: str, cue: str) -> Reader:
+def yes_no(ask: str, cue: str) -> Wording:
     def read(question: Question) -> list[Row]:
         no, yes = question.options
         meanings = "".join(f"\n{word}: {text}" for word, text in (("Yes", yes), ("No", no)) if text)
@@ -102,7 +103,7 @@ def listed(
     ask: str = "",
     labels: tuple[str, ...] = LETTERS,
     reverse: bool = False,
-) -> Reader:
+) -> Wording:
     def read(question: Question) -> list[Row]:
         step = -1 if reverse else 1
         used = labels[: len(question.options)]
@@ -113,12 +114,12 @@ def listed(
     return read
 
 
-def dotted(*, reverse: bool = False) -> Reader:
+def dotted(*, reverse: bool = False) -> Wording:
     ask = "\nAnswer with the letter."
     return listed("Answer:", title="", line="\n{}. {}", ask=ask, labels=SPACED_LETTERS, reverse=reverse)
 
 
-def first_words(*, reverse: bool = False) -> Reader:
+def first_words(*, reverse: bool = False) -> Wording:
     """Reads each level's own first token, so levels that begin alike tie."""
 
     def read(question: Question) -> list[Row]:
@@ -136,17 +137,17 @@ def one_by_one(question: Question) -> list[Row]:
     ]
 
 
-def mean(*readers: Reader) -> Variant:
-    return [(1 / len(readers), reader) for reader in readers]
+def mean(*wordings: Wording) -> Variant:
+    return [(1 / len(wordings), wording) for wording in wordings]
 
 
 def calibrated(variant: Variant, strength: float) -> Variant:
     """Subtracts what the model answers with no state, which is its bias for labels and positions."""
 
-    def content_free(reader: Reader) -> Reader:
-        return lambda question: [replace(row, content_free=True) for row in reader(question)]
+    def content_free(wording: Wording) -> Wording:
+        return lambda question: [replace(row, content_free=True) for row in wording(question)]
 
-    return variant + [(-strength * weight, content_free(reader)) for weight, reader in variant]
+    return variant + [(-strength * weight, content_free(wording)) for weight, wording in variant]
 
 
 def variants() -> dict[str, Variant]:
@@ -284,7 +285,7 @@ def main() -> None:
         case = json.loads(line)
         state = text_of(case["state"])
         plans = [
-            (name, question.expected, [(weight, reader(question)) for weight, reader in variant])
+            (name, question.expected, [(weight, wording(question)) for weight, wording in variant])
             for question in labelled_questions(case)
             for name, variant in chosen.items()
             if name.split()[0] == question.kind

@@ -16,8 +16,10 @@ def test_the_dockerfile_passes_hadolint():
 
 def test_the_build_context_holds_every_source_of_both_programs():
     allowed = re.findall(r"^!(.*)", (REPOSITORY / ".dockerignore").read_text(), re.MULTILINE)
-    # cargo lists what each program was built from.
-    listed = [name for record in GAVEL.parent.glob("gavel*.d") for name in record.read_text().split()[1:]]
+    # Beside each program, cargo writes a `.d` file that lists what the program was built from.
+    lists = list(GAVEL.parent.glob("gavel*.d"))
+    assert lists, f"this test needs a build of this checkout, and {GAVEL.parent} holds no gavel*.d"
+    listed = [name for path in lists for name in path.read_text().split()[1:]]
     sources = {str(Path(name).resolve().relative_to(REPOSITORY)) for name in listed}
     assert "src/main.rs" in sources
     for source in sources:
@@ -34,7 +36,9 @@ def test_the_compose_file_is_valid_and_its_replicas_have_no_route_out(tmp_path):
     for service in compose["services"].values():
         for mount in service["volumes"]:
             assert not mount.startswith(".") or (folder / mount.split(":")[0]).exists(), mount
-    for replica in re.findall(r"^server (.*):", (folder / "gavel-replicas.conf").read_text(), re.MULTILINE):
+    replicas = re.findall(r"^server (.*):", (folder / "gavel-replicas.conf").read_text(), re.MULTILINE)
+    assert len(replicas) == 2
+    for replica in replicas:
         assert all(
             compose["networks"][name].get("internal") for name in compose["services"][replica]["networks"]
         )

@@ -15,8 +15,10 @@ MARKUP = "<img src=x onerror=alert(1)> it's $HOME"
 
 @pytest.fixture(scope="module")
 def browser():
+    chromium = shutil.which("chromium")
+    assert chromium, "these tests need the program chromium, which is not on PATH"
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"])
+        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,8 @@
 
 A block fenced as `bash` is run: a page's blocks in order, in one shell, in an empty folder that has
 `examples/`, with a server of the tiny checkpoint in place of the one on port 8080. A block fenced as `sh`
-cannot be run here, as it installs, builds or starts something; only its `gavel` flags are checked.
+installs, builds or starts something, so it is not run and only its `gavel` flags are checked. The README's
+`python` block needs the SDK, so tests/python/test_clients.py runs it.
 """
 
 import os
@@ -68,6 +69,21 @@ def test_every_flag_and_linked_file_exists(page):
     assert unknown_flags(page.read_text()) == []
     links = re.findall(r"\]\((?!\w+:)([^)#\s]+)[^)]*\)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_every_linked_heading_exists():
+    links = [
+        (page.parent / file if file else page, anchor)
+        for page in PAGES
+        for file, anchor in re.findall(r"\]\((?!\w+:)([^)#\s]*)#([^)]+)\)", page.read_text())
+    ]
+    assert links
+    assert [f"{page.name}#{anchor}" for page, anchor in links if anchor not in anchors(page)] == []
 
 
 @pytest.mark.parametrize("command", COMMANDS)

@@ -1,6 +1,7 @@
 """The conformance suite and the official SDKs, given nothing but a base URL and a key."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -44,7 +45,8 @@ def plain_answers(server, state):
 def check_jevcompat(server, report, *flags):
     command = [Path(sys.executable).with_name("jevcompat"), "test", str(server.base_url).rstrip("/")]
     subprocess.run([*command, "--json", report, *flags], check=True)
-    # One more MUST applies only with a key, and one only without.
+    # Of jevcompat's 33 MUSTs, one applies only with a key and one only without, so each run leaves one
+    # out. The two tests below cover both.
     musts = {"passed": 32, "failed": 0, "skipped": 1, "tested": 32}
     assert json.loads(report.read_text())["summary"]["MUST"] == musts
 
@@ -78,3 +80,25 @@ def test_the_javascript_sdk_gets_the_same_answers_as_plain_http(server, sdk_sett
     request = json.dumps({"state": state, "questions": QUESTIONS})
     printed = subprocess.check_output(["node", script], input=request, text=True)
     assert json.loads(printed) == plain_answers(server, state)
+
+
+def test_the_readmes_python_example_prints_the_servers_answers(server, capsys):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    (example,) = re.findall(r"^```python\n(.*?)^```", readme, re.MULTILINE | re.DOTALL)
+    for written, ours in {
+        'base_url="http://127.0.0.1:8080"': f'base_url="{str(server.base_url).rstrip("/")}"',
+        'api_key="unused"': f'api_key="{KEY}"',
+    }.items():
+        # Without its base URL the SDK would call the hosted service.
+        assert example.count(written) == 1
+        example = example.replace(written, ours)
+    names = {}
+    exec(example, names)
+
+    questions = {
+        name: question.model_dump(exclude_none=True) for name, question in names["questions"].items()
+    }
+    response = server.post("/v1/systemone", json={"state": names["state"], "questions": questions})
+    answers = response.json()["answers"]
+    expected = [answers["route"]["choice"], answers["urgent"]["noul"], answers["mood"]["score"]]
+    assert capsys.readouterr().out.splitlines() == [str(value) for value in expected]
