@@ -19,7 +19,7 @@ pub struct Question {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Answer {
-    /// Parallel to the question's options.
+    /// One for each of the question's options, in the same order.
     pub probabilities: Vec<f64>,
     /// The server's `confidence`, or where there is none, the largest probability.
     pub confidence: f64,
@@ -62,6 +62,7 @@ impl Question {
         answer.ok_or_else(|| format!("the server gave no probabilities for `{}`", excerpt(&self.id)))
     }
 
+    /// Gives `None` if a probability is missing or outside 0 to 1.
     fn read(&self, answer: &Content) -> Option<Answer> {
         let by_option = |name| -> Option<Vec<f64>> {
             let values = field(answer, name)?;
@@ -75,7 +76,7 @@ impl Question {
             QuestionType::Noul => probability(field(answer, "noul")?).map(|yes| vec![1.0 - yes, yes])?,
             _ => by_option("probabilities")?,
         };
-        let stated = field(answer, "confidence").filter(|_| self.kind != QuestionType::Noul);
+        let stated = if self.kind == QuestionType::Noul { None } else { field(answer, "confidence") };
         let confidence = stated.and_then(probability).unwrap_or(probabilities[first_maximum(&probabilities)]);
         Some(Answer { probabilities, confidence, level_fit: by_option("level_fit") })
     }
@@ -84,6 +85,7 @@ impl Question {
 impl Answer {
     /// The index of the first most probable option.
     pub fn pick(&self) -> usize {
+        debug_assert!(!self.probabilities.is_empty());
         first_maximum(&self.probabilities)
     }
 
@@ -91,6 +93,7 @@ impl Answer {
         self.probabilities[self.pick()]
     }
 
+    /// A score's value: the mean of the level indices, weighted by their probabilities.
     pub fn mean_level(&self) -> f64 {
         self.probabilities.iter().enumerate().map(|(level, p)| level as f64 * p).sum()
     }

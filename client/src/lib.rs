@@ -1,6 +1,9 @@
 //! `gavel ask` and `gavel eval`, clients of any server that has `POST /v1/systemone`.
 //!
 //! This crate knows the server only through HTTP. Results go to stdout, and everything else to stderr.
+//!
+//! A *record* is one entry of a user's file: a line of a table, or one JSON value. Messages and stored
+//! formats call it a row, as users do. The code does not, because elsewhere in Gavel a row is a prompt.
 
 mod answer;
 pub mod ask;
@@ -12,7 +15,9 @@ mod terminal;
 
 use sha2::{Digest, Sha256};
 
-/// Names a text in the files that these commands read back: 128 bits of its SHA-256, in hex.
+const FINGERPRINT_BYTES: usize = 16;
+
+/// The start of a text's SHA-256, in hex. It stands for the text in the files that these commands read back.
 fn fingerprint(text: &str) -> String {
-    Sha256::digest(text)[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+    Sha256::digest(text)[..FINGERPRINT_BYTES].iter().map(|byte| format!("{byte:02x}")).collect()
 }

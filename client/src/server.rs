@@ -14,6 +14,11 @@ use crate::input;
 use crate::terminal::printable;
 
 const MAX_RESPONSE_BYTES: u64 = 64 << 20;
+/// How much of an error response is shown when it holds no message.
+const SHOWN_ERROR_BYTES: usize = 300;
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(10);
+/// The pause between attempts doubles from the first of these to the second.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 
@@ -21,7 +26,7 @@ pub struct Server {
     base: String,
     key: Option<String>,
     agent: ureq::Agent,
-    patience: Duration,
+    retry_for: Duration,
     /// `model` and `orderings`, which every request gets.
     settings: IndexMap<String, Content>,
     /// Until the server has been reached once, a refused connection means a wrong address.
@@ -33,7 +38,7 @@ pub struct Server {
 pub struct Reply {
     /// The response's fields.
     pub body: IndexMap<String, Content>,
-    /// Of the attempt that succeeded.
+    /// How long the successful attempt took.
     pub latency: Duration,
 }
 
@@ -67,14 +72,18 @@ pub struct ServerArgs {
     timeout: Duration,
 }
 
-/// A failed attempt, and the least pause before another if one could succeed.
-type Setback = (Failure, Option<Duration>);
+/// A failed attempt.
+struct Setback {
+    failure: Failure,
+    /// The least pause before another attempt, or `None` if another could not succeed.
+    retry_after: Option<Duration>,
+}
 
 impl Server {
     pub fn new(args: &ServerArgs, connections: usize) -> Result<Self> {
         let agent = ureq::AgentBuilder::new()
             .user_agent(concat!("gavel/", env!("CARGO_PKG_VERSION")))
-            .timeout_connect(Duration::from_secs(10))
+            .timeout_connect(CONNECT_TIMEOUT)
             .timeout(args.timeout)
             .max_idle_connections_per_host(connections)
             .redirects(0)
@@ -86,14 +95,18 @@ impl Server {
             "--url: `{}` is not an address like http://127.0.0.1:8080",
             excerpt(&args.url)
         );
-        let model = args.model.as_deref().map(|name| ("model".into(), name.into()));
-        let orderings = args.orderings.map(|count| ("orderings".into(), usize::from(count).into()));
-        let settings = model.into_iter().chain(orderings).collect();
+        let mut settings = IndexMap::new();
+        if let Some(name) = args.model.as_deref() {
+            settings.insert("model".into(), name.into());
+        }
+        if let Some(count) = args.orderings {
+            settings.insert("orderings".into(), usize::from(count).into());
+        }
         Ok(Self {
             base,
             key: key(args)?,
             agent,
-            patience: args.retry_for,
+            retry_for: args.retry_for,
             settings,
             reached: false.into(),
             given_up: false.into(),
@@ -106,19 +119,26 @@ impl Server {
         Content::Object(fields).to_json(Style::Compact)
     }
 
-    /// Calls `waiting` with the cause before each pause.
+    /// Sends a request until it is answered or `--retry-for` is up. Before each pause it calls `waiting`
+    /// with the cause.
     pub fn decide(&self, body: &str, mut waiting: impl FnMut(&str)) -> Result<Reply, Failure> {
-        let (started, mut backoff) = (Instant::now(), FIRST_PAUSE);
+        let started = Instant::now();
+        let mut backoff = FIRST_PAUSE;
         loop {
-            let (failure, least_pause) = match self.attempt(body) {
+            let Setback { failure, retry_after } = match self.attempt(body) {
                 Ok(reply) => return Ok(reply),
                 Err(setback) => setback,
             };
-            let left = self.patience.saturating_sub(started.elapsed());
+            let left = self.retry_for.saturating_sub(started.elapsed());
             let may_wait = !left.is_zero() && !self.given_up.load(Ordering::Relaxed);
-            let Some(least_pause) = least_pause.filter(|_| may_wait) else {
-                self.given_up.fetch_or(matches!(failure, Failure::Server(_)), Ordering::Relaxed);
-                return Err(failure);
+            let least_pause = match retry_after {
+                Some(pause) if may_wait => pause,
+                _ => {
+                    if matches!(failure, Failure::Server(_)) {
+                        self.given_up.store(true, Ordering::Relaxed);
+                    }
+                    return Err(failure);
+                }
             };
             waiting(failure.message());
             std::thread::sleep(least_pause.max(backoff).min(left));
@@ -128,7 +148,7 @@ impl Server {
 
     /// What `GET /health` holds, if the server has that route.
     pub fn health(&self) -> Option<Value> {
-        let request = self.agent.get(&format!("{}/health", self.base)).timeout(Duration::from_secs(10));
+        let request = self.agent.get(&format!("{}/health", self.base)).timeout(HEALTH_TIMEOUT);
         request.call().ok()?.into_json().ok()
     }
 
@@ -159,7 +179,10 @@ impl Server {
             Ok(Content::Object(body)) if matches!(body.get("answers"), Some(Content::Object(_))) => {
                 Ok(Reply { body, latency })
             }
-            _ => Err((Failure::Server(format!("{} sent no `answers`; check --url", self.base)), None)),
+            _ => {
+                let failure = Failure::Server(format!("{} sent no `answers`; check --url", self.base));
+                Err(Setback { failure, retry_after: None })
+            }
         }
     }
 
@@ -167,24 +190,26 @@ impl Server {
         let reached = self.reached.load(Ordering::Relaxed);
         let advice = if reached { "" } else { "; start `gavel serve`, or give --url" };
         let failure = Failure::Server(format!("no answer from {}: {cause}{advice}", self.base));
-        (failure, reached.then_some(Duration::ZERO))
+        Setback { failure, retry_after: reached.then_some(Duration::ZERO) }
     }
 
     fn refusal(&self, status: u16, body: &[u8], retry_after: Duration) -> Setback {
         let error = &serde_json::from_slice::<Value>(body).unwrap_or_default()["error"];
         let cause = match error["message"].as_str() {
             Some(message) => printable(message),
-            None => printable(&String::from_utf8_lossy(&body[..body.len().min(300)])),
+            None => printable(&String::from_utf8_lossy(&body[..body.len().min(SHOWN_ERROR_BYTES)])),
         };
         let message = format!("the server answered {status}: {cause}");
-        match status {
-            503 if error["code"] == "deadline_exceeded" => (Failure::Request(message), Some(retry_after)),
-            429 | 502..=504 => (Failure::Server(message), Some(retry_after)),
-            401 | 403 => (Failure::Server(format!("{message}; set GAVEL_API_KEY or --api-key-file")), None),
-            404 if error["code"] == "model_not_found" => (Failure::Server(message), None),
-            300..=399 | 404 | 405 => (Failure::Server(format!("{message}; check --url")), None),
-            _ => (Failure::Request(message), None),
-        }
+        let failure = match status {
+            503 if error["code"] == "deadline_exceeded" => Failure::Request(message),
+            429 | 502..=504 => Failure::Server(message),
+            401 | 403 => Failure::Server(format!("{message}; set GAVEL_API_KEY or --api-key-file")),
+            404 if error["code"] == "model_not_found" => Failure::Server(message),
+            300..=399 | 404 | 405 => Failure::Server(format!("{message}; check --url")),
+            _ => Failure::Request(message),
+        };
+        let is_temporary = matches!(status, 429 | 502..=504);
+        Setback { failure, retry_after: is_temporary.then_some(retry_after) }
     }
 }
 
@@ -220,7 +245,7 @@ fn key(args: &ServerArgs) -> Result<Option<String>> {
         }
         None => std::env::var("GAVEL_API_KEY").unwrap_or_default().trim().to_owned(),
     };
-    // The HTTP client's own complaint would print the key.
+    // This is checked here because the HTTP client's own error for a bad header would print the key.
     ensure!(key.bytes().all(|byte| (b' '..=b'~').contains(&byte)), "the API key must be printable ASCII");
     Ok(Some(key).filter(|key| !key.is_empty()))
 }

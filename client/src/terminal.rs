@@ -5,23 +5,23 @@ use std::io::{self, Write};
 use anyhow::{Context, Result};
 use indicatif::{ProgressBar, ProgressStyle};
 
-/// `share` of `width` cells, to an eighth of a cell, padded with spaces.
+/// A bar that fills `share` of `width` cells, to an eighth of a cell, padded with spaces.
 pub fn bar(share: f64, width: usize) -> String {
-    const PARTS: [&str; 8] = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"];
+    const EIGHTHS: [&str; 8] = ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"];
     let eighths = (share.clamp(0.0, 1.0) * (width * 8) as f64).round() as usize;
-    format!("{:width$}", "█".repeat(eighths / 8) + PARTS[eighths % 8])
+    format!("{:width$}", "█".repeat(eighths / 8) + EIGHTHS[eighths % 8])
 }
 
-/// On one line, and unable to move the cursor or recolour the terminal.
+/// Escapes control characters, so that the text stays on one line and cannot move the cursor or set colours.
 pub fn printable(text: &str) -> String {
     let escaped = |c: char| if c.is_control() { c.escape_default().to_string() } else { c.to_string() };
     text.trim().chars().map(escaped).collect()
 }
 
-/// Drawn on stderr, and only if that is a terminal.
-pub fn progress(rows: usize) -> ProgressBar {
+/// A progress bar, which is drawn on stderr if that is a terminal.
+pub fn progress(records: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} rows, {eta} left {wide_msg}");
-    ProgressBar::new(rows as u64).with_style(style.expect("the template is valid"))
+    ProgressBar::new(records as u64).with_style(style.expect("the template is valid"))
 }
 
 /// Shows why a request is waiting: beside the bar, or as a line where there is no bar.
@@ -33,7 +33,7 @@ pub fn show_wait(progress: &ProgressBar, cause: &str) {
     progress.set_message(message);
 }
 
-/// Writes to stdout. A reader that has left, as `head` does, is no error.
+/// Writes to stdout. It is no error if the other end has closed the pipe, as `head` does.
 pub fn print(text: &str) -> Result<()> {
     match io::stdout().write_all(text.as_bytes()) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
@@ -41,7 +41,7 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
-/// `1 row`, `2 rows`.
+/// A count and its noun, such as `1 answer` or `2 answers`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use serde_json::json;
 
 use crate::harness::{Server, assert_contains, example, wait_until};
-use crate::stub::{Stub, nouls, refusal};
+use crate::stub::{HANG_UP, Stub, nouls, refusal};
 use crate::{Desk, Ran, json_lines};
 
 #[test]
@@ -61,10 +61,13 @@ fn the_state_may_come_from_standard_input() {
 #[test]
 fn key_order_large_integers_and_floats_reach_the_server_and_the_output() {
     let stub = Stub::agreeable();
-    let row = r#"{"z":1.0,"a":123456789012345678901234567890,"m":[1,2.5]}"#;
-    stub.desk.write("rows.jsonl", row);
-    assert_contains(&stub.desk.run("ask Q -i rows.jsonl").ok(), &format!(r#"{{"line":1,"input":{row},"#));
-    assert_contains(&stub.take_bodies()[0], &format!(r#"{{"state":{row},"#));
+    let record = r#"{"z":1.0,"a":123456789012345678901234567890,"m":[1,2.5]}"#;
+    stub.desk.write("records.jsonl", record);
+    assert_contains(
+        &stub.desk.run("ask Q -i records.jsonl").ok(),
+        &format!(r#"{{"line":1,"input":{record},"#),
+    );
+    assert_contains(&stub.take_bodies()[0], &format!(r#"{{"state":{record},"#));
 }
 
 #[test]
@@ -81,7 +84,7 @@ fn the_key_comes_from_a_variable_or_a_file() {
 
 #[test]
 fn a_server_that_is_not_there_is_named_at_once() {
-    // A connection's own port is held, so no other server can take it, and it listens to nobody.
+    // The local port of an open connection refuses connections, and no other test's server can take it.
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();
     let held = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
     let url = format!("http://{}", held.local_addr().unwrap());
@@ -93,7 +96,7 @@ fn a_busy_or_restarting_server_is_tried_again_and_a_refusal_is_not() {
     let calls = AtomicUsize::new(0);
     let stub = Stub::new(move |request| match calls.fetch_add(1, SeqCst) {
         0 => refusal(503, "busy"),
-        1 => refusal(0, ""),
+        1 => refusal(HANG_UP, ""),
         2 => nouls(request, 0.25),
         _ => refusal(422, "too \u{1b}[31mlong"),
     });
@@ -108,21 +111,25 @@ fn a_busy_or_restarting_server_is_tried_again_and_a_refusal_is_not() {
 }
 
 #[test]
-fn rows_overlap_up_to_the_bound_and_come_out_in_order() {
-    let [running, most, done] = [(); 3].map(|()| Arc::new(AtomicUsize::new(0)));
+fn records_overlap_up_to_the_bound_and_come_out_in_order() {
+    let running = AtomicUsize::new(0);
+    let done = AtomicUsize::new(0);
+    let most = Arc::new(AtomicUsize::new(0));
     let seen = most.clone();
     let stub = Stub::new(move |request| {
         most.fetch_max(running.fetch_add(1, SeqCst) + 1, SeqCst);
         let number = request["state"]["n"].as_u64().unwrap();
         wait_until("three at once", || most.load(SeqCst) >= 3);
-        wait_until("the other rows", || number > 0 || done.load(SeqCst) == 19);
+        // The first record is answered last, so the output is in order only if the client restores it.
+        wait_until("the other records", || number > 0 || done.load(SeqCst) == 19);
         running.fetch_sub(1, SeqCst);
         done.fetch_add(1, SeqCst);
         nouls(request, number as f64 / 32.0)
     });
-    stub.desk.write("rows.jsonl", (0..20).map(|n| json!({"n": n}).to_string() + "\n").collect::<String>());
-    let rows = json_lines(&stub.desk.run("ask Q -i rows.jsonl -j 3").ok());
+    stub.desk.write("records.jsonl", (0..20).map(|n| json!({"n": n}).to_string() + "\n").collect::<String>());
+    let records = json_lines(&stub.desk.run("ask Q -i records.jsonl -j 3").ok());
     let answers: Vec<_> =
-        rows.iter().map(|row| row["answers"]["answer"]["noul"].as_f64().unwrap() * 32.0).collect();
-    assert_eq!((answers, seen.load(SeqCst)), ((0..20).map(f64::from).collect(), 3));
+        records.iter().map(|record| record["answers"]["answer"]["noul"].as_f64().unwrap() * 32.0).collect();
+    assert_eq!(answers, Vec::from_iter((0..20).map(f64::from)));
+    assert_eq!(seen.load(SeqCst), 3);
 }

@@ -1,4 +1,4 @@
-//! `gavel eval`. The stub's probability of yes is written in each row's state, so every figure is known.
+//! `gavel eval`. The stub's probability of yes is written in each record's state, so every figure is known.
 
 use serde_json::{Value, json};
 
@@ -6,15 +6,15 @@ use crate::harness::{Server, assert_contains};
 use crate::stub::{Stub, nouls};
 use crate::{Desk, json_lines};
 
-/// A stub and its `rows.jsonl`, from groups of a probability, a label and a count.
+/// A stub and its `records.jsonl`, from groups of a probability, a label and a count.
 fn labelled(groups: &[(f64, &str, usize)]) -> Desk {
     let desk = Stub::new(|request| nouls(request, request["state"]["p"].as_f64().unwrap())).desk;
     let labels = groups.iter().flat_map(|&(p, expected, count)| vec![(p, expected); count]);
-    let rows = labels.enumerate().map(|(n, (p, expected))| {
+    let records = labels.enumerate().map(|(n, (p, expected))| {
         let question = json!({"type": "noul", "instructions": "Q"});
         format!("{}\n", json!({"state": {"n": n, "p": p}, "question": question, "expected": expected}))
     });
-    desk.write("rows.jsonl", rows.collect::<String>());
+    desk.write("records.jsonl", records.collect::<String>());
     desk
 }
 
@@ -31,11 +31,11 @@ fn assert_near(value: &Value, expected: f64) {
 #[test]
 fn the_figures_follow_their_definitions() {
     let desk = labelled(&[(0.95, "yes", 3), (0.95, "no", 1), (0.35, "no", 1)]);
-    let overall = &evaluate(&desk, "rows.jsonl")["overall"];
+    let overall = &evaluate(&desk, "records.jsonl")["overall"];
     assert_near(&overall["accuracy"], 0.8);
     assert_near(&overall["brier"], 2.0 * (3.0 * 0.05 * 0.05 + 0.95 * 0.95 + 0.35 * 0.35) / 5.0);
     assert_near(&overall["calibration_error"], (4.0 * 0.2 + 0.35) / 5.0);
-    let report = desk.run("eval rows.jsonl").ok();
+    let report = desk.run("eval records.jsonl").ok();
     assert_contains(&report, "noul          5     80.0%   0.413              0.230");
     assert_contains(&report, "0.9 to 1.0             4    95.0%   75.0%  │██████████████████████▌     ● │");
 }
@@ -43,33 +43,35 @@ fn the_figures_follow_their_definitions() {
 #[test]
 fn the_factor_turns_the_claimed_odds_into_the_true_ones() {
     // Odds of 9 are claimed and odds of 3 are true, and the square root of 9 is 3.
-    let run = evaluate(&labelled(&[(0.9, "yes", 6), (0.9, "no", 2)]), "rows.jsonl");
+    let run = evaluate(&labelled(&[(0.9, "yes", 6), (0.9, "no", 2)]), "records.jsonl");
     assert_near(&run["by_type"]["noul"]["temperature"]["factor"], 2.0);
     assert_eq!(run["flags"], "", "this server does not tell its temperature");
-    assert_contains(&labelled(&[(0.6, "yes", 4)]).run("eval rows.jsonl").ok(), "No temperature fits noul");
+    assert_contains(&labelled(&[(0.6, "yes", 4)]).run("eval records.jsonl").ok(), "No temperature fits noul");
 }
 
 #[test]
 fn serving_with_the_suggested_flags_leaves_nothing_to_fit() {
     let first = Server::real("decider").start();
     let desk = Desk::new(first.url());
-    // The checkpoint is random, so its own answers become the labels, but for a few.
+    // The checkpoint is random, and no temperature fits answers that are no better than chance or never
+    // wrong. So its own answers become the labels, and those of the first two records are made wrong.
     let answers = evaluate(&desk, "labelled.jsonl")["answers"].take();
-    let mut rows = json_lines(&desk.read("labelled.jsonl"));
+    let mut records = json_lines(&desk.read("labelled.jsonl"));
     for answer in answers.as_array().unwrap() {
-        let (line, p) =
-            (answer["line"].as_u64().unwrap() as usize, answer["probabilities"].as_array().unwrap());
-        let top = gavel_protocol::first_maximum(&Vec::from_iter(p.iter().filter_map(Value::as_f64)));
-        rows[line - 1]["expected"][answer["question"].as_str().unwrap()] =
-            ((top + usize::from(line <= 2)) % p.len()).into();
+        let line = answer["line"].as_u64().unwrap() as usize;
+        let question = answer["question"].as_str().unwrap();
+        let probabilities: Vec<f64> = serde_json::from_value(answer["probabilities"].clone()).unwrap();
+        let top = gavel_protocol::first_maximum(&probabilities);
+        let label = if line <= 2 { (top + 1) % probabilities.len() } else { top };
+        records[line - 1]["expected"][question] = label.into();
     }
-    desk.write("rows.jsonl", rows.iter().map(|row| format!("{row}\n")).collect::<String>());
+    desk.write("records.jsonl", records.iter().map(|record| format!("{record}\n")).collect::<String>());
 
-    let before = evaluate(&desk, "rows.jsonl");
+    let before = evaluate(&desk, "records.jsonl");
     let flags = before["flags"].as_str().unwrap();
     assert_eq!(flags.matches("--temperature").count(), 3, "{:#}", before["by_type"]);
     let second = Server::real("decider").flags(flags).start();
-    let after = evaluate(&desk, &format!("rows.jsonl --url {}", second.url()));
+    let after = evaluate(&desk, &format!("records.jsonl --url {}", second.url()));
     for kind in ["choice", "noul", "score"] {
         let factor = after["by_type"][kind]["temperature"]["factor"].as_f64().unwrap();
         assert!((factor - 1.0).abs() < 0.01, "{kind} with {flags}: {factor}");
@@ -80,31 +82,33 @@ fn serving_with_the_suggested_flags_leaves_nothing_to_fit() {
 fn the_threshold_shuts_out_the_unreliable_answers() {
     let desk = labelled(&[(0.02, "no", 60), (0.7, "yes", 15), (0.7, "no", 15)]);
     let threshold = |target| {
-        evaluate(&desk, &format!("rows.jsonl --target-error {target}"))["by_type"]["noul"]["threshold"].take()
+        evaluate(&desk, &format!("records.jsonl --target-error {target}"))["by_type"]["noul"]["threshold"]
+            .take()
     };
     let found = threshold("10%");
-    assert_eq!((&found["confidence"], &found["error_rate"]), (&json!(0.701), &json!(0.0)));
+    assert_eq!(found["confidence"], 0.701);
+    assert_eq!(found["error_rate"], 0.0);
     assert!((15..45).contains(&found["accepted"].as_u64().unwrap()), "about half are held out: {found}");
     assert_eq!(threshold("0.001"), Value::Null, "thirty answers cannot show one error in a thousand");
 }
 
 #[test]
-fn a_label_is_a_word_a_name_or_an_index_and_a_bad_one_costs_only_its_row() {
+fn a_label_is_a_word_a_name_or_an_index_and_a_bad_one_costs_only_its_record() {
     let server = Server::scripted().start();
     let desk = Desk::new(server.url());
     let noul = json!({"type": "noul", "instructions": "Q"});
     let choice = json!({"type": "choice", "criteria": {"b": null, "a": null}});
     let score = json!({"type": "score", "criteria": ["1", "2", "high"]});
     let labels = json!([["Yes", false, "maybe"], ["A ", 0, "c"], [2, "high", "1", 3]]);
-    let rows =
-        [noul, choice, score].into_iter().zip(labels.as_array().unwrap()).flat_map(|(question, labels)| {
-            let row = |label| {
-                format!("{}\n", json!({"state": "s", "question": question, "labels": [], "expected": label}))
-            };
-            Vec::from_iter(labels.as_array().unwrap().iter().map(row))
-        });
-    desk.write("rows.jsonl", rows.collect::<String>());
-    let printed = desk.run("eval --json rows.jsonl").fails_saying("line 3: expected `maybe`");
+    let mut lines = String::new();
+    for (question, labels) in [noul, choice, score].into_iter().zip(labels.as_array().unwrap()) {
+        for label in labels.as_array().unwrap() {
+            let record = json!({"state": "s", "question": question, "labels": [], "expected": label});
+            lines += &format!("{record}\n");
+        }
+    }
+    desk.write("records.jsonl", lines);
+    let printed = desk.run("eval --json records.jsonl").fails_saying("line 3: expected `maybe`");
     let run: Value = serde_json::from_str(&printed).unwrap();
     let column = |list: &str, name: &str| {
         Value::from_iter(run[list].as_array().unwrap().iter().map(|item| item[name].clone()))
@@ -114,17 +118,18 @@ fn a_label_is_a_word_a_name_or_an_index_and_a_bad_one_costs_only_its_row() {
 }
 
 #[test]
-fn against_lists_what_changed_wherever_the_rows_have_moved() {
+fn against_lists_what_changed_wherever_the_records_have_moved() {
     let desk = labelled(&[(0.9, "yes", 1), (0.55, "yes", 1), (0.6, "no", 1)]);
-    desk.run("eval rows.jsonl --save before.json").ok();
+    desk.run("eval records.jsonl --save before.json").ok();
     assert_contains(
-        &desk.run("eval rows.jsonl --against before.json --max-changed 0").ok(),
+        &desk.run("eval records.jsonl --against before.json --max-changed 0").ok(),
         "0 of 3 answers changed",
     );
 
     let upgraded = Stub::new(|request| nouls(request, request["state"]["p"].as_f64().unwrap() - 0.25));
-    desk.write("rows.jsonl", Vec::from_iter(desk.read("rows.jsonl").lines().rev()).join("\n"));
-    let args = format!("eval rows.jsonl --against before.json --max-changed 1 --url {}", upgraded.desk.url);
+    desk.write("records.jsonl", Vec::from_iter(desk.read("records.jsonl").lines().rev()).join("\n"));
+    let args =
+        format!("eval records.jsonl --against before.json --max-changed 1 --url {}", upgraded.desk.url);
     let report = desk.run(&args).fails_saying("2 answers changed");
     assert_contains(&report, "fixed   line 1 decision: yes 60.0% -> no 65.0%, expected no");
     assert_contains(&report, "broken  line 2 decision: yes 55.0% -> no 70.0%, expected yes");

@@ -14,8 +14,8 @@ fn utf16(text: &str) -> Vec<u8> {
 
 #[track_caller]
 fn states(stub: &Stub, flags: &str, bytes: impl AsRef<[u8]>) -> Vec<Value> {
-    stub.desk.write("rows", bytes);
-    stub.desk.run(&format!("ask Q -j 1 -i rows {flags}")).ok();
+    stub.desk.write("records", bytes);
+    stub.desk.run(&format!("ask Q -j 1 -i records {flags}")).ok();
     stub.take_states()
 }
 
@@ -65,12 +65,12 @@ fn columns_choose_what_is_sent() {
     let table = "id,State,text\n007,CA,a;b\n";
     assert_eq!(states(&stub, "--column text", table), ["a;b"]);
     assert_eq!(states(&stub, "--column state --column id", table), [json!({"State": "CA", "id": "007"})]);
-    stub.desk.run("ask Q -i rows --column txt").fails_saying("it has [`id`, `State`, `text`]");
+    stub.desk.run("ask Q -i records --column txt").fails_saying("it has [`id`, `State`, `text`]");
     assert_eq!(states(&stub, "--column text", "text\na;b\nc|d\0\n"), ["a;b", "c|d\0"]);
 }
 
 #[test]
-fn a_bad_row_is_reported_by_its_line_and_costs_no_other() {
+fn a_bad_record_is_reported_by_its_line_and_costs_no_other() {
     let stub = Stub::agreeable();
     let cases = [
         ("id,text\n1,\"a\nb\"\n\n2,c,d\n3,e\n", 5, "2,c,d", "this row has 3"),
@@ -80,20 +80,22 @@ fn a_bad_row_is_reported_by_its_line_and_costs_no_other() {
         ("{\"a\":1}\n{\"a\":1,\"a\":2}\n{\"a\":3}\n", 2, "{\"a\":1,\"a\":2}", "twice"),
     ];
     for (file, line, text, cause) in cases {
-        stub.desk.write("rows", file);
-        let rows = json_lines(&stub.desk.run("ask Q -i rows").fails_saying(&format!("rows, line {line}: ")));
-        let answered: Vec<_> = rows.iter().map(|row| row["answers"].is_object()).collect();
-        assert_eq!((answered, &rows[1]["input"]), (vec![true, false, true], &json!(text)), "{file}");
-        assert_contains(rows[1]["error"].as_str().unwrap(), cause);
+        stub.desk.write("records", file);
+        let records =
+            json_lines(&stub.desk.run("ask Q -i records").fails_saying(&format!("records, line {line}: ")));
+        let answered: Vec<_> = records.iter().map(|record| record["answers"].is_object()).collect();
+        assert_eq!(answered, [true, false, true], "{file}");
+        assert_eq!(records[1]["input"], text, "{file}");
+        assert_contains(records[1]["error"].as_str().unwrap(), cause);
     }
 }
 
 #[test]
-fn a_header_is_not_taken_for_a_title_when_most_rows_are_too_wide() {
+fn a_header_is_not_taken_for_a_title_when_most_records_are_too_wide() {
     let desk = Stub::agreeable().desk;
-    desk.write("rows.csv", "id,text\n1,Hi, there\n2,Bye, now\n3,Fine\n");
-    let rows = json_lines(&desk.run("ask Q -i rows.csv").fails_saying("1 of 3 rows answered"));
-    assert_eq!(rows[2]["input"], json!({"id": "3", "text": "Fine"}));
+    desk.write("records.csv", "id,text\n1,Hi, there\n2,Bye, now\n3,Fine\n");
+    let records = json_lines(&desk.run("ask Q -i records.csv").fails_saying("1 of 3 rows answered"));
+    assert_eq!(records[2]["input"], json!({"id": "3", "text": "Fine"}));
 }
 
 #[test]
@@ -106,8 +108,8 @@ fn a_file_that_cannot_be_read_says_why_before_anything_is_asked() {
         (b"a,a\n1,2\n", "two columns are named `a`"),
         (b"a,b\n\xc3\xa9,1\n\xff,2\n", "line 3: not UTF-8"),
     ] {
-        stub.desk.write("rows", bytes);
-        stub.desk.run("ask Q -i rows").fails_saying(words);
+        stub.desk.write("records", bytes);
+        stub.desk.run("ask Q -i records").fails_saying(words);
     }
     assert!(stub.take_bodies().is_empty());
 }
@@ -115,8 +117,8 @@ fn a_file_that_cannot_be_read_says_why_before_anything_is_asked() {
 #[test]
 fn csv_output_keeps_the_input_and_no_cell_becomes_a_formula() {
     let stub = Stub::agreeable();
-    stub.desk.write("rows.csv", "answer,text\n-5,=1+1\n@x\n");
-    stub.desk.run("ask Q -i rows.csv -o out.csv").fails_saying("1 of 2 rows answered");
+    stub.desk.write("records.csv", "answer,text\n-5,=1+1\n@x\n");
+    stub.desk.run("ask Q -i records.csv -o out.csv").fails_saying("1 of 2 rows answered");
     let expected = "\u{feff}answer,text,gavel.answer,answer.probability,model,error,row\n\
                     -5,'=1+1,yes,0.75,stub,,\n\
                     ,,,,,the header has 2 columns and this row has 1,'@x\n";

@@ -23,6 +23,7 @@ struct Desk {
     url: String,
 }
 
+/// What a finished command left behind.
 #[derive(Debug)]
 struct Ran {
     code: Option<i32>,
@@ -62,8 +63,11 @@ impl Desk {
 
 impl Ran {
     fn of(command: &mut Command) -> Self {
-        let output = command.output().unwrap();
-        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        let output = command
+            .output()
+            .unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program()));
+        let stdout = String::from_utf8(output.stdout).unwrap();
+        let stderr = String::from_utf8(output.stderr).unwrap();
         Self { code: output.status.code(), stdout, stderr }
     }
 

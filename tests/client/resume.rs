@@ -8,9 +8,9 @@ use crate::harness::wait_until;
 use crate::json_lines;
 use crate::stub::{Stub, nouls, refusal};
 
-const ASK: &str = "ask Q -j 1 -i rows.csv --column text -o out.jsonl";
+const ASK: &str = "ask Q -j 1 -i records.csv --column text -o out.jsonl";
 
-/// A stub whose row `c` gets this status until the flag is cleared.
+/// A stub whose record `c` gets this status until the flag is cleared.
 fn failing_on_c(status: u16) -> (Stub, Arc<AtomicBool>) {
     let failing = Arc::new(AtomicBool::new(true));
     let flag = failing.clone();
@@ -18,10 +18,11 @@ fn failing_on_c(status: u16) -> (Stub, Arc<AtomicBool>) {
         if request["state"] == "c" && flag.load(SeqCst) {
             refusal(status, "no")
         } else {
+            // This sum needs all 17 digits, so any rounding in the journal would show.
             nouls(request, 0.1 + 0.2)
         }
     });
-    stub.desk.write("rows.csv", "text\na\nb\nc\nd\n");
+    stub.desk.write("records.csv", "text\na\nb\nc\nd\n");
     (stub, failing)
 }
 
@@ -30,9 +31,10 @@ fn a_killed_run_resumes_to_the_same_output_without_asking_twice() {
     let (stub, failing) = failing_on_c(503);
     let desk = &stub.desk;
     let mut first = desk.command(ASK).stderr(Stdio::null()).spawn().unwrap();
-    wait_until("two rows", || desk.read("out.jsonl").lines().count() == 2);
+    wait_until("two records", || desk.read("out.jsonl").lines().count() == 2);
     desk.run(ASK).fails_saying("another `gavel ask` is writing");
-    first.kill().and_then(|()| first.wait()).unwrap();
+    first.kill().unwrap();
+    first.wait().unwrap();
     desk.write("out.jsonl.resume", desk.read("out.jsonl.resume") + "{\"request\":\"cut sho");
 
     failing.store(false, SeqCst);
@@ -42,19 +44,22 @@ fn a_killed_run_resumes_to_the_same_output_without_asking_twice() {
         ["a", "b", "d"]
     );
     assert_eq!(desk.read("out.jsonl.resume"), "");
-    assert_eq!(desk.read("out.jsonl"), desk.run("ask Q -i rows.csv --column text").ok());
+    assert_eq!(desk.read("out.jsonl"), desk.run("ask Q -i records.csv --column text").ok());
 }
 
 #[test]
-fn after_a_row_is_mended_only_that_row_is_asked() {
+fn after_a_record_is_mended_only_that_record_is_asked() {
     let (stub, _) = failing_on_c(422);
-    stub.desk.run(ASK).fails_saying("rows.csv, line 4: the server answered 422");
+    stub.desk.run(ASK).fails_saying("records.csv, line 4: the server answered 422");
     stub.take_bodies();
-    stub.desk.write("rows.csv", "text\nd\na\nb\nmended\n");
+    stub.desk.write("records.csv", "text\nd\na\nb\nmended\n");
     stub.desk.run(ASK).ok();
     assert_eq!(stub.take_states(), ["mended"]);
-    let rows = json_lines(&stub.desk.read("out.jsonl"));
-    assert_eq!(Vec::from_iter(rows.iter().map(|row| &row["input"]["text"])), ["d", "a", "b", "mended"]);
+    let records = json_lines(&stub.desk.read("out.jsonl"));
+    assert_eq!(
+        Vec::from_iter(records.iter().map(|record| &record["input"]["text"])),
+        ["d", "a", "b", "mended"]
+    );
 }
 
 #[test]
@@ -75,9 +80,9 @@ fn a_fault_of_the_whole_server_stops_the_run_and_says_how_to_go_on() {
 }
 
 #[test]
-fn giving_up_on_the_server_ends_the_waiting_of_every_row() {
+fn giving_up_on_the_server_ends_the_waiting_of_every_record() {
     let stub = Stub::new(|request| refusal(if request["state"] == "a" { 401 } else { 503 }, "no"));
-    stub.desk.write("rows.csv", "text\na\nb\nc\n");
+    stub.desk.write("records.csv", "text\na\nb\nc\n");
     stub.desk.run(ASK).fails_saying("stopped at line 2");
     assert!(stub.take_bodies().len() <= 3);
 }
@@ -85,11 +90,11 @@ fn giving_up_on_the_server_ends_the_waiting_of_every_row() {
 #[test]
 fn no_input_and_no_finished_output_is_overwritten_unasked() {
     let desk = Stub::agreeable().desk;
-    desk.write("rows.csv", "text\na\n");
-    desk.run("ask Q -i rows.csv -o ./rows.csv --overwrite").fails_saying("is an input");
+    desk.write("records.csv", "text\na\n");
+    desk.run("ask Q -i records.csv -o ./records.csv --overwrite").fails_saying("is an input");
     desk.write("out.jsonl", "precious");
     desk.run(ASK).fails_saying("--overwrite");
-    assert_eq!([desk.read("rows.csv"), desk.read("out.jsonl")], ["text\na\n", "precious"]);
+    assert_eq!([desk.read("records.csv"), desk.read("out.jsonl")], ["text\na\n", "precious"]);
     desk.run(&format!("{ASK} --overwrite")).ok();
     assert_eq!(json_lines(&desk.read("out.jsonl")).len(), 1);
 }

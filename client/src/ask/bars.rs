@@ -8,7 +8,7 @@ use crate::answer::Question;
 use crate::server::Reply;
 use crate::terminal::{bar, printable};
 
-const WIDTH: usize = 24;
+const BAR_WIDTH: usize = 24;
 
 pub fn render(questions: &[Question], reply: &Reply) -> Result<String, String> {
     let mut page = String::new();
@@ -27,9 +27,9 @@ pub fn render(questions: &[Question], reply: &Reply) -> Result<String, String> {
             excerpt(&question.id),
             excerpt(&question.options[answer.pick()])
         );
-        // Names come last, so that no script's character widths can break the columns.
+        // Names come last, because wide characters in them would push later columns out of line.
         for (option, &p) in question.options.iter().zip(&answer.probabilities) {
-            let _ = writeln!(page, "  {} {:5.1}%  {}", bar(p, WIDTH), p * 100.0, excerpt(option));
+            let _ = writeln!(page, "  {} {:5.1}%  {}", bar(p, BAR_WIDTH), p * 100.0, excerpt(option));
         }
         page.push('\n');
     }

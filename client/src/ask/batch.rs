@@ -1,4 +1,4 @@
-//! The same questions about every row of a file. Each row gives one output row, in the same order.
+//! The same questions about every record of a file. The output has an entry for each, in the same order.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -14,10 +14,13 @@ use super::output::Output;
 use super::request::Request;
 use crate::answer::field;
 use crate::input::table::{Table, parse_delimiter};
-use crate::input::{self, Row};
+use crate::input::{self, Record};
 use crate::pool;
 use crate::server::{Failure, Server};
 use crate::terminal::{self, counted, printable};
+
+/// How many of the input's columns are listed when `--column` names none of them.
+const LISTED_COLUMNS: usize = 20;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "A file of states")]
@@ -59,68 +62,58 @@ pub enum Format {
 
 pub fn run(path: &Path, args: &BatchArgs, request: &Request, server: &Server) -> Result<ExitCode> {
     let name = input::name(path);
-    let (rows, columns) = read(path, args)?;
+    let (records, columns) = read(path, args)?;
     let chosen =
         args.columns.iter().map(|wanted| find_column(&columns, wanted)).collect::<Result<Vec<_>>>()?;
     if chosen.is_empty() && columns.contains("state") {
         eprintln!("Each row is sent whole; --column state would send only its `state`.");
     }
-    let journal = args.output.as_deref().map(|output| {
-        request
-            .file
-            .as_deref()
-            .into_iter()
-            .chain([path])
-            .try_for_each(|input| input::ensure_distinct(output, input))?;
-        Journal::open(output, args.overwrite)
-    });
-    let journal = journal.transpose()?;
+    let journal = open_journal(path, args, request)?;
     let mut output = Output::new(args.output.as_deref(), &columns, &request.questions)?;
 
-    let progress = terminal::progress(rows.len());
-    let ask = |row: &Row| {
-        let body = server.body(request.about(state(row, &chosen).map_err(Failure::Request)?));
+    let progress = terminal::progress(records.len());
+    let ask = |record: &Record| {
+        let body = server.body(request.about(state(record, &chosen).map_err(Failure::Request)?));
         if let Some(reply) = journal.as_ref().and_then(|journal| journal.recall(&body)) {
             return Ok(reply);
         }
         let reply = server.decide(&body, |cause| terminal::show_wait(&progress, cause))?;
-        request
-            .questions
-            .iter()
-            .try_for_each(|question| question.answer_in(&reply).map(drop))
-            .map_err(Failure::Request)?;
-        journal.iter().try_for_each(|journal| journal.record(&body, &reply)).map_err(Failure::Server)?;
+        // A reply is kept only if it answers every question.
+        for question in &request.questions {
+            question.answer_in(&reply).map_err(Failure::Request)?;
+        }
+        if let Some(journal) = &journal {
+            journal.append(&body, &reply).map_err(Failure::Server)?;
+        }
         Ok(reply)
     };
-    let (mut failed, mut models) = (0, IndexSet::new());
-    let finished = pool::in_order(&rows, args.concurrency.into(), ask, |row, outcome| {
+    let mut failed = 0;
+    let mut models = IndexSet::new();
+    let finished = pool::in_order(&records, args.concurrency.into(), ask, |record, outcome| {
         match &outcome {
-            Ok(reply) => drop(models.insert(printable(reply.model()))),
+            Ok(reply) => {
+                models.insert(printable(reply.model()));
+            }
             Err(Failure::Request(error)) => {
-                progress.suspend(|| eprintln!("{name}, line {}: {error}", row.line));
+                progress.suspend(|| eprintln!("{name}, line {}: {error}", record.line));
                 failed += 1;
             }
-            Err(Failure::Server(cause)) => bail!("stopped at line {} of {name}: {cause}", row.line),
+            Err(Failure::Server(cause)) => bail!("stopped at line {} of {name}: {cause}", record.line),
         }
-        progress.suspend(|| output.write(row, outcome.as_ref().map_err(Failure::message)))?;
+        progress.suspend(|| output.write(record, outcome.as_ref().map_err(Failure::message)))?;
         progress.set_message("");
         progress.inc(1);
         Ok(())
     });
     progress.finish_and_clear();
     match finished {
-        Err(error)
-            if error
-                .downcast_ref()
-                .is_some_and(|error: &std::io::Error| error.kind() == ErrorKind::BrokenPipe) =>
-        {
-            return Ok(ExitCode::SUCCESS);
-        }
+        // The program that reads the output has all it wants, as with `| head`.
+        Err(error) if is_broken_pipe(&error) => return Ok(ExitCode::SUCCESS),
         Err(error) if journal.is_some() => bail!("{error:#}\nRun the same command again to resume."),
         finished => finished?,
     }
 
-    eprintln!("{} of {} answered.", rows.len() - failed, counted(rows.len(), "row"));
+    eprintln!("{} of {} answered.", records.len() - failed, counted(records.len(), "row"));
     if models.len() > 1 {
         eprintln!("The answers come from more than one model: {}.", Vec::from_iter(models).join(", "));
     }
@@ -132,33 +125,46 @@ pub fn run(path: &Path, args: &BatchArgs, request: &Request, server: &Server) ->
     Ok(if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-/// The rows, and every column or field that they have.
-fn read(path: &Path, args: &BatchArgs) -> Result<(Vec<Row>, IndexSet<String>)> {
+/// Only a run with `--output` has a journal, and so only such a run can be resumed.
+fn open_journal(path: &Path, args: &BatchArgs, request: &Request) -> Result<Option<Journal>> {
+    let Some(output) = &args.output else { return Ok(None) };
+    if let Some(questions) = &request.file {
+        input::ensure_distinct(output, questions)?;
+    }
+    input::ensure_distinct(output, path)?;
+    Ok(Some(Journal::open(output, args.overwrite)?))
+}
+
+fn is_broken_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<std::io::Error>().is_some_and(|error| error.kind() == ErrorKind::BrokenPipe)
+}
+
+/// The records, and every column or field that they have.
+fn read(path: &Path, args: &BatchArgs) -> Result<(Vec<Record>, IndexSet<String>)> {
     let name = input::name(path);
     let text = input::read_text(path, args.encoding)?;
-    let looks_like_json = text.trim_start().starts_with(['{', '[']);
-    let format = args.format.or(Format::named_by(path)).unwrap_or(if looks_like_json {
-        Format::Jsonl
-    } else {
-        Format::Csv
-    });
-    let (rows, columns) = if format == Format::Csv {
+    let guessed = if text.trim_start().starts_with(['{', '[']) { Format::Jsonl } else { Format::Csv };
+    let format = args.format.or(Format::named_by(path)).unwrap_or(guessed);
+    let mut columns = IndexSet::new();
+    let records = if format == Format::Csv {
         let table =
             Table::parse(&text, args.delimiter, args.header_line.map(usize::from)).context(name.clone())?;
         if let Some(line) = table.guessed_header {
             eprintln!("{name}: taking line {line} as the header; --header-line names another");
         }
-        (table.rows, table.columns.into_iter().collect())
+        columns.extend(table.columns);
+        table.records
     } else {
-        let rows = input::json::rows(&text);
-        let objects = rows
-            .iter()
-            .filter_map(|row| if let Content::Object(fields) = &row.content { Some(fields) } else { None });
-        let columns = objects.flat_map(IndexMap::keys).cloned().collect();
-        (rows, columns)
+        let records = input::json::records(&text);
+        for record in &records {
+            if let Content::Object(fields) = &record.content {
+                columns.extend(fields.keys().cloned());
+            }
+        }
+        records
     };
-    ensure!(!rows.is_empty(), "{name} holds no rows");
-    Ok((rows, columns))
+    ensure!(!records.is_empty(), "{name} holds no rows");
+    Ok((records, columns))
 }
 
 impl Format {
@@ -171,26 +177,31 @@ impl Format {
     }
 }
 
+/// Prefers the exact name, and otherwise takes one that differs only in case.
 fn find_column<'a>(columns: &'a IndexSet<String>, wanted: &str) -> Result<&'a String> {
     let alike = || columns.iter().find(|column| column.to_lowercase() == wanted.to_lowercase());
     columns.get(wanted).or_else(alike).with_context(|| {
-        let known: Vec<_> = columns.iter().take(20).map(|column| format!("`{}`", excerpt(column))).collect();
+        let known: Vec<_> =
+            columns.iter().take(LISTED_COLUMNS).map(|column| format!("`{}`", excerpt(column))).collect();
         format!("--column: the input has no `{}`; it has [{}]", excerpt(wanted), known.join(", "))
     })
 }
 
-fn state(row: &Row, columns: &[&String]) -> Result<Content, String> {
+/// The state to send for a record: all of it, the one chosen cell, or an object of the chosen cells.
+fn state(record: &Record, columns: &[&String]) -> Result<Content, String> {
     let cell = |name: &str| {
-        field(&row.content, name).cloned().ok_or_else(|| format!("the row has no `{}`", excerpt(name)))
+        field(&record.content, name).cloned().ok_or_else(|| format!("the row has no `{}`", excerpt(name)))
     };
-    match (&row.problem, columns) {
+    match (&record.problem, columns) {
         (Some(problem), _) => Err(problem.clone()),
-        (None, []) => Ok(row.content.clone()),
+        (None, []) => Ok(record.content.clone()),
         (None, [only]) => cell(only),
-        (None, several) => several
-            .iter()
-            .map(|&name| Ok((name.clone(), cell(name)?)))
-            .collect::<Result<_, _>>()
-            .map(Content::Object),
+        (None, several) => {
+            let mut cells = IndexMap::new();
+            for &name in several {
+                cells.insert(name.clone(), cell(name)?);
+            }
+            Ok(Content::Object(cells))
+        }
     }
 }

@@ -1,6 +1,6 @@
-//! The answers so far, kept beside the output until every row has one. docs/ask.md describes the format.
+//! The answers so far, kept beside the output until every record has one. docs/ask.md describes the format.
 //!
-//! An answer is found by its request's fingerprint, so rows may be mended, added or moved between runs,
+//! An answer is found by its request's fingerprint, so records may be mended, added or moved between runs,
 //! and an answer to another question or state is never reused.
 
 use std::collections::HashMap;
@@ -24,6 +24,7 @@ const HEADER: &str = "{\"format\":\"gavel-ask-resume\",\"version\":1}\n";
 pub struct Journal {
     path: PathBuf,
     file: Mutex<File>,
+    /// The responses that earlier runs got, by the fingerprint of their request.
     earlier: HashMap<String, IndexMap<String, Content>>,
 }
 
@@ -75,7 +76,7 @@ impl Journal {
         Some(Reply { body: self.earlier.get(&fingerprint(request))?.clone(), latency: Duration::ZERO })
     }
 
-    pub fn record(&self, request: &str, reply: &Reply) -> Result<(), String> {
+    pub fn append(&self, request: &str, reply: &Reply) -> Result<(), String> {
         let entry = Entry { request: fingerprint(request), response: reply.body.clone() };
         let line = serde_json::to_string(&entry).expect("an entry has string keys") + "\n";
         let written = self.file.lock().expect("a write does not panic").write_all(line.as_bytes());

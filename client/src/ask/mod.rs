@@ -1,4 +1,4 @@
-//! `gavel ask`: one request from the command line, or the same questions about every row of a file.
+//! `gavel ask`: one request from the command line, or the same questions about every record of a file.
 
 mod bars;
 mod batch;
@@ -47,13 +47,14 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let server = Server::new(&args.server, 1)?;
     let state = request.take_state(&args.request)?;
     let no_bar = ProgressBar::hidden();
-    let reply =
-        server.decide(&server.body(request.about(state)), |cause| terminal::show_wait(&no_bar, cause));
+    let body = server.body(request.about(state));
+    let reply = server.decide(&body, |cause| terminal::show_wait(&no_bar, cause));
     let reply = reply.map_err(|failure| anyhow!("{}", failure.message()))?;
-    terminal::print(&if args.json || !std::io::stdout().is_terminal() {
+    let text = if args.json || !std::io::stdout().is_terminal() {
         Content::Object(reply.body).to_json(Style::Compact) + "\n"
     } else {
         bars::render(&request.questions, &reply).map_err(|problem| anyhow!(problem))?
-    })?;
+    };
+    terminal::print(&text)?;
     Ok(ExitCode::SUCCESS)
 }

@@ -15,6 +15,7 @@ const SOLE_QUESTION: &str = "answer";
 
 pub struct Request {
     pub questions: Vec<Question>,
+    /// The file that the questions came from, which the output must not replace.
     pub file: Option<PathBuf>,
     fields: IndexMap<String, Content>,
 }
@@ -48,8 +49,10 @@ impl Request {
         Ok(Self { questions, file: args.questions.clone(), fields })
     }
 
+    /// Takes the state from `--state`, or else the request's file, or else standard input if that is piped.
     pub fn take_state(&mut self, args: &RequestArgs) -> Result<Content> {
-        if let Some(state) = args.state.as_deref().map(Content::from).or(self.fields.shift_remove("state")) {
+        let from_file = self.fields.shift_remove("state");
+        if let Some(state) = args.state.as_deref().map(Content::from).or(from_file) {
             return Ok(state);
         }
         if std::io::stdin().is_terminal() {
@@ -58,6 +61,7 @@ impl Request {
         Ok(input::read_text(Path::new("-"), None)?.trim_end_matches('\n').into())
     }
 
+    /// The request's fields, with this state as the first.
     pub fn about(&self, state: Content) -> IndexMap<String, Content> {
         let mut fields = self.fields.clone();
         fields.shift_insert(0, "state".into(), state);
@@ -70,7 +74,7 @@ fn from_file(path: &Path) -> Result<IndexMap<String, Content>> {
     let Content::Object(fields) = content.with_context(|| input::name(path))? else {
         bail!("{} must hold a JSON object: questions by id, or a whole request", input::name(path));
     };
-    // A question may itself be named `questions`.
+    // A file with the key `questions` is a whole request, unless that key is itself a question's id.
     let is_question = |content| matches!(field(content, "type"), Some(Content::String(_)));
     if fields.get("questions").is_some_and(|questions| !is_question(questions)) {
         return Ok(fields);
@@ -81,14 +85,12 @@ fn from_file(path: &Path) -> Result<IndexMap<String, Content>> {
 fn from_flags(args: &RequestArgs) -> Result<Content> {
     let mut options = IndexMap::new();
     for option in &args.options {
-        let (name, description) = option
-            .split_once('=')
-            .map_or((option.as_str(), Content::Null), |(name, text)| (name, text.into()));
-        ensure!(
-            options.insert(name.to_owned(), description).is_none(),
-            "--option `{}` is given twice",
-            excerpt(name)
-        );
+        let (name, description) = match option.split_once('=') {
+            Some((name, text)) => (name, text.into()),
+            None => (option.as_str(), Content::Null),
+        };
+        ensure!(!options.contains_key(name), "--option `{}` is given twice", excerpt(name));
+        options.insert(name.to_owned(), description);
     }
     let (kind, criteria) = match (options.len(), args.levels.len()) {
         (0, 0) => ("noul", None),
@@ -101,6 +103,8 @@ fn from_flags(args: &RequestArgs) -> Result<Content> {
     };
     let instructions = args.question.as_deref().unwrap_or_default();
     let mut question = object([("type", kind.into()), ("instructions", instructions.into())]);
-    question.extend(criteria.map(|criteria| ("criteria".to_owned(), criteria)));
+    if let Some(criteria) = criteria {
+        question.insert("criteria".to_owned(), criteria);
+    }
     Ok(Content::Object(question))
 }

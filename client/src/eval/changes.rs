@@ -35,20 +35,24 @@ pub struct Change {
 pub struct Pick {
     pub option: String,
     pub probability: f64,
-    /// By this run's label.
+    /// Whether the option is the one that the present run's label names.
     pub right: bool,
 }
 
 impl Changes {
-    /// Pairs answers by state, row id and question id; rows alike in all three pair in order.
+    /// Pairs answers by state, record id and question id; records alike in all three pair in order.
     pub fn between(earlier: &Earlier, now: &[Graded]) -> Self {
         let key = |graded: &Graded| (graded.state.clone(), graded.id.clone(), graded.question.id.clone());
         let mut unpaired: HashMap<_, VecDeque<&Graded>> = HashMap::new();
         for graded in &earlier.answers {
             unpaired.entry(key(graded)).or_default().push_back(graded);
         }
-        let pair = |after| Some((unpaired.get_mut(&key(after))?.pop_front()?, after));
-        let pairs: Vec<(&Graded, &Graded)> = now.iter().filter_map(pair).collect();
+        let mut pairs = Vec::new();
+        for after in now {
+            if let Some(before) = unpaired.get_mut(&key(after)).and_then(VecDeque::pop_front) {
+                pairs.push((before, after));
+            }
+        }
         Self {
             model: earlier.model.clone(),
             compared: pairs.len(),
@@ -62,7 +66,8 @@ impl Changes {
     /// A comparison of nothing fails too, so that a wrong file cannot pass the check.
     pub fn ensure_at_most(&self, allowed: Option<usize>) -> Result<()> {
         ensure!(self.compared > 0, "the earlier run has none of these rows, so nothing was compared");
-        let (changed, allowed) = (self.changed.len(), allowed.unwrap_or(usize::MAX));
+        let changed = self.changed.len();
+        let allowed = allowed.unwrap_or(usize::MAX);
         ensure!(changed <= allowed, "{} changed, and --max-changed is {allowed}", counted(changed, "answer"));
         Ok(())
     }
@@ -70,23 +75,27 @@ impl Changes {
 
 impl Change {
     fn between(before: &Graded, after: &Graded) -> Option<Self> {
-        let same_place = before.question.options == after.question.options;
-        let moved = if same_place {
+        // Two levels of a score may have the same text, so picks are compared by index where they can be.
+        let same_options = before.question.options == after.question.options;
+        let moved = if same_options {
             before.answer.pick() != after.answer.pick()
         } else {
             before.picked() != after.picked()
         };
+        if !moved {
+            return None;
+        }
         let expected = &after.question.options[after.expected];
         let pick = |graded: &Graded| Pick {
             option: graded.picked().into(),
             probability: graded.answer.top_probability(),
-            right: if same_place {
+            right: if same_options {
                 graded.answer.pick() == after.expected
             } else {
                 graded.picked() == expected
             },
         };
-        moved.then(|| Self {
+        Some(Self {
             line: after.line,
             id: after.id.clone(),
             question: after.question.id.clone(),
@@ -97,6 +106,7 @@ impl Change {
     }
 }
 
+/// The largest move of an option's probability. An option that is new is taken to have had 0.
 fn shift(before: &Graded, after: &Graded) -> f64 {
     let earlier = |index: usize, option: &String| {
         let options = &before.question.options;

@@ -14,7 +14,7 @@ pub struct Metrics {
     pub brier: f64,
     /// The gap between top probability and accuracy in each bin, weighted by the bin's size.
     pub calibration_error: f64,
-    /// Over the requests that hold any of these answers.
+    /// Latencies count each request once, however many of these answers it gave.
     pub latency_p50_ms: f64,
     pub latency_p95_ms: f64,
     pub reliability: Vec<Bin>,
@@ -31,13 +31,14 @@ pub struct Bin {
 }
 
 impl Metrics {
-    /// Takes at least one answer, with each row's answers side by side.
+    /// Takes at least one answer, with each record's answers side by side.
     pub fn of(answers: &[&Graded]) -> Self {
+        debug_assert!(!answers.is_empty());
         let reliability = reliability(answers);
         let gaps =
             reliability.iter().map(|bin| bin.answers as f64 * (bin.accuracy - bin.mean_probability).abs());
         let mut latencies: Vec<_> =
-            answers.chunk_by(|a, b| a.line == b.line).map(|row| row[0].latency_ms).collect();
+            answers.chunk_by(|a, b| a.line == b.line).map(|record| record[0].latency_ms).collect();
         latencies.sort_by(f64::total_cmp);
         let percentile = |percent: usize| latencies[(latencies.len() * percent).div_ceil(100) - 1];
         Self {
@@ -55,7 +56,8 @@ impl Metrics {
 fn reliability(answers: &[&Graded]) -> Vec<Bin> {
     let mut bins = vec![Vec::new(); BINS];
     for &graded in answers {
-        bins[((graded.answer.top_probability() * BINS as f64) as usize).min(BINS - 1)].push(graded);
+        let index = (graded.answer.top_probability() * BINS as f64) as usize;
+        bins[index.min(BINS - 1)].push(graded);
     }
     let filled = bins.iter().enumerate().filter(|(_, members)| !members.is_empty());
     let bins = filled.map(|(index, members)| Bin {
@@ -78,5 +80,6 @@ pub fn accuracy(answers: &[&Graded]) -> f64 {
 }
 
 pub fn mean(answers: &[&Graded], value: impl Fn(&Graded) -> f64) -> f64 {
+    debug_assert!(!answers.is_empty());
     answers.iter().map(|graded| value(graded)).sum::<f64>() / answers.len() as f64
 }

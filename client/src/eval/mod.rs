@@ -62,9 +62,9 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let name = input::name(&args.file);
-    let rows = input::json::rows(&input::read_text(&args.file, args.encoding)?);
-    ensure!(!rows.is_empty(), "{name} holds no rows");
-    // Whatever can be refused is refused before the long part.
+    let records = input::json::records(&input::read_text(&args.file, args.encoding)?);
+    ensure!(!records.is_empty(), "{name} holds no rows");
+    // The other files are checked now, so that a mistake in them does not waste a long run.
     let earlier = args.against.as_deref().map(run::load).transpose()?;
     if let Some(path) = &args.save {
         input::ensure_distinct(path, &args.file)?;
@@ -72,25 +72,27 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     let server = Server::new(&args.server, args.concurrency.into())?;
 
-    let progress = terminal::progress(rows.len());
-    let (mut answers, mut failed, mut models) = (Vec::new(), Vec::new(), IndexSet::new());
-    let ask = |row: &input::Row| {
-        let case = Case::new(row).map_err(Failure::Request)?;
+    let progress = terminal::progress(records.len());
+    let mut answers = Vec::new();
+    let mut failed = Vec::new();
+    let mut models = IndexSet::new();
+    let ask = |record: &input::Record| {
+        let case = Case::new(record).map_err(Failure::Request)?;
         let body = server.body(case.request.clone());
         let reply = server.decide(&body, |cause| terminal::show_wait(&progress, cause))?;
         Ok((case.grade(&reply).map_err(Failure::Request)?, reply.model().to_owned()))
     };
-    let finished = pool::in_order(&rows, args.concurrency.into(), ask, |row, outcome| {
+    let finished = pool::in_order(&records, args.concurrency.into(), ask, |record, outcome| {
         match outcome {
             Ok((graded, model)) => {
                 answers.extend(graded);
                 models.insert(model);
             }
             Err(Failure::Request(error)) => {
-                progress.suspend(|| eprintln!("{name}, line {}: {error}", row.line));
-                failed.push(Failed { line: row.line, error });
+                progress.suspend(|| eprintln!("{name}, line {}: {error}", record.line));
+                failed.push(Failed { line: record.line, error });
             }
-            Err(Failure::Server(cause)) => bail!("stopped at line {} of {name}: {cause}", row.line),
+            Err(Failure::Server(cause)) => bail!("stopped at line {} of {name}: {cause}", record.line),
         }
         progress.set_message("");
         progress.inc(1);
@@ -104,9 +106,10 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
     let model = Vec::from_iter(models).join(", ");
     let changes = earlier.map(|earlier| Changes::between(&earlier, &answers));
-    let run = Run::new(model, rows.len(), answers, failed, server.health(), args.target_error, changes);
-    terminal::print(&if args.json { run.to_json() } else { report::render(&run) })?;
-    // A partial run is shown, but never replaces a whole one.
+    let run = Run::new(model, records.len(), answers, failed, server.health(), args.target_error, changes);
+    let text = if args.json { run.to_json() } else { report::render(&run) };
+    terminal::print(&text)?;
+    // A run that the server cut short is shown but not saved, so that it cannot replace a whole one.
     finished?;
     if let Some(path) = &args.save {
         run.save(path)?;

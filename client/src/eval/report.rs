@@ -3,7 +3,7 @@
 use gavel_protocol::excerpt;
 
 use super::changes::{Change, Changes, Pick};
-use super::metrics::Metrics;
+use super::metrics::{Bin, Metrics};
 use super::run::Run;
 use crate::terminal::{bar, counted, printable};
 
@@ -11,13 +11,20 @@ const PLOT_WIDTH: usize = 30;
 
 pub fn render(run: &Run) -> String {
     let mut sections = vec![summary(run), reliability(&run.overall), temperatures(run), thresholds(run)];
-    sections.extend(run.against.as_ref().map(changes));
+    if let Some(against) = &run.against {
+        sections.push(changes(against));
+    }
     sections.iter().map(|lines| lines.join("\n") + "\n").collect::<Vec<_>>().join("\n")
 }
 
 fn summary(run: &Run) -> Vec<String> {
     let mut lines = vec![
-        format!("{}: {} of {} answered", printable(&run.model), run.answered_rows, counted(run.rows, "row")),
+        format!(
+            "{}: {} of {} answered",
+            printable(&run.model),
+            run.answered_records,
+            counted(run.records, "row")
+        ),
         String::new(),
         "  type    answers  accuracy   Brier  calibration error  latency p50       p95".into(),
     ];
@@ -40,9 +47,12 @@ fn reliability(metrics: &Metrics) -> Vec<String> {
     ];
     for bin in &metrics.reliability {
         let mut cells: Vec<char> = bar(bin.accuracy, PLOT_WIDTH).chars().collect();
-        cells[((bin.mean_probability * PLOT_WIDTH as f64) as usize).min(PLOT_WIDTH - 1)] = '●';
-        let (claimed, right) = (percent(bin.mean_probability), percent(bin.accuracy));
-        let (from, to, answers, plot) = (bin.from, bin.to, bin.answers, String::from_iter(cells));
+        let marker = (bin.mean_probability * PLOT_WIDTH as f64) as usize;
+        cells[marker.min(PLOT_WIDTH - 1)] = '●';
+        let plot = String::from_iter(cells);
+        let claimed = percent(bin.mean_probability);
+        let right = percent(bin.accuracy);
+        let Bin { from, to, answers, .. } = bin;
         lines.push(format!("  {from:.1} to {to:.1}       {answers:7}  {claimed:>7}  {right:>6}  │{plot}│"));
     }
     lines
@@ -57,8 +67,11 @@ fn temperatures(run: &Run) -> Vec<String> {
     let mut notes = Vec::new();
     for (kind, results) in &run.by_type {
         let fit = &results.temperature;
-        let [now, best, after] = [fit.current, fit.best, fit.held_out_log_loss].map(number);
-        let (factor, loss) = (fit.factor, fit.log_loss);
+        let now = number(fit.current);
+        let best = number(fit.best);
+        let after = number(fit.held_out_log_loss);
+        let factor = fit.factor;
+        let loss = fit.log_loss;
         lines.push(format!("  {kind:6}  {now:>6}  {factor:7.3}  {best:>7}  {loss:8.3}  {after:>5}"));
         if fit.at_limit {
             let cause =
@@ -71,7 +84,9 @@ fn temperatures(run: &Run) -> Vec<String> {
         }
     }
     lines.extend(notes);
-    lines.extend((!run.flags.is_empty()).then(|| format!("  Serve with: {}", run.flags)));
+    if !run.flags.is_empty() {
+        lines.push(format!("  Serve with: {}", run.flags));
+    }
     lines
 }
 
@@ -101,6 +116,8 @@ fn thresholds(run: &Run) -> Vec<String> {
 
 fn changes(changes: &Changes) -> Vec<String> {
     let count = |effect| changes.changed.iter().filter(|change| self::effect(change) == effect).count();
+    // The bound is rounded up to the digits shown, so that "no more than" stays true.
+    let largest_shift = (changes.largest_shift * 1e3).ceil() / 1e3;
     let mut lines = vec![format!(
         "Against {}: {} of {} changed ({} fixed, {} broken); no probability moved by more than {:.3}",
         printable(&changes.model),
@@ -108,7 +125,7 @@ fn changes(changes: &Changes) -> Vec<String> {
         counted(changes.compared, "answer"),
         count("fixed"),
         count("broken"),
-        (changes.largest_shift * 1e3).ceil() / 1e3
+        largest_shift
     )];
     if changes.only_earlier + changes.only_now > 0 {
         let Changes { only_earlier, only_now, .. } = changes;

@@ -18,18 +18,22 @@ use crate::input;
 
 const FORMAT: &str = "gavel-eval";
 const VERSION: u32 = 1;
+/// A suggested temperature has three decimals, so a smaller one would be printed as 0.
+const LEAST_TEMPERATURE: f64 = 0.001;
 
 #[derive(Serialize)]
 pub struct Run {
     format: &'static str,
     version: u32,
     pub model: String,
-    pub rows: usize,
-    pub answered_rows: usize,
+    #[serde(rename = "rows")]
+    pub records: usize,
+    #[serde(rename = "answered_rows")]
+    pub answered_records: usize,
     pub target_error: f64,
     pub overall: Metrics,
     pub by_type: IndexMap<&'static str, TypeResults>,
-    /// For `gavel serve`; empty if no type has a best temperature.
+    /// The `--temperature` flags to give `gavel serve`. It is empty if no type has a best temperature.
     pub flags: String,
     pub against: Option<Changes>,
     pub failed: Vec<Failed>,
@@ -50,7 +54,7 @@ pub struct Failed {
     pub error: String,
 }
 
-/// The part of a saved run that is read back.
+/// The fields of a saved run that are read back.
 #[derive(Deserialize)]
 pub struct Earlier {
     pub model: String,
@@ -61,36 +65,41 @@ impl Run {
     /// Takes at least one answer.
     pub fn new(
         model: String,
-        rows: usize,
+        records: usize,
         answers: Vec<Graded>,
         failed: Vec<Failed>,
         health: Option<Value>,
         target_error: f64,
         against: Option<Changes>,
     ) -> Self {
-        let results = |kind: QuestionType| {
-            let answers: Vec<_> = answers.iter().filter(|graded| graded.question.kind == kind).collect();
+        debug_assert!(!answers.is_empty());
+        let mut by_type = IndexMap::new();
+        let mut flags = Vec::new();
+        for kind in QuestionType::ALL {
+            let of_kind: Vec<_> = answers.iter().filter(|graded| graded.question.kind == kind).collect();
+            if of_kind.is_empty() {
+                continue;
+            }
             let served = health.as_ref().and_then(|health| temperature::served(health, kind));
-            (!answers.is_empty()).then(|| TypeResults {
-                metrics: Metrics::of(&answers),
-                temperature: Fit::of(&answers, served),
-                threshold: Threshold::of(&answers, target_error),
-            })
-        };
-        let by_type: IndexMap<_, _> =
-            QuestionType::ALL.into_iter().filter_map(|kind| Some((kind.name(), results(kind)?))).collect();
-        let flags = by_type.iter().filter_map(|(kind, results)| {
-            results.temperature.best.map(|best| format!("--temperature {kind}={:.3}", best.max(0.001)))
-        });
+            let results = TypeResults {
+                metrics: Metrics::of(&of_kind),
+                temperature: Fit::of(&of_kind, served),
+                threshold: Threshold::of(&of_kind, target_error),
+            };
+            if let Some(best) = results.temperature.best {
+                flags.push(format!("--temperature {}={:.3}", kind.name(), best.max(LEAST_TEMPERATURE)));
+            }
+            by_type.insert(kind.name(), results);
+        }
         Self {
             format: FORMAT,
             version: VERSION,
             model,
-            rows,
-            answered_rows: answers.chunk_by(|a, b| a.line == b.line).count(),
+            records,
+            answered_records: answers.chunk_by(|a, b| a.line == b.line).count(),
             target_error,
             overall: Metrics::of(&Vec::from_iter(&answers)),
-            flags: flags.collect::<Vec<_>>().join(" "),
+            flags: flags.join(" "),
             by_type,
             against,
             failed,
@@ -133,8 +142,8 @@ pub fn load(path: &Path) -> Result<Earlier> {
     );
     let earlier = Earlier::deserialize(&saved).with_context(|| format!("{name} is damaged"))?;
     let is_whole = |graded: &Graded| {
-        graded.question.options.len() == graded.answer.probabilities.len().max(2)
-            && !graded.answer.probabilities.is_empty()
+        let options = graded.question.options.len();
+        options == graded.answer.probabilities.len().max(2) && !graded.answer.probabilities.is_empty()
     };
     ensure!(earlier.answers.iter().all(is_whole), "{name} is damaged: an answer does not fit its options");
     Ok(earlier)

@@ -1,4 +1,6 @@
-//! Users' files as numbered rows, however they were saved. A row that cannot be read is still a row.
+//! Users' files as numbered records, however they were saved.
+//!
+//! A record that cannot be read is kept with its problem, so that it is reported and the others go on.
 
 pub mod json;
 pub mod table;
@@ -11,15 +13,20 @@ use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
 use encoding_rs::{Encoding, UTF_8};
 use gavel_protocol::Content;
 
-pub struct Row {
-    /// Where the row begins, counting from 1 as an editor does.
+/// An .xlsx workbook is a zip archive, and an .xls one is an OLE file. These are their first bytes.
+const ZIP_SIGNATURE: &[u8] = b"PK\x03\x04";
+const OLE_SIGNATURE: &[u8] = b"\xd0\xcf\x11\xe0";
+
+pub struct Record {
+    /// Where the record begins, counting from 1 as an editor does.
     pub line: usize,
-    /// For a row that could not be read, its text.
+    /// The record's value, or its text if it could not be read.
     pub content: Content,
+    /// Why the record could not be read.
     pub problem: Option<String>,
 }
 
-impl Row {
+impl Record {
     fn new(line: usize, text: &str, content: Result<Content, String>) -> Self {
         match content {
             Ok(content) => Self { line, content, problem: None },
@@ -38,13 +45,14 @@ pub fn read_text(path: &Path, encoding: Option<&'static Encoding>) -> Result<Str
     };
     read.with_context(|| format!("cannot read {name}"))?;
     ensure!(
-        !bytes.starts_with(b"PK\x03\x04") && !bytes.starts_with(b"\xd0\xcf\x11\xe0"),
+        !bytes.starts_with(ZIP_SIGNATURE) && !bytes.starts_with(OLE_SIGNATURE),
         "{name} is a workbook or an archive, not text; save it as CSV"
     );
     let assumed = encoding.unwrap_or_else(|| guess_encoding(&bytes));
+    // A byte order mark overrides the assumed encoding.
     let (text, used, damaged) = assumed.decode(&bytes);
     let text = text.replace("\r\n", "\n").replace('\r', "\n");
-    if let Some(line) = text.lines().position(|line| damaged && line.contains('�')) {
+    if damaged && let Some(line) = text.lines().position(|line| line.contains(char::REPLACEMENT_CHARACTER)) {
         bail!("{name}, line {}: not {} text; mend it, or save the file as UTF-8", line + 1, used.name());
     }
     ensure!(
@@ -57,7 +65,8 @@ pub fn read_text(path: &Path, encoding: Option<&'static Encoding>) -> Result<Str
     Ok(text)
 }
 
-/// A file with any UTF-8 beyond ASCII is UTF-8, so that one damaged byte cannot garble every row.
+/// A file that holds any valid UTF-8 beyond ASCII is taken for UTF-8. Otherwise one damaged byte would make
+/// it look like a legacy code page, and garble every record.
 fn guess_encoding(bytes: &[u8]) -> &'static Encoding {
     if bytes.is_ascii() || bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii()) {
         return UTF_8;

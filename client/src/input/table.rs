@@ -1,56 +1,60 @@
-//! Rows from CSV, each an object of text by column name. Cells are trimmed and never read as numbers.
+//! Records from CSV, each an object of text by column name. Cells are trimmed and never read as numbers.
 
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use gavel_protocol::{Content, excerpt};
 
-use super::Row;
+use super::Record;
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 /// How many records decide the delimiter and the header.
-const SAMPLE: usize = 200;
+const SAMPLE_SIZE: usize = 200;
 
 pub struct Table {
     pub columns: Vec<String>,
-    pub rows: Vec<Row>,
+    pub records: Vec<Record>,
     /// The header's line, if text above it was taken for a title.
     pub guessed_header: Option<usize>,
 }
 
-struct Record<'a> {
+/// A record as it is split from the text, before it is known to be a title, the header or data.
+struct RawRecord<'a> {
     line: usize,
     text: &'a str,
     cells: Vec<String>,
+    /// False if a cell opens with a quote and does not end with one. `cells` is then empty.
     well_quoted: bool,
 }
 
 impl Table {
     pub fn parse(text: &str, delimiter: Option<u8>, header_line: Option<usize>) -> Result<Self> {
-        // Excel's own way to name the delimiter.
+        // Excel names the delimiter in a first line such as `sep=;`.
         let hint = text.lines().next().and_then(|line| match line.trim_matches('"').as_bytes() {
             [b's', b'e', b'p', b'=', delimiter, ..] if delimiter.is_ascii() => Some(*delimiter),
             _ => None,
         });
         let first_line = header_line.unwrap_or(if hint.is_some() { 2 } else { 1 });
         let delimiter = delimiter.or(hint).unwrap_or_else(|| guess_delimiter(text, first_line));
-        let records: Vec<_> = records(text, delimiter, first_line).collect();
-        let titles = if header_line.is_some() { 0 } else { count_titles(&records) };
-        let (header, body) = records[titles..].split_first().context("there is no header row")?;
+        let raw: Vec<_> = raw_records(text, delimiter, first_line).collect();
+        let titles = if header_line.is_some() { 0 } else { count_titles(&raw) };
+        let (header, body) = raw[titles..].split_first().context("there is no header row")?;
         let columns = column_names(header, body)?;
-        let rows = body.iter().map(|record| Row::new(record.line, record.text, record.by_column(&columns)));
-        Ok(Self { rows: rows.collect(), columns, guessed_header: (titles > 0).then_some(header.line) })
+        let records =
+            body.iter().map(|record| Record::new(record.line, record.text, record.by_column(&columns)));
+        Ok(Self { records: records.collect(), columns, guessed_header: (titles > 0).then_some(header.line) })
     }
 }
 
-impl Record<'_> {
+impl RawRecord<'_> {
     /// The number of cells up to the last that holds something.
     fn extent(&self) -> usize {
         self.cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1)
     }
 
     fn by_column(&self, columns: &[String]) -> Result<Content, String> {
-        let (cells, expected) = (self.cells.len(), columns.len());
+        let cells = self.cells.len();
+        let expected = columns.len();
         if !self.well_quoted {
             return Err(
                 "a cell opens with a quote and does not end with one; inside quotes, write \" as \"\"".into(),
@@ -65,21 +69,22 @@ impl Record<'_> {
     }
 }
 
-/// The records that hold something. One with a stray quote ends with its line, not with the next quote.
+/// Splits the text from `first_line` on into records, and leaves out the empty ones. A record with a stray
+/// quote ends with its line, not with the next quote.
 ///
-/// The `csv` crate's reader will not do here: it accepts any quoting, so one stray quote swallows rows.
-fn records(text: &str, delimiter: u8, first_line: usize) -> impl Iterator<Item = Record<'_>> {
+/// The `csv` crate will not do here: it accepts any quoting, so one stray quote swallows later records.
+fn raw_records(text: &str, delimiter: u8, first_line: usize) -> impl Iterator<Item = RawRecord<'_>> {
+    debug_assert!(first_line >= 1);
     let mut rest = text.splitn(first_line, '\n').nth(first_line - 1).unwrap_or_default();
     let mut line = first_line;
     let next = move || {
         let first = rest.lines().next()?;
-        let (well_quoted, (cells, length)) = match cells(rest, delimiter.into()) {
-            Some(read) => (true, read),
-            None => (false, (Vec::new(), first.len())),
+        let record = match cells(rest, delimiter.into()) {
+            Some((cells, length)) => RawRecord { line, text: &rest[..length], cells, well_quoted: true },
+            None => RawRecord { line, text: first, cells: Vec::new(), well_quoted: false },
         };
-        let record = Record { line, text: &rest[..length], cells, well_quoted };
         line += record.text.matches('\n').count() + 1;
-        rest = rest.get(length + 1..).unwrap_or_default();
+        rest = rest.get(record.text.len() + 1..).unwrap_or_default();
         Some(record)
     };
     std::iter::from_fn(next).filter(|record| record.extent() > 0 || !record.well_quoted)
@@ -88,19 +93,21 @@ fn records(text: &str, delimiter: u8, first_line: usize) -> impl Iterator<Item =
 /// The first record's cells and its length, unless a cell that opens with a quote does not end with one.
 fn cells(text: &str, delimiter: char) -> Option<(Vec<String>, usize)> {
     let is_padding = |c: char| c == ' ' && c != delimiter;
-    let (mut cells, mut rest) = (Vec::new(), text);
+    let mut cells = Vec::new();
+    let mut rest = text;
     loop {
-        let cell;
         if let Some(quoted) = rest.trim_start_matches(is_padding).strip_prefix('"') {
             let mut end = quoted.find('"')?;
+            // Inside quotes, two quotes stand for one and do not end the cell.
             while quoted[end..].starts_with("\"\"") {
                 end += 2 + quoted[end + 2..].find('"')?;
             }
             cells.push(quoted[..end].trim().replace("\"\"", "\""));
             rest = quoted[end + 1..].trim_start_matches(is_padding);
         } else {
-            (cell, rest) = rest.split_at(rest.find([delimiter, '\n']).unwrap_or(rest.len()));
-            cells.push(cell.trim().to_owned());
+            let end = rest.find([delimiter, '\n']).unwrap_or(rest.len());
+            cells.push(rest[..end].trim().to_owned());
+            rest = &rest[end..];
         }
         match rest.chars().next() {
             None | Some('\n') => return Some((cells, text.len() - rest.len())),
@@ -111,24 +118,29 @@ fn cells(text: &str, delimiter: char) -> Option<(Vec<String>, usize)> {
 
 /// The delimiter that splits most records into the same number of cells, or else a comma.
 fn guess_delimiter(text: &str, first_line: usize) -> u8 {
+    // Delimiters rank by the share of records that have the usual width, and then by that width.
     let regularity = |delimiter: u8| {
-        let sample: Vec<_> = records(text, delimiter, first_line).take(SAMPLE).collect();
+        let sample: Vec<_> = raw_records(text, delimiter, first_line).take(SAMPLE_SIZE).collect();
         let sound = sample.iter().filter(|record| record.well_quoted && record.cells.len() > 1);
         let (width, count) = most_common(sound.map(|record| record.cells.len()))?;
-        (count * 2 > sample.len()).then_some((count * SAMPLE / sample.len(), width))
+        (count * 2 > sample.len()).then_some((count * SAMPLE_SIZE / sample.len(), width))
     };
+    // `max_by_key` takes the last of equals, so reversing lets the earliest delimiter win a tie.
     DELIMITERS.into_iter().rev().max_by_key(|&delimiter| regularity(delimiter)).unwrap_or(b',')
 }
 
-/// Records above the header, which is the first one that is as wide as most.
-fn count_titles(records: &[Record]) -> usize {
-    let sample = &records[..records.len().min(SAMPLE)];
-    let Some((usual, _)) = most_common(sample.iter().map(Record::extent).filter(|&extent| extent > 0)) else {
+/// Counts the titles, which are the records above the header. The header is the first record that is at
+/// least as wide as most are.
+fn count_titles(records: &[RawRecord]) -> usize {
+    let sample = &records[..records.len().min(SAMPLE_SIZE)];
+    let Some((usual, _)) = most_common(sample.iter().map(RawRecord::extent).filter(|&extent| extent > 0))
+    else {
         return 0;
     };
     let titles = sample.iter().position(|record| record.extent() >= usual).unwrap_or(0);
     let [.., last, header] = &sample[..=titles] else { return 0 };
-    // Several names right above wider rows are the header, and it is the rows that are wrong.
+    // If a narrower record with several cells lies directly above that one, it is the real header, and the
+    // records below it have too many cells.
     let is_title = last.extent() <= 1 || last.cells.len() >= usual || last.line + 1 < header.line;
     if is_title { titles } else { 0 }
 }
@@ -136,13 +148,15 @@ fn count_titles(records: &[Record]) -> usize {
 /// The smallest of the most common values, and how often it occurs.
 fn most_common(values: impl Iterator<Item = usize>) -> Option<(usize, usize)> {
     let mut counts = BTreeMap::new();
-    values.for_each(|value| *counts.entry(value).or_insert(0) += 1);
+    for value in values {
+        *counts.entry(value).or_insert(0) += 1;
+    }
     counts.into_iter().rev().max_by_key(|&(_, count)| count)
 }
 
-fn column_names(header: &Record, body: &[Record]) -> Result<Vec<String>> {
+fn column_names(header: &RawRecord, body: &[RawRecord]) -> Result<Vec<String>> {
     ensure!(header.well_quoted, "line {}: a quote in the header is not closed", header.line);
-    let used = body.iter().map(Record::extent).fold(header.extent(), usize::max);
+    let used = body.iter().map(RawRecord::extent).fold(header.extent(), usize::max);
     let mut names: Vec<String> = Vec::new();
     for (index, cell) in header.cells.iter().take(used).enumerate() {
         let name = if cell.is_empty() { format!("column {}", index + 1) } else { cell.clone() };
