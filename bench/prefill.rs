@@ -15,7 +15,7 @@ use gavel_backend::folder::Folder;
 use gavel_backend::model::{Blueprint, Model};
 use gavel_backend::ops::cpu::fma_peak;
 use gavel_backend::row::Row;
-use gavel_protocol::link::Settings;
+use gavel_protocol::link::{DeviceId, Settings};
 
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
@@ -23,7 +23,7 @@ fn main() -> Result<()> {
     let tokens: usize = arguments.next().map_or(Ok(512), |text| text.parse())?;
     let runs: usize = arguments.next().map_or(Ok(5), |text| text.parse())?;
 
-    let device = Device::open(&Settings { device: "cpu".into(), ..Settings::default() })?;
+    let device = Device::open(&Settings { device: Some(DeviceId::Cpu), ..Settings::default() })?;
     let blueprint = Blueprint::read(&folder)?;
     let weights = Weights::open(&folder, &weight_files(&folder)?)?;
     let started = Instant::now();
@@ -37,7 +37,7 @@ fn main() -> Result<()> {
     for _ in 0..runs.max(1) {
         let mut tree = TreeBuilder::default();
         let prompt = (0..tokens).map(|index| (index * 7919 % blueprint.vocabulary) as u32);
-        tree.insert(Row::read_at_end(prompt.collect(), vec![0, 1]));
+        tree.insert(Row::read_at_end(Default::default(), prompt.collect(), vec![0, 1]));
         engine.submit(0, tree.finish());
         let mut seconds = 0.0;
         while !engine.is_idle() {

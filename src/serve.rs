@@ -14,7 +14,7 @@ use gavel_supervisor::{Config, REBUILD_ADVICE};
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::logging::{self, Format};
-use crate::values::{self, count, duration, size};
+use crate::values::{self, DeviceChoice, count, duration, size};
 
 const DEFAULT_MODEL: &str = "Mapika/decider-2b@533964dae8be954c5b5e19fa4948e48408094c1e";
 const MIN_CONNECTIONS: usize = 1024;
@@ -34,7 +34,7 @@ pub struct Args {
     /// auto, cpu, cuda or cuda:N; fixed at the first start
     #[arg(long, env = "GAVEL_DEVICE", default_value = "auto", value_parser = values::device)]
     #[arg(help_heading = "Model")]
-    device: String,
+    device: DeviceChoice,
     /// CPU threads [default: the cores this process may use]
     #[arg(long, env = "GAVEL_THREADS", value_name = "N", value_parser = count, help_heading = "Model")]
     threads: Option<usize>,
@@ -161,6 +161,7 @@ impl Args {
             backend: find_backend(self.backend)?,
             settings: Settings {
                 models: self.models.iter().flat_map(|model| split_ensemble(model)).collect(),
+                build: Some(env!("BUILD_ID").into()),
                 device: self.device,
                 threads: self.threads,
                 layout: self.layout,

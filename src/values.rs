@@ -4,10 +4,14 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use gavel_protocol::QuestionType;
+use gavel_protocol::link::DeviceId;
 
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 const MAX_COUNT: usize = 1 << 30;
 const MAX_SIZE: u64 = 1 << 50;
+
+/// `None` is `auto`. The alias keeps clap from reading the `Option` as "this flag may be absent".
+pub type DeviceChoice = Option<DeviceId>;
 
 pub fn duration(text: &str) -> Result<Duration, String> {
     let value =
@@ -38,10 +42,11 @@ pub fn port(text: &str) -> Result<u16, String> {
     })
 }
 
-pub fn device(text: &str) -> Result<String, String> {
-    let is_numbered = text.strip_prefix("cuda:").is_some_and(|index| index.parse::<u16>().is_ok());
-    let is_known = is_numbered || ["auto", "cpu", "cuda"].contains(&text);
-    is_known.then(|| text.into()).ok_or_else(|| "give auto, cpu, cuda or cuda:N".into())
+pub fn device(text: &str) -> Result<DeviceChoice, String> {
+    if text == "auto" {
+        return Ok(None);
+    }
+    text.parse().map(Some).map_err(|_| "give auto, cpu, cuda or cuda:N".into())
 }
 
 /// `1.2` for every type of question, or `noul=3.2` for one.

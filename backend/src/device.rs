@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use anyhow::{Context, Result, bail};
-use gavel_protocol::link::{Memory, Settings};
+use gavel_protocol::link::{DeviceId, Memory, Settings};
 
 use crate::host;
 use crate::model::Blueprint;
@@ -15,8 +15,7 @@ pub struct Device {
     pub ops: Rc<dyn Ops>,
     /// For the models that `ops` have too little range for.
     bf16_ops: Option<Rc<dyn Ops>>,
-    /// `cpu` or `cuda:N`.
-    pub id: String,
+    pub id: DeviceId,
     pub name: String,
     pub pass_tokens: usize,
     /// Jobs that the front may have here at once.
@@ -41,20 +40,13 @@ impl Device {
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).use_current_thread();
         pool.build_global().context("the worker threads cannot be started; lower --threads")?;
         cpu::keep_freed_memory();
-        let asked = settings.device.as_str();
-        let ordinal = match asked {
-            // Whoever built for CUDA expects a GPU, and would not notice the CPU until it was too slow.
-            "auto" => cfg!(feature = "cuda").then_some(0),
-            "cpu" => None,
-            "cuda" => Some(0),
-            _ => match asked.strip_prefix("cuda:").map(str::parse) {
-                Some(Ok(ordinal)) => Some(ordinal),
-                _ => bail!("--device {asked}: use auto, cpu, cuda or cuda:N"),
-            },
-        };
-        match ordinal {
-            None => Ok(Self::cpu(settings, threads)),
-            Some(ordinal) => Self::gpu(settings, ordinal).with_context(|| format!("--device {asked}")),
+        // Whoever built for CUDA expects a GPU, and would not notice the CPU until it was too slow.
+        let usual = if cfg!(feature = "cuda") { DeviceId::Cuda(0) } else { DeviceId::Cpu };
+        match settings.device.unwrap_or(usual) {
+            DeviceId::Cpu => Ok(Self::cpu(settings, threads)),
+            asked @ DeviceId::Cuda(ordinal) => {
+                Self::gpu(settings, ordinal.into()).with_context(|| format!("--device {asked}"))
+            }
         }
     }
 
@@ -79,7 +71,7 @@ impl Device {
             // f16 is as fast as bf16 and rounds an eighth as much.
             ops: ops_in(if settings.bf16 { DType::BF16 } else { DType::F16 })?,
             bf16_ops: (!settings.bf16).then(|| ops_in(DType::BF16)).transpose()?,
-            id: format!("cuda:{ordinal}"),
+            id: DeviceId::Cuda(ordinal as u16),
             name,
             // Several typical requests, so that products are large and launches few. But the plain delta
             // rule holds a state for every piece of a pass.
@@ -98,7 +90,7 @@ impl Device {
                 Rc::new(cpu::Cpu)
             },
             bf16_ops: None,
-            id: "cpu".into(),
+            id: DeviceId::Cpu,
             name: format!("{} ({}, {threads} threads)", host::processor_name(), cpu::instruction_set()),
             // Products are at full speed by here, and a longer pass only keeps new requests waiting.
             pass_tokens: 256,

@@ -17,4 +17,4 @@ mod service;
 mod startup;
 mod worker;
 
-pub use worker::run;
+pub use worker::{run, run_build};

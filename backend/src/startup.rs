@@ -8,7 +8,7 @@ use gavel_protocol::{Request, Route};
 use crate::checkpoint::{self, Checkpoint, Weights, weight_files};
 use crate::device::Device;
 use crate::engine::{Budget, Engine, Tree};
-use crate::layout::Reader;
+use crate::layout::{Options, Prompter as Reader};
 use crate::model::{Blueprint, Model, ReadoutHead};
 use crate::ops::cpu;
 use crate::progress;
@@ -63,10 +63,11 @@ pub fn start(settings: &Settings) -> Result<(Service, Ready)> {
             " and ",
         ),
         release_date,
-        device: device.id.clone(),
+        device: device.id,
         device_name: device.name.clone(),
         parts: described,
         window: device.window,
+        window_bytes: u64::MAX,
         memory: device.memory(),
         pin: Pin(serde_json::to_value(&checkpoints).context("the model's path is not valid UTF-8")?),
     };
@@ -150,9 +151,9 @@ impl Prepared {
         let folder = &part.folder;
         let blueprint = Blueprint::read(folder)?;
         let weights = Weights::open(folder, &weight_files(folder)?)?;
-        let reader = Reader::load(folder, settings)?;
+        let reader = Reader::load(folder, &Options { layout: settings.layout.clone(), temperatures: settings.temperatures.clone(), max_tokens: settings.max_tokens }, blueprint.vocabulary)?;
         progress::beat();
-        let surface = reader.surface();
+        let surface = reader.surface().clone();
         let readout = surface.readout_head.map(|file| {
             let head = Weights::open(folder, &[file.into()])?;
             ensure!(head.names().eq(["weight"]), "{file} must hold one tensor, `weight`");

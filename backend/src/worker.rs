@@ -11,28 +11,38 @@ use std::rc::Rc;
 use std::sync::mpsc::{self, Receiver};
 
 use anyhow::{Result, bail};
-use gavel_protocol::link::{self, FromBackend, JobResult, Phase, Progress, ToBackend};
+use gavel_protocol::link::{self, FatalCause, FromBackend, JobResult, Phase, Progress, ToBackend};
 
 use crate::service::Service;
 use crate::{host, progress, startup};
 
-/// The `main` of `gavel-backend`.
+/// The `main` of a backend that does not know its build.
 pub fn run() -> ExitCode {
+    run_as(None)
+}
+
+/// The `main` of `gavel-backend`.
+pub fn run_build(build: &str) -> ExitCode {
+    run_as(Some(build.into()))
+}
+
+fn run_as(build: Option<String>) -> ExitCode {
     let Some(link) = Link::on_stdin() else {
         eprintln!("gavel-backend is started by `gavel serve`; run that instead");
         return ExitCode::from(2);
     };
     host::volunteer_for_the_oom_killer();
     let link = Rc::new(link);
-    let Err(error) = serve(&link) else { return ExitCode::SUCCESS };
+    let Err(error) = serve(&link, build) else { return ExitCode::SUCCESS };
     let message = format!("{error:#}");
-    link.send(&FromBackend::Fatal { out_of_memory: is_out_of_memory(&message), message });
+    let cause = if is_out_of_memory(&message) { FatalCause::OutOfMemory } else { FatalCause::Other };
+    link.send(&FromBackend::Fatal { cause, message });
     ExitCode::FAILURE
 }
 
-fn serve(link: &Rc<Link>) -> Result<()> {
+fn serve(link: &Rc<Link>, build: Option<String>) -> Result<()> {
     let frames = link.read_in_background()?;
-    link.send(&FromBackend::Hello { protocol: link::VERSION });
+    link.send(&FromBackend::Hello { protocol: link::VERSION, build });
     let ToBackend::Start(settings) = frames.recv()?? else {
         bail!("the front's first frame was not `start`")
     };

@@ -1,15 +1,19 @@
 //! The link between front and backend: a socket on the backend's stdin, one JSON object a line.
 //!
 //! ```text
-//! backend: hello          progress…  ready          progress…  done        pong   fatal
-//! front:          start                      job…   cancel            ping
+//! backend: hello          progress…  log…  ready          progress…  done        pong   fatal
+//! front:          start                            job…   cancel            ping
 //! ```
 //!
 //! Every `job` gets exactly one `done`, cancelled or not, so the front always knows which ids are in
 //! flight. Ids are never reused.
+//!
+//! Once the backend is ready, only `progress` and `pong` show that it is alive. A `done` does not: planners
+//! go on refusing requests while the device is stuck.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::fmt;
+use std::str::FromStr;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -17,19 +21,21 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Outcome, QuestionType, Request};
 
 /// Changes with any frame, so that mismatched binaries refuse each other.
-pub const VERSION: u32 = 1;
+pub const VERSION: u32 = 2;
 
 /// The longest line that a backend may write.
 pub const MAX_BACKEND_LINE: usize = 4 << 20;
 
+/// `R` is the form of a job's request. The front writes it from a reference, and the backend keeps it as
+/// text until a planner is free to parse it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum ToBackend {
+pub enum ToBackend<R = Box<Request>> {
     /// The first frame, sent once.
     Start(Box<Settings>),
     Job {
         id: u64,
-        request: Arc<Request>,
+        request: R,
     },
     /// Ignored if the job is already done.
     Cancel {
@@ -42,9 +48,17 @@ pub enum ToBackend {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FromBackend {
-    /// The first frame. Its shape never changes.
+    /// The first frame. Every version can read every other's.
     Hello {
         protocol: u32,
+        /// Names the source that the program was built from. Only the shipped binaries know theirs.
+        #[serde(default)]
+        build: Option<String>,
+    },
+    /// A line for the server's log.
+    Log {
+        level: Level,
+        message: String,
     },
     /// Proof of life, at most a few times a second while loading or computing.
     Progress(Progress),
@@ -58,9 +72,23 @@ pub enum FromBackend {
     },
     /// The backend's last frame before it exits.
     Fatal {
-        out_of_memory: bool,
+        cause: FatalCause,
         message: String,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Level {
+    Info,
+    Warn,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum FatalCause {
+    OutOfMemory,
+    Other,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,7 +101,12 @@ pub enum JobResult {
         /// Tokens of the request's prompts that the prefix tree did not compute again.
         saved_tokens: usize,
     },
+    /// The request is at fault, and the message is for its caller.
     Refused(Error),
+    /// The backend is at fault. The detail may name a file, so it is for the log alone.
+    Failed {
+        detail: String,
+    },
     Cancelled {},
 }
 
@@ -85,8 +118,10 @@ pub struct Settings {
     pub pin: Option<Pin>,
     /// Whether a pinned folder may have changed. Only an operator's restart allows it.
     pub accept_changes: bool,
-    /// `auto`, `cpu`, `cuda` or `cuda:N`.
-    pub device: String,
+    /// The front's own build, which a backend that knows its build must share.
+    pub build: Option<String>,
+    /// `None` leaves the choice to the backend.
+    pub device: Option<DeviceId>,
     pub threads: Option<usize>,
     pub layout: Option<String>,
     /// Replaces the checkpoint's temperature for these types.
@@ -98,6 +133,14 @@ pub struct Settings {
     pub plain_ops: bool,
     /// On CUDA, compute every model in bf16, even one that would get f16.
     pub bf16: bool,
+}
+
+/// Written `cpu` or `cuda:N`. A bare `cuda` is the first GPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DeviceId {
+    Cpu,
+    Cuda(u16),
 }
 
 /// What a start resolved its models to. Only the backend looks inside.
@@ -155,13 +198,15 @@ pub struct Ready {
     pub description: String,
     /// YYYY-MM-DD.
     pub release_date: String,
-    /// What `device` resolved to: `cpu` or `cuda:N`. Later starts must ask for this one.
-    pub device: String,
+    /// Later starts must ask for this one.
+    pub device: DeviceId,
     pub device_name: String,
     /// One for each part of an ensemble.
     pub parts: Vec<Part>,
     /// How many jobs the front may have in the backend at once.
     pub window: usize,
+    /// How many bytes those jobs' lines may have together. One that is longer alone must be refused.
+    pub window_bytes: u64,
     pub memory: Memory,
     pub pin: Pin,
 }
@@ -187,7 +232,8 @@ impl Default for Settings {
             models: Vec::new(),
             pin: None,
             accept_changes: false,
-            device: "auto".into(),
+            build: None,
+            device: None,
             threads: None,
             layout: None,
             temperatures: BTreeMap::new(),
@@ -200,7 +246,35 @@ impl Default for Settings {
     }
 }
 
-impl ToBackend {
+impl fmt::Display for DeviceId {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => write!(formatter, "cpu"),
+            Self::Cuda(ordinal) => write!(formatter, "cuda:{ordinal}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("not cpu, cuda or cuda:N")]
+pub struct UnknownDevice;
+
+impl FromStr for DeviceId {
+    type Err = UnknownDevice;
+
+    fn from_str(text: &str) -> Result<Self, UnknownDevice> {
+        match text {
+            "cpu" => Ok(Self::Cpu),
+            "cuda" => Ok(Self::Cuda(0)),
+            _ => {
+                let ordinal = text.strip_prefix("cuda:").ok_or(UnknownDevice)?;
+                ordinal.parse().map(Self::Cuda).map_err(|_| UnknownDevice)
+            }
+        }
+    }
+}
+
+impl<R: Serialize> ToBackend<R> {
     pub fn to_line(&self) -> Vec<u8> {
         to_line(self)
     }

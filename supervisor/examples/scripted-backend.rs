@@ -20,13 +20,13 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::{Arc, mpsc};
+use std::sync::mpsc;
 use std::time::Duration;
 use std::{process, thread};
 
 use gavel_protocol::link::{
-    self, FileProgress, FromBackend, JobResult, Memory, Part, PassReport, Phase, Pin, Progress, Ready,
-    Settings, ToBackend,
+    self, DeviceId, FatalCause, FileProgress, FromBackend, JobResult, Memory, Part, PassReport, Phase, Pin,
+    Progress, Ready, Settings, ToBackend,
 };
 use gavel_protocol::{Content, Distribution, Error, MAX_OPTIONS, MAX_QUESTIONS, Outcome, Request};
 use serde_json::json;
@@ -39,7 +39,7 @@ fn main() {
     let link = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().expect("stdin is the link"));
     let frames = read_frames(link.try_clone().expect("a socket can be cloned"));
     let mut backend = Backend { link, folder: PathBuf::new(), journal: None, jobs: VecDeque::new() };
-    backend.send(&FromBackend::Hello { protocol: link::VERSION });
+    backend.send(&FromBackend::Hello { protocol: link::VERSION, build: None });
     loop {
         if backend.jobs.is_empty() {
             backend.take(frames.recv().expect("the reader ends the process"));
@@ -68,7 +68,7 @@ struct Backend {
     link: UnixStream,
     folder: PathBuf,
     journal: Option<File>,
-    jobs: VecDeque<(u64, Arc<Request>)>,
+    jobs: VecDeque<(u64, Box<Request>)>,
 }
 
 impl Backend {
@@ -92,10 +92,10 @@ impl Backend {
         self.journal = File::options().append(true).open(self.folder.join("journal")).ok();
         self.note("start", &json!(settings).to_string());
         if !self.folder.is_dir() {
-            self.die(false, format!("there is no folder {}", self.folder.display()));
+            self.die(FatalCause::Other, format!("there is no folder {}", self.folder.display()));
         }
         if let Ok(cause) = fs::read_to_string(self.folder.join("broken")) {
-            self.die(false, cause);
+            self.die(FatalCause::Other, cause);
         }
         let mut file = FileProgress { name: "model.safetensors".into(), done_bytes: 0, total_bytes: 1 << 30 };
         while self.folder.join("slow-load").exists() {
@@ -122,10 +122,11 @@ impl Backend {
             model,
             description: "A scripted backend with no model".into(),
             release_date: "2000-01-01".into(),
-            device: "cpu".into(),
+            device: DeviceId::Cpu,
             device_name: "no device".into(),
             parts: vec![part],
             window: WINDOW,
+            window_bytes: u64::MAX,
             memory: MEMORY,
         })));
     }
@@ -140,7 +141,7 @@ impl Backend {
                 process::exit(3);
             }
             "hang" => hang(),
-            "device-oom" => self.die(true, "the device is out of memory".into()),
+            "device-oom" => self.die(FatalCause::OutOfMemory, "the device is out of memory".into()),
             "close-link" => {
                 // Only the writing side, since the reader exits at end-of-file.
                 let _ = self.link.shutdown(std::net::Shutdown::Write);
@@ -149,7 +150,7 @@ impl Backend {
             "wrong-id" => id += 1_000_000,
             "answer-twice" => self.answer(id, outcome.clone()),
             "garbage" => self.write(b"this is not a frame\n"),
-            "out-of-turn" => self.send(&FromBackend::Hello { protocol: link::VERSION }),
+            "out-of-turn" => self.send(&FromBackend::Hello { protocol: link::VERSION, build: None }),
             "endless-line" => loop {
                 self.write(&[b'x'; 1 << 16]);
             },
@@ -188,8 +189,8 @@ impl Backend {
         thread::sleep(BEAT);
     }
 
-    fn die(&mut self, out_of_memory: bool, message: String) -> ! {
-        self.send(&FromBackend::Fatal { out_of_memory, message });
+    fn die(&mut self, cause: FatalCause, message: String) -> ! {
+        self.send(&FromBackend::Fatal { cause, message });
         process::exit(1);
     }
 

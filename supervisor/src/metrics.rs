@@ -162,7 +162,7 @@ fn gauges(now: &Snapshot, max_queue: usize) -> Registry {
         let labels = [
             ("model", ready.model.clone()),
             ("layout", crate::http::layout_of(ready)),
-            ("device", ready.device.clone()),
+            ("device", ready.device.to_string()),
             ("device_name", ready.device_name.clone()),
             ("version", env!("CARGO_PKG_VERSION").into()),
         ];

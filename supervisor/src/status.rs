@@ -89,7 +89,7 @@ impl Status {
                 pid: now.pid,
                 uptime_seconds: now.spawned.map(|spawned| spawned.elapsed().as_secs_f64()),
                 model: ready.map(|ready| ready.model.clone()),
-                device: ready.map(|ready| ready.device.clone()),
+                device: ready.map(|ready| ready.device.to_string()),
                 device_name: ready.map(|ready| ready.device_name.clone()),
                 last_start_seconds: now.last_start.as_secs_f64(),
                 memory: now.memory,

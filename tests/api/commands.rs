@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::PermissionsExt;
 
-use gavel_protocol::link::{Pin, Settings};
+use gavel_protocol::link::{DeviceId, Pin, Settings};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
@@ -17,7 +17,7 @@ fn check(server: &Server, command: &str, succeeds: bool, phrases: &[&str]) {
 }
 
 /// The pin, `accept_changes` and device of each start.
-fn starts(server: &Server) -> Vec<(Option<Pin>, bool, String)> {
+fn starts(server: &Server) -> Vec<(Option<Pin>, bool, Option<DeviceId>)> {
     let settings = server.journal("start").into_iter().map(|line| serde_json::from_str(&line).unwrap());
     settings.map(|settings: Settings| (settings.pin, settings.accept_changes, settings.device)).collect()
 }
@@ -87,8 +87,8 @@ fn a_respawn_loads_what_was_pinned_and_only_an_operator_accepts_changes() {
     server.wait_for_recovery(&["operator", "operator"]);
     signal(server.backend_pid(), Signal::SIGKILL);
     server.wait_for_recovery(&["operator", "operator", "crash"]);
-    let pinned = |accept_changes| (pin(), accept_changes, "cpu".into());
-    assert_eq!(starts(&server), [(None, false, "auto".into()), pinned(true), pinned(true), pinned(false)]);
+    let pinned = |accept_changes| (pin(), accept_changes, Some(DeviceId::Cpu));
+    assert_eq!(starts(&server), [(None, false, None), pinned(true), pinned(true), pinned(false)]);
 }
 
 #[test]
@@ -109,7 +109,7 @@ fn a_failed_swap_brings_the_previous_model_back_and_gives_the_cause() {
     check(&server, "restart --model other", false, &["cut short", "model@0123456789ab, is serving again"]);
     assert_eq!(server.ask(&example()).ok()["model"], "model@0123456789ab");
     server.wait_for_recovery(&["operator", "failed_start"]);
-    assert_eq!(starts(&server)[1], (pin(), false, "cpu".into()));
+    assert_eq!(starts(&server)[1], (pin(), false, Some(DeviceId::Cpu)));
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Flags, and the one message that a failed first start ends with.
 
-use gavel_protocol::link::Settings;
+use gavel_protocol::link::{DeviceId, Settings};
 use serde_json::json;
 
 use crate::harness::{Launch, Server, assert_contains, gavel, printed};
@@ -32,7 +32,8 @@ fn flags_and_their_variables_reach_the_backend_alike() {
     for server in [by_flag.start(), by_variable.start()] {
         let expected = Settings {
             models: vec![server.path("model").display().to_string()],
-            device: "cpu".into(),
+            build: Some(env!("BUILD_ID").into()),
+            device: Some(DeviceId::Cpu),
             threads: Some(3),
             layout: Some("decider".into()),
             temperatures: serde_json::from_value(json!({"choice": 1.2, "noul": 3.2, "score": 1.2})).unwrap(),

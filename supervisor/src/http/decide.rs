@@ -58,7 +58,7 @@ fn prepare(front: &Front, route: Route, json: &[u8]) -> Result<Job, Error> {
         request.check_model(&ready.model)?;
     }
     let id = front.backend.new_job_id();
-    let line = ToBackend::Job { id, request: Arc::new(request) }.to_line();
+    let line = ToBackend::Job { id, request: &request }.to_line();
     Ok(Job { id, line: line.into_boxed_slice().into(), body_hash: Sha256::digest(json).into() })
 }
 
@@ -71,7 +71,7 @@ async fn run(front: &Front, job: Job) -> Result<Vec<u8>, Error> {
 }
 
 fn respond(line: &Bytes, backend: &Ready, outcome: &Outcome) -> Result<Vec<u8>, Error> {
-    let Ok(ToBackend::Job { request, .. }) = serde_json::from_slice(line) else {
+    let Ok(ToBackend::Job { request, .. }) = serde_json::from_slice::<ToBackend>(line) else {
         return Err(Error::internal("the request could not be read back"));
     };
     // Again, because an operator may have swapped the model while the job waited.

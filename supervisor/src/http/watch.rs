@@ -33,7 +33,7 @@ pub(super) async fn health(State(front): State<Arc<Front>>) -> (StatusCode, Json
         ("version", json!(env!("CARGO_PKG_VERSION"))),
         ("model", json!(ready.map(|ready| &ready.model))),
         ("layout", json!(ready.map(layout_of))),
-        ("device", json!(ready.map(|ready| &ready.device))),
+        ("device", json!(ready.map(|ready| ready.device.to_string()))),
         ("device_name", json!(ready.map(|ready| &ready.device_name))),
         ("needs_key", json!(front.keys.are_required())),
         ("routes", json!(ROUTES)),

@@ -106,7 +106,7 @@ impl Child {
                 event = read_frame(&mut self.reader, &mut self.line), if self.reading => {
                     self.reading = matches!(event, Event::Frame(_));
                     if self.reaped.is_none() {
-                        self.oom.refresh();
+                        self.oom.refresh(Instant::now());
                     }
                     return event;
                 }

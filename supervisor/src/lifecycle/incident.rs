@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use gavel_protocol::link::FatalCause;
 use nix::sys::signal::Signal;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -37,7 +38,7 @@ pub(super) enum Reason {
     /// It exited or closed its link.
     Gone,
     Fatal {
-        out_of_memory: bool,
+        cause: FatalCause,
         message: String,
     },
     Stall(Duration),
@@ -70,8 +71,8 @@ impl Incident {
     pub(super) fn new(reason: Reason, reached: Milestone, exit: Exit, uptime: Duration) -> Self {
         let (cause, message) = match reason {
             Reason::Gone => exit.explain(reached),
-            Reason::Fatal { out_of_memory: true, message } => (Cause::Oom, message),
-            Reason::Fatal { out_of_memory: false, message } => (Cause::Crash, message),
+            Reason::Fatal { cause: FatalCause::OutOfMemory, message } => (Cause::Oom, message),
+            Reason::Fatal { cause: FatalCause::Other, message } => (Cause::Crash, message),
             Reason::Stall(limit) => {
                 let limit = humantime::format_duration(limit);
                 (Cause::Stall, format!("the backend made no progress for {limit} (see --stall-timeout)"))

@@ -92,6 +92,9 @@ impl Jobs {
                 Ok(outcome)
             }
             JobResult::Refused(error) => Err(error),
+            JobResult::Failed { .. } => Err(Error::internal(
+                "the backend could not answer this request; the server's log has the cause",
+            )),
             JobResult::Cancelled {} => Err(Error::internal("the backend gave this request no answer")),
         };
         if entry.has_caller {

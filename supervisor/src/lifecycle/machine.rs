@@ -185,10 +185,11 @@ impl Machine {
         let greeted = self.reached != Milestone::Spawned;
         match (&mut self.stage, frame) {
             (Stage::Absent { .. } | Stage::Ending { .. } | Stage::Finished, _) => {}
-            (_, FromBackend::Fatal { out_of_memory, message }) => {
-                self.end(Reason::Fatal { out_of_memory, message }, now);
+            (_, FromBackend::Log { .. }) => {}
+            (_, FromBackend::Fatal { cause, message }) => {
+                self.end(Reason::Fatal { cause, message }, now);
             }
-            (_, FromBackend::Hello { protocol }) if !greeted => self.on_hello(protocol, now),
+            (_, FromBackend::Hello { protocol, .. }) if !greeted => self.on_hello(protocol, now),
             (Stage::Starting(phase), FromBackend::Progress(progress)) if greeted => {
                 *phase = Some(progress.phase);
             }
@@ -230,7 +231,7 @@ impl Machine {
             self.settings.models.clone_from(&tried.models);
         }
         self.settings.pin = Some(ready.pin.clone());
-        self.settings.device.clone_from(&ready.device);
+        self.settings.device = Some(ready.device);
         let window = ready.window.max(1);
         (self.stage, self.reached) = (Stage::Ready { window, pinged: false }, Milestone::Ready);
         (self.serving, self.failed_starts) = (true, 0);

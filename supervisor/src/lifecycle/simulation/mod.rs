@@ -9,7 +9,9 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use gavel_protocol::Outcome;
-use gavel_protocol::link::{self, FromBackend, JobResult, Memory, Phase, Pin, Progress, Ready, Settings};
+use gavel_protocol::link::{
+    self, DeviceId, FatalCause, FromBackend, JobResult, Memory, Phase, Pin, Progress, Ready, Settings,
+};
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
@@ -208,7 +210,7 @@ impl World {
             2 => return (0..3).for_each(|_| self.next_timer()),
             3 => Event::Garbled("garbage".into()),
             4 => Event::LinkClosed,
-            5 => Event::Frame(FromBackend::Fatal { out_of_memory: true, message: "fatal".into() }),
+            5 => Event::Frame(FromBackend::Fatal { cause: FatalCause::OutOfMemory, message: "fatal".into() }),
             _ => Event::Frame(FromBackend::Done { id: u64::MAX, result: JobResult::Cancelled {} }),
         };
         self.lose_backend();
@@ -233,7 +235,7 @@ impl World {
         let frame = if backend.lost {
             return self.exit();
         } else if !std::mem::replace(&mut backend.greeted, true) {
-            FromBackend::Hello { protocol: link::VERSION }
+            FromBackend::Hello { protocol: link::VERSION, build: None }
         } else if !std::mem::replace(&mut backend.ready, true) {
             (self.was_ready, self.failed_starts) = (true, 0);
             FromBackend::Ready(Box::new(ready()))
@@ -327,10 +329,11 @@ fn ready() -> Ready {
         model: "model@0".into(),
         description: String::new(),
         release_date: String::new(),
-        device: "cuda:0".into(),
+        device: DeviceId::Cuda(0),
         device_name: String::new(),
         parts: Vec::new(),
         window: WINDOW,
+        window_bytes: u64::MAX,
         memory: Memory::default(),
         pin: Pin::default(),
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use gavel_protocol::link::ToBackend;
+use gavel_protocol::link::{DeviceId, ToBackend};
 use gavel_protocol::{Code, Error, Outcome};
 
 use super::{Backend, Caller, MAX_QUEUE, STALL, WINDOW, World};
@@ -67,10 +67,7 @@ impl World {
             Action::Kill => self.check(self.backend.is_some(), "killed nothing"),
             Action::Send(ToBackend::Start(settings)) => {
                 let is_swap = settings.pin.is_none() && self.was_ready;
-                self.check(
-                    settings.device == if self.was_ready { "cuda:0" } else { "auto" },
-                    "changed device",
-                );
+                self.check(settings.device == self.was_ready.then_some(DeviceId::Cuda(0)), "changed device");
                 self.check(!(is_swap && settings.models.is_empty()), "forgot the pin");
                 let is_new = is_swap || settings.accept_changes;
                 self.check(!is_new || !self.operators.is_empty(), "loaded something new unasked");
