@@ -7,7 +7,7 @@ use gavel_protocol::{Distribution, Error, Outcome, Request};
 
 use crate::device::Device;
 use crate::engine::{Engine, Tree, TreeBuilder};
-use crate::layout::{self, Reader, Readout};
+use crate::layout::{self, Allowance, PromptError, Prompter as Reader, Readout};
 use crate::progress;
 
 pub struct Service {
@@ -118,22 +118,22 @@ impl Service {
 impl Member {
     fn plan(&self, request: &Request, limited: bool) -> Result<(Tree, Readout), Error> {
         let mut tree = TreeBuilder::default();
-        let readout = self.reader.plan(request, &mut |row| {
+        let readout = self.reader.write(request, &Allowance { bytes: u64::MAX, max_tokens: self.max_tokens }, &mut |row| {
             progress::beat();
-            let (count, limit) = (row.tokens.len(), self.max_tokens);
+            let (count, limit) = (row.token_count(), self.max_tokens);
             if limited && count > limit {
                 return Err(Error::too_long(format!(
                     "a prompt of this request has {count} tokens, over the maximum context length of {limit}; \
                      shorten the state or the question, or raise --max-tokens"
-                )));
+                )).into());
             }
             // Checked here, because in a pass it would end the backend.
-            if !self.engine.model().covers(&row.tokens, row.reads.iter().flat_map(|read| &read.labels)) {
-                return Err(Error::invalid("the checkpoint's tokenizer gave a token that its model does not have"));
+            if !self.engine.model().covers(&row.tokens().collect::<Vec<_>>(), row.reads.iter().flat_map(|read| &read.labels)) {
+                return Err(Error::invalid("the checkpoint's tokenizer gave a token that its model does not have").into());
             }
             tree.insert(row);
             Ok(())
-        })?;
+        }).map_err(|error| match error { PromptError::Refused(error) => error, other => Error::internal(other.to_string()) })?;
         Ok((tree.finish(), readout))
     }
 }

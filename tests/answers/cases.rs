@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use gavel_backend::{folder::Folder, layout::Reader, row::Row};
-use gavel_protocol::{Error, Request, Route, link::Settings};
+use gavel_backend::layout::{Allowance, Options, PromptError, Prompter};
+use gavel_backend::{folder::Folder, row::Row};
+use gavel_protocol::{Error, Request, Route};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -83,8 +84,8 @@ impl Checkpoint {
         Server::real(self.path())
     }
 
-    pub fn reader(&self) -> Reader {
-        Reader::load(&Folder::new(self.path()), &Settings::default()).unwrap()
+    pub fn prompter(&self) -> Prompter {
+        Prompter::load(&Folder::new(self.path()), &Options::default(), usize::MAX).unwrap()
     }
 
     pub fn tokenizer(&self) -> tokenizers::Tokenizer {
@@ -93,8 +94,8 @@ impl Checkpoint {
 
     /// The text of each prompt that a request becomes.
     pub fn prompts(&self, body: &Value) -> Vec<String> {
-        let (rows, tokenizer) = (rows(&self.reader(), &body.to_string()).unwrap(), self.tokenizer());
-        rows.iter().map(|row| tokenizer.decode(&row.tokens, false).unwrap()).collect()
+        let (rows, tokenizer) = (rows(&self.prompter(), &body.to_string()).unwrap(), self.tokenizer());
+        rows.iter().map(|row| tokenizer.decode(&Vec::from_iter(row.tokens()), false).unwrap()).collect()
     }
 }
 
@@ -114,14 +115,20 @@ pub fn cases(variant: &str) -> Vec<Case> {
 }
 
 /// The rows of a request, which are as many as were counted beforehand.
-pub fn rows(reader: &Reader, body: &str) -> Result<Vec<Row>, Error> {
+pub fn rows(prompter: &Prompter, body: &str) -> Result<Vec<Row>, Error> {
     let request = Request::parse(Route::SystemOne, body.as_bytes(), usize::MAX)?;
     let mut rows = Vec::new();
-    reader.plan(&request, &mut |row| {
+    let allowance = Allowance { bytes: u64::MAX, max_tokens: usize::MAX };
+    let written = prompter.write(&request, &allowance, &mut |row| {
         rows.push(row);
         Ok(())
-    })?;
-    assert_eq!(reader.count_rows(&request), Ok(rows.len()));
+    });
+    match written {
+        Ok(_) => {}
+        Err(PromptError::Refused(error)) => return Err(error),
+        Err(PromptError::NeedsMemory) => panic!("an unlimited allowance was not enough"),
+    }
+    assert_eq!(prompter.count_rows(&request), Ok(rows.len()));
     Ok(rows)
 }
 

@@ -1,7 +1,7 @@
 //! A setting that would change the answers, and cannot be honoured, stops the start by name.
 
-use gavel_backend::{folder::Folder, layout};
-use gavel_protocol::link::Settings;
+use gavel_backend::folder::Folder;
+use gavel_backend::layout::{self, Options, Prompter};
 use serde_json::{Value, json};
 
 use crate::cases::{Checkpoint, LAYOUTS};
@@ -9,8 +9,8 @@ use crate::harness::assert_contains;
 
 #[track_caller]
 fn check(checkpoint: Checkpoint, layout: Option<&str>, words: &str) {
-    let settings = Settings { layout: layout.map(String::from), ..Settings::default() };
-    let Err(error) = layout::Reader::load(&Folder::new(checkpoint.path()), &settings) else {
+    let options = Options { layout: layout.map(String::from), ..Options::default() };
+    let Err(error) = Prompter::load(&Folder::new(checkpoint.path()), &options, usize::MAX) else {
         panic!("it loaded, and should have named {words}");
     };
     assert_contains(&format!("{error:#}"), words);
@@ -98,20 +98,25 @@ fn a_layout_that_does_not_fit_the_checkpoint_says_why() {
         Some("knowline"),
         "labels",
     );
-    let small = |config: &mut Value| config["text_config"]["vocab_size"] = 100.into();
-    check(Checkpoint::fixture("intern").edited("config.json", small), None, "outside the embedding table");
+}
+
+#[test]
+fn interns_marker_must_lie_inside_the_vocabulary() {
+    let checkpoint = Checkpoint::fixture("intern");
+    let error = Prompter::load(&Folder::new(checkpoint.path()), &Options::default(), 100).err().unwrap();
+    assert_contains(&format!("{error:#}"), "outside the embedding table");
 }
 
 #[test]
 fn the_listed_files_are_all_that_a_layout_reads() {
     for variant in LAYOUTS {
         let checkpoint = Checkpoint::variant(variant);
-        let whole = checkpoint.reader().surface();
+        let whole = checkpoint.prompter().surface().clone();
         let files = std::fs::read_dir(checkpoint.path()).unwrap();
         let names: Vec<_> = files.map(|file| file.unwrap().file_name().into_string().unwrap()).collect();
         let unlisted =
-            names.iter().filter(|name| *name != "config.json" && !layout::FILES.contains(&name.as_str()));
-        assert_eq!(unlisted.fold(checkpoint, |copy, name| copy.without(name)).reader().surface(), whole);
+            names.iter().filter(|name| !layout::FILES.contains(&name.as_str()));
+        assert_eq!(unlisted.fold(checkpoint, |copy, name| copy.without(name)).prompter().surface(), &whole);
     }
 }
 

@@ -24,15 +24,15 @@ fn every_row_has_the_references_tokens_blocks_and_reads() {
     let mut wrong = Vec::new();
     for file in files {
         let variant = file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned();
-        let reader = Checkpoint::variant(&variant).reader();
+        let prompter = Checkpoint::variant(&variant).prompter();
         for case in cases(&variant) {
-            let hash = rows(&reader, &case.body).ok().map(|rows| {
+            let hash = rows(&prompter, &case.body).ok().map(|rows| {
                 let rows = rows.iter().map(|row| {
                     let reads = row
                         .reads
                         .iter()
                         .map(|read| json!({"position": read.position, "labels": read.labels}));
-                    json!([row.tokens, row.block_ends, Value::from_iter(reads)])
+                    json!([Vec::from_iter(row.tokens()), row.block_ends, Value::from_iter(reads)])
                 });
                 sha256(&Value::from_iter(rows).to_string())[..16].to_owned()
             });
@@ -63,10 +63,10 @@ fn the_makers_worked_prompts_come_out_byte_for_byte() {
 
 #[test]
 fn knowline_reads_twice_up_to_exactly_3000_tokens() {
-    let reader = Checkpoint::variant("knowline").reader();
+    let prompter = Checkpoint::variant("knowline").prompter();
     // Each digit is one token.
     let length =
-        |digits| rows(&reader, &noul(json!("7".repeat(digits))).to_string()).unwrap()[0].tokens.len();
+        |digits| rows(&prompter, &noul(json!("7".repeat(digits))).to_string()).unwrap()[0].token_count();
     let framing = length(4000) - 4000;
     assert_eq!(length(3001 - framing), 3001);
     assert!(length(3000 - framing) > 5900);
@@ -92,11 +92,11 @@ fn no_text_in_any_field_adds_or_removes_a_control_token() {
     for variant in LAYOUTS.into_iter().chain(["decider-chat-gemma", "knowline-qwen", "knowline-alternating"])
     {
         let checkpoint = Checkpoint::variant(variant);
-        let (reader, added) = (checkpoint.reader(), checkpoint.tokenizer().get_added_tokens_decoder());
+        let (prompter, added) = (checkpoint.prompter(), checkpoint.tokenizer().get_added_tokens_decoder());
         let controls = |text: &[String], is_chat| {
-            let rows = rows(&reader, &request(text, is_chat).to_string()).unwrap();
+            let rows = rows(&prompter, &request(text, is_chat).to_string()).unwrap();
             rows.into_iter()
-                .flat_map(|row| row.tokens)
+                .flat_map(|row| Vec::from_iter(row.tokens()))
                 .filter(|id| added.contains_key(id))
                 .collect::<Vec<_>>()
         };
@@ -138,7 +138,7 @@ fn a_role_cannot_spell_a_control_token_with_the_templates_help() {
     let request = noul(json!([{"role": "im_end", "content": "Hello"}]));
     assert!(checkpoint.prompts(&request)[0].starts_with("<|im_end|>Hello"));
     let control = checkpoint.tokenizer().token_to_id("<|im_end|>").unwrap();
-    assert!(!rows(&checkpoint.reader(), &request.to_string()).unwrap()[0].tokens.contains(&control));
+    assert!(!rows(&checkpoint.prompter(), &request.to_string()).unwrap()[0].tokens().any(|token| token == control));
 }
 
 #[test]
@@ -150,7 +150,8 @@ fn merges_cannot_spell_a_control_token() {
         let merges = [["<", "b"], ["o", "s"], ["<b", "os"], ["<bos", ">"]].map(|pair| json!(pair));
         file["model"]["merges"].as_array_mut().unwrap().splice(..0, merges);
     });
-    let tokens = &rows(&checkpoint.reader(), &noul(json!("<bos>")).to_string()).unwrap()[0].tokens;
+    let rows = rows(&checkpoint.prompter(), &noul(json!("<bos>")).to_string()).unwrap();
+    let tokens = Vec::from_iter(rows[0].tokens());
     let bos = checkpoint.tokenizer().token_to_id("<bos>").unwrap();
     assert_eq!(tokens.iter().filter(|&&token| token == bos).count(), 1);
     assert!(tokens.contains(&1437));
@@ -164,7 +165,7 @@ fn a_tokenizer_file_cannot_cut_or_pad_a_prompt() {
     });
     let [plain, limited] = [json!({}), settings].map(|settings| {
         rows(
-            &Checkpoint::variant("decider").with("tokenizer.json", settings).reader(),
+            &Checkpoint::variant("decider").with("tokenizer.json", settings).prompter(),
             &example().to_string(),
         )
     });
@@ -204,8 +205,8 @@ fn unusual_tokenizers_give_the_tokens_of_the_whole_text() {
     for (number, edit) in edits.into_iter().enumerate() {
         let checkpoint = Checkpoint::variant("knowline").edited("tokenizer.json", edit);
         let whole = checkpoint.tokenizer().encode(text.as_str(), false).unwrap();
-        let rows = rows(&checkpoint.reader(), &request.to_string()).unwrap();
-        assert_eq!(rows[0].tokens, whole.get_ids(), "edit {number}");
+        let rows = rows(&checkpoint.prompter(), &request.to_string()).unwrap();
+        assert_eq!(Vec::from_iter(rows[0].tokens()), whole.get_ids(), "edit {number}");
     }
 }
 
@@ -226,8 +227,8 @@ fn a_template_runs_as_in_python_on_a_fixed_day() {
 fn a_chat_that_would_keep_the_template_busy_is_refused() {
     let quadratic =
         "{% for m in messages %}{% for _ in messages %}{{ '' if m }}{% endfor %}{{ m.content }}{% endfor %}";
-    let reader = Checkpoint::variant("knowline").with_text("chat_template.jinja", quadratic).reader();
-    let chat = |turns| rows(&reader, &noul(json!(vec![json!({"role": "user"}); turns])).to_string());
+    let prompter = Checkpoint::variant("knowline").with_text("chat_template.jinja", quadratic).prompter();
+    let chat = |turns| rows(&prompter, &noul(json!(vec![json!({"role": "user"}); turns])).to_string());
     assert!(chat(100).is_ok());
     assert_contains(&chat(8000).unwrap_err().message, "too many turns");
 }

@@ -80,7 +80,7 @@ fn assert_close(actual: &Logits, expected: &Logits, tolerance: f32, name: &str) 
 }
 
 fn line(first: u32, length: usize) -> Vec<Row> {
-    vec![Row::read_at_end((first..).take(length).map(|token| token % 500).collect(), vec![1, 2])]
+    vec![Row::read_at_end(Default::default(), (first..).take(length).map(|token| token % 500).collect(), vec![1, 2])]
 }
 
 #[test]
@@ -108,7 +108,7 @@ fn label_logits_are_those_of_transformers() {
         {
             expected.extend(reads.iter().map(|read| read.logits.clone()));
             let reads = reads.into_iter().map(|read| Read { position: read.position, labels: read.labels });
-            rows.push(Row { tokens, block_ends, reads: reads.collect() });
+            rows.push(Row { prefix: Default::default(), suffix: tokens, block_ends, reads: reads.collect() });
         }
         assert!(!expected.is_empty());
         assert_close(&run_one(engine(name, 64), &rows), &expected, 1e-3, name);
@@ -123,10 +123,10 @@ fn causal_rows() -> impl Strategy<Value = Vec<Row>> {
     prop::collection::vec((any::<[prop::sample::Index; 3]>(), tail), 1..7).prop_map(|branches| {
         let mut rows: Vec<Row> = Vec::new();
         for ([parent, cut, read], tail) in branches {
-            let stem = if rows.is_empty() { &[7][..] } else { &parent.get(&rows).tokens };
+            let stem = if rows.is_empty() { &[7][..] } else { &parent.get(&rows).suffix };
             let mut row =
-                Row::read_at_end([&stem[..=cut.index(stem.len())], &tail].concat(), vec![3, 250, 17]);
-            row.reads.push(Read { position: read.index(row.tokens.len()), labels: vec![5, 9] });
+                Row::read_at_end(Default::default(), [&stem[..=cut.index(stem.len())], &tail].concat(), vec![3, 250, 17]);
+            row.reads.push(Read { position: read.index(row.suffix.len()), labels: vec![5, 9] });
             rows.push(row);
         }
         rows
@@ -135,7 +135,7 @@ fn causal_rows() -> impl Strategy<Value = Vec<Row>> {
 
 /// The same rows as bidirectional blocks: a shared one where they are long enough, then the rest.
 fn in_blocks(rows: Vec<Row>, boundary: usize) -> Vec<Row> {
-    let blocks = |row: Row| Row { block_ends: vec![boundary.min(row.tokens.len()), row.tokens.len()], ..row };
+    let blocks = |row: Row| Row { block_ends: vec![boundary.min(row.suffix.len()), row.suffix.len()], ..row };
     rows.into_iter().map(blocks).collect()
 }
 
@@ -178,7 +178,7 @@ proptest! {
 
     #[test]
     fn a_tree_holds_each_distinct_prefix_once(rows in causal_rows()) {
-        let prefixes = rows.iter().flat_map(|row| (1..=row.tokens.len()).map(|length| &row.tokens[..length]));
+        let prefixes = rows.iter().flat_map(|row| (1..=row.suffix.len()).map(|length| &row.suffix[..length]));
         prop_assert_eq!(tree(&rows).tokens(), prefixes.collect::<std::collections::HashSet<_>>().len());
     }
 
@@ -207,7 +207,7 @@ fn the_largest_tree_reaches_both_limits() {
 fn the_cuda_kernels_give_the_logits_of_the_cpu_to_within_their_rounding() {
     use candle_core::DType;
     let fork = |(at, first): (usize, u32)| {
-        Row::read_at_end((7..47).take(at).chain(first..first + 5).collect(), vec![3, 250, 17])
+        Row::read_at_end(Default::default(), (7..47).take(at).chain(first..first + 5).collect(), vec![3, 250, 17])
     };
     let rows = [(40, 100), (40, 200), (12, 120), (2, 90)].map(fork).to_vec();
     let jobs = [in_blocks(rows[2..].to_vec(), 4), rows, line(40, 5)];
@@ -222,14 +222,14 @@ fn the_cuda_kernels_give_the_logits_of_the_cpu_to_within_their_rounding() {
 #[test]
 fn usage_counts_the_common_prefix_once_and_the_rest_in_full() {
     let rows =
-        [vec![1, 2, 3, 4], vec![1, 2, 3, 5], vec![1, 2, 6]].map(|tokens| Row::read_at_end(tokens, vec![0]));
+        [vec![1, 2, 3, 4], vec![1, 2, 3, 5], vec![1, 2, 6]].map(|tokens| Row::read_at_end(Default::default(), tokens, vec![0]));
     let tree = tree(&rows);
     assert_eq!((tree.row_tokens, tree.input_tokens, tree.tokens()), (11, 7, 6));
 }
 
 #[test]
 fn a_state_block_is_computed_once() {
-    let rows = [vec![1, 2, 3, 4, 5], vec![1, 2, 3, 4, 6]].map(|tokens| Row::read_at_end(tokens, vec![0]));
+    let rows = [vec![1, 2, 3, 4, 5], vec![1, 2, 3, 4, 6]].map(|tokens| Row::read_at_end(Default::default(), tokens, vec![0]));
     assert_eq!(tree(&in_blocks(rows.to_vec(), 3)).tokens(), 3 + 2 + 2);
 }
 

@@ -61,16 +61,17 @@ impl TreeBuilder {
     /// # Panics
     /// If a read or a block's end lies outside the row.
     pub fn insert(&mut self, row: Row) {
+        let tokens: Vec<u32> = row.tokens().collect();
         self.rows += 1;
-        self.row_tokens += row.tokens.len();
-        let common = self.common_prefix.get_or_insert_with(|| row.tokens.clone());
-        common.truncate(shared_length(common, &row.tokens));
+        self.row_tokens += tokens.len();
+        let common = self.common_prefix.get_or_insert_with(|| tokens.clone());
+        common.truncate(shared_length(common, &tokens));
 
         let path = if row.block_ends.is_empty() {
             // No read can see what follows the last one.
-            self.descend(&row.tokens[..row.reads.iter().map(|read| read.position + 1).max().unwrap_or(0)])
+            self.descend(&tokens[..row.reads.iter().map(|read| read.position + 1).max().unwrap_or(0)])
         } else {
-            self.descend_by_blocks(&row.tokens, &row.block_ends)
+            self.descend_by_blocks(&tokens, &row.block_ends)
         };
         for read in row.reads {
             let holder = path.iter().find(|&&node| read.position < self.nodes[node].segment.end());
@@ -173,7 +174,7 @@ impl Tree {
         for number in 0..rows {
             let mut tokens = vec![0; shared];
             tokens.extend((0..length - shared).map(|bit| (number >> bit) as u32 & 1));
-            tree.insert(Row { block_ends: block_ends.clone(), ..Row::read_at_end(tokens, vec![0, 1]) });
+            tree.insert(Row { block_ends: block_ends.clone(), ..Row::read_at_end(Default::default(), tokens, vec![0, 1]) });
             progress::beat();
         }
         tree.finish()

@@ -29,7 +29,7 @@ use super::orderings::{self, Shown};
 use super::python::{is_falsy, text_or_json};
 use super::temperature::{self, Rule};
 use super::tokenizer::{Label, Tokenizer, label_ids};
-use super::{Format, Layout, Loaded, Plan, Surface};
+use super::{Format, Layout, Loaded, Plan, PromptError, Surface};
 use crate::{folder::Folder, row::Row};
 
 /// Other families use the same file name. Loading refuses them, where `instruct` would misread them.
@@ -81,7 +81,7 @@ impl Layout for D3 {
         Ok(())
     }
 
-    fn write(&self, tokenizer: &Tokenizer, request: &Request, plan: &mut Plan) -> Result<(), Error> {
+    fn write(&self, tokenizer: &Tokenizer, request: &Request, plan: &mut Plan) -> Result<(), PromptError> {
         let state = if request.state.is_blank() { "(empty)".into() } else { text_or_json(&request.state) };
         let mut last: Option<Opening> = None;
         for wave in orderings::waves(request) {
@@ -125,7 +125,10 @@ impl D3 {
             Attention::WholePrompt => vec![tokens.len()],
             Attention::StateThenQuestion => vec![opening.state_block, tokens.len()],
         };
-        Ok(Row { block_ends, ..Row::read_at_end(tokens, (0..options.len() as u32).collect()) })
+        Ok(Row {
+            block_ends,
+            ..Row::read_at_end(Default::default(), tokens, (0..options.len() as u32).collect())
+        })
     }
 }
 

@@ -27,7 +27,7 @@ use super::python::text_or_json;
 use super::temperature::{self, Rule};
 use super::template::ChatTemplate;
 use super::tokenizer::{Label, Tokenizer, label_ids};
-use super::{Format, Layout, Loaded, Plan, Surface, orderings};
+use super::{Format, Layout, Loaded, Plan, PromptError, Surface, orderings};
 use crate::{folder::Folder, row::Row};
 
 pub const PLAIN: Format = Format {
@@ -63,12 +63,16 @@ impl Layout for Decider {
         request.questions.iter().map(rows).sum()
     }
 
-    fn write(&self, tokenizer: &Tokenizer, request: &Request, plan: &mut Plan) -> Result<(), Error> {
+    fn write(&self, tokenizer: &Tokenizer, request: &Request, plan: &mut Plan) -> Result<(), PromptError> {
         let mut context = self.chat.as_ref().map_or(Vec::new(), |(head, _)| head.clone());
         context.extend(tokenizer.text(&format!("Context:\n{}", text_or_json(&indexed(&request.state))))?);
         let row = |question: &str, options: &[String]| {
             let tokens = [&context[..], &self.ask(tokenizer, question, options)?].concat();
-            Ok::<_, Error>(Row::read_at_end(tokens, label_ids(&self.labels, options.len())))
+            Ok::<_, Error>(Row::read_at_end(
+                Default::default(),
+                tokens,
+                label_ids(&self.labels, options.len()),
+            ))
         };
         for shown in orderings::waves(request).flatten().filter(|shown| shown.is_read) {
             let question = instructions(&shown.question);

@@ -17,7 +17,7 @@
 use std::borrow::Cow;
 
 use anyhow::{Result, bail, ensure};
-use gavel_protocol::{Content, Criteria, Error, MAX_LEVELS, Question, QuestionType, Request};
+use gavel_protocol::{Content, Criteria, MAX_LEVELS, Question, QuestionType, Request};
 
 use super::orderings::{self, Shown};
 use super::python::text_or_json;
@@ -25,7 +25,7 @@ use super::readout::Meaning;
 use super::temperature::Rule;
 use super::template::ChatTemplate;
 use super::tokenizer::{Label, Tokenizer, label_ids};
-use super::{Format, Layout, Loaded, Plan, Surface, decider};
+use super::{Format, Layout, Loaded, Plan, PromptError, Surface, decider};
 use crate::{folder::Folder, row::Row};
 
 pub const FORMAT: Format =
@@ -63,7 +63,7 @@ impl Layout for Instruct {
         request.questions.iter().map(rows).sum()
     }
 
-    fn write(&self, tokenizer: &Tokenizer, request: &Request, plan: &mut Plan) -> Result<(), Error> {
+    fn write(&self, tokenizer: &Tokenizer, request: &Request, plan: &mut Plan) -> Result<(), PromptError> {
         let state = tokenizer.quote(&text_or_json(&request.state));
         let context = tokenizer.markup(&format!("{}Context:\n{state}", self.head))?;
         for shown in orderings::waves(&in_two_orders(request)).flatten().filter(|shown| shown.is_read) {
@@ -71,7 +71,10 @@ impl Layout for Instruct {
             for Ask { text, cue, labels, meaning } in self.asks(&shown) {
                 let text = tokenizer.quote(&format!("\n\nQuestion: {question}{text}"));
                 let ask = tokenizer.markup(&format!("{text}{}{cue}", self.tail))?;
-                plan.add(Row::read_at_end([&context[..], &ask].concat(), labels), [meaning])?;
+                plan.add(
+                    Row::read_at_end(Default::default(), [&context[..], &ask].concat(), labels),
+                    [meaning],
+                )?;
             }
         }
         Ok(())

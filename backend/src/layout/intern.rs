@@ -24,7 +24,7 @@ use super::orderings::{self, Shown};
 use super::python::{pystr, trim_end};
 use super::temperature::{self, Rule};
 use super::tokenizer::Tokenizer;
-use super::{Format, Layout, Loaded, Plan, Surface};
+use super::{Format, Layout, Loaded, Plan, PromptError, Surface};
 use crate::folder::Folder;
 use crate::row::{Read, Row};
 
@@ -65,7 +65,7 @@ impl Layout for Intern {
         request.questions.chunks(MAX_QUESTIONS).map(|pack| orderings::count_waves(request, pack)).sum()
     }
 
-    fn write(&self, tokenizer: &Tokenizer, request: &Request, plan: &mut Plan) -> Result<(), Error> {
+    fn write(&self, tokenizer: &Tokenizer, request: &Request, plan: &mut Plan) -> Result<(), PromptError> {
         // Qwen's patterns always end a word at this last line break, so the rest can be tokenized apart.
         let opening = tokenizer.markup(&format!(
             "<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>user\n\
@@ -83,7 +83,10 @@ impl Layout for Intern {
                 };
                 let (reads, meanings): (_, Vec<_>) =
                     pack.iter().zip(markers).filter(|(shown, _)| shown.is_read).map(read).unzip();
-                plan.add(Row { tokens, reads, block_ends: Vec::new() }, meanings)?;
+                plan.add(
+                    Row { prefix: Default::default(), suffix: tokens, reads, block_ends: Vec::new() },
+                    meanings,
+                )?;
             }
         }
         Ok(())

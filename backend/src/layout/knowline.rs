@@ -25,7 +25,7 @@ use super::python::{pystr, splitlines, trim, trim_end};
 use super::temperature::{self, Rule};
 use super::template::{ChatTemplate, turn};
 use super::tokenizer::{Label, SLOT, Tokenizer, label_ids};
-use super::{Format, Layout, Loaded, Plan, Surface};
+use super::{Format, Layout, Loaded, Plan, PromptError, Surface};
 use crate::{folder::Folder, row::Row};
 
 pub const FORMAT: Format =
@@ -57,7 +57,7 @@ impl Layout for KnowLine {
         chat_state::messages(&request.state).map_or(Ok(()), chat_state::check)
     }
 
-    fn write(&self, tokenizer: &Tokenizer, request: &Request, plan: &mut Plan) -> Result<(), Error> {
+    fn write(&self, tokenizer: &Tokenizer, request: &Request, plan: &mut Plan) -> Result<(), PromptError> {
         let frame = |reading| Frame::new(tokenizer, &self.markup(tokenizer, &request.state, reading)?);
         let (once, mut twice) = (frame(Reading::Once)?, None);
         for wave in orderings::waves(request) {
@@ -71,7 +71,10 @@ impl Layout for KnowLine {
                 let labels = label_ids(&self.labels, criteria.option_count());
                 let is_noul = matches!(criteria, Criteria::Noul { .. });
                 let meaning = if is_noul { shown.options_reversed() } else { shown.options() };
-                plan.add(Row::read_at_end(frame.fill(&self.block(&shown.question))?, labels), [meaning])?;
+                plan.add(
+                    Row::read_at_end(Default::default(), frame.fill(&self.block(&shown.question))?, labels),
+                    [meaning],
+                )?;
             }
         }
         Ok(())

@@ -17,8 +17,10 @@ mod temperature;
 mod template;
 mod tokenizer;
 
+use std::collections::BTreeMap;
+
 use anyhow::{Context, Result};
-use gavel_protocol::{Error, MAX_OPTIONS, MAX_QUESTIONS, Request, Route, link::Settings};
+use gavel_protocol::{Error, MAX_OPTIONS, MAX_QUESTIONS, QuestionType, Request, Route};
 
 use crate::{folder::Folder, row::Row};
 use readout::Plan;
@@ -45,8 +47,34 @@ pub const FILES: &[&str] = &[
     knowline::TEMPERATURES,
 ];
 
+#[derive(Clone, Debug, Default)]
+pub struct Options {
+    pub layout: Option<String>,
+    pub temperatures: BTreeMap<QuestionType, f64>,
+    pub max_tokens: Option<usize>,
+}
+
+pub struct Allowance {
+    pub bytes: u64,
+    pub max_tokens: usize,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum PromptError {
+    #[error(transparent)]
+    Refused(#[from] Error),
+    #[error("writing the request's prompts would take more memory than is allowed")]
+    NeedsMemory,
+}
+
+/// An upper bound on the heap that parsing this JSON of a `Request` takes and keeps.
+pub fn parsing_bytes(request_json: &str) -> u64 {
+    let structure = request_json.bytes().filter(|byte| b"[{,:".contains(byte)).count() as u64;
+    8192 + 6 * request_json.len() as u64 + 320 * structure
+}
+
 /// One checkpoint's tokenizer, layout and temperatures.
-pub struct Reader {
+pub struct Prompter {
     tokenizer: Tokenizer,
     layout: Box<dyn Layout>,
     temperatures: Temperatures,
@@ -90,7 +118,7 @@ struct Loaded {
     surface: Surface,
 }
 
-trait Layout: Send {
+trait Layout: Send + Sync {
     /// Refuses what the layout cannot express, beyond the limits of its surface.
     fn check(&self, _request: &Request) -> Result<(), Error> {
         Ok(())
@@ -101,11 +129,11 @@ trait Layout: Send {
         request.questions.iter().map(|question| orderings::count(request, question)).sum()
     }
 
-    fn write(&self, tokenizer: &Tokenizer, request: &Request, plan: &mut Plan) -> Result<(), Error>;
+    fn write(&self, tokenizer: &Tokenizer, request: &Request, plan: &mut Plan) -> Result<(), PromptError>;
 }
 
-impl Reader {
-    pub fn load(folder: &Folder, settings: &Settings) -> Result<Self> {
+impl Prompter {
+    pub fn load(folder: &Folder, settings: &Options, _vocabulary: usize) -> Result<Self> {
         let named = settings.layout.as_deref().map(named_format).transpose()?;
         let mut tokenizer = Tokenizer::load(folder, settings.max_tokens)?;
         let format = named.map_or_else(|| recognised_format(folder, &tokenizer), Ok)?;
@@ -116,8 +144,8 @@ impl Reader {
         Ok(Self { tokenizer, layout, temperatures, surface })
     }
 
-    pub fn surface(&self) -> Surface {
-        self.surface.clone()
+    pub fn surface(&self) -> &Surface {
+        &self.surface
     }
 
     /// How many rows `plan` would give, without building any.
@@ -127,11 +155,12 @@ impl Reader {
     }
 
     /// Hands each row to `sink` as soon as it is built, and stops at the sink's first error.
-    pub fn plan(
+    pub fn write(
         &self,
         request: &Request,
-        sink: &mut dyn FnMut(Row) -> Result<(), Error>,
-    ) -> Result<Readout, Error> {
+        _allowance: &Allowance,
+        sink: &mut dyn FnMut(Row) -> Result<(), PromptError>,
+    ) -> Result<Readout, PromptError> {
         self.check(request)?;
         let mut plan = Plan::new(request, &self.temperatures, sink);
         self.layout.write(&self.tokenizer, request, &mut plan)?;

@@ -3,8 +3,9 @@
 //! All of it is in f64, and none of it depends on the order of a question's options, to the bit.
 //! A logit that is not finite makes its question's probabilities NaN.
 
-use gavel_protocol::{Distribution, Error, QuestionType, Request, first_maximum};
+use gavel_protocol::{Distribution, QuestionType, Request, first_maximum};
 
+use super::PromptError;
 use super::temperature::Temperatures;
 use crate::row::Row;
 
@@ -29,11 +30,19 @@ pub enum Meaning {
 pub struct Plan<'a> {
     request: &'a Request,
     temperatures: &'a Temperatures,
-    sink: &'a mut dyn FnMut(Row) -> Result<(), Error>,
+    sink: &'a mut dyn FnMut(Row) -> Result<(), PromptError>,
     reads: Vec<(Meaning, f64)>,
 }
 
 impl Readout {
+    pub fn heap_bytes(&self) -> u64 {
+        let order = |(meaning, _): &(Meaning, f64)| match meaning {
+            Meaning::Options { order, .. } => 32 + 8 * order.len(),
+            Meaning::Level { .. } => 0,
+        };
+        (self.reads.iter().map(order).sum::<usize>() + 48 * self.reads.capacity() + 512) as u64
+    }
+
     /// Takes one list of logits for each read, in the order that the rows were given.
     pub fn distributions(&self, logits: &[Vec<f32>]) -> Vec<Distribution> {
         let mut orders = vec![Vec::new(); self.reports_agreement.len()];
@@ -87,13 +96,13 @@ impl<'a> Plan<'a> {
     pub fn new(
         request: &'a Request,
         temperatures: &'a Temperatures,
-        sink: &'a mut dyn FnMut(Row) -> Result<(), Error>,
+        sink: &'a mut dyn FnMut(Row) -> Result<(), PromptError>,
     ) -> Self {
         Self { request, temperatures, sink, reads: Vec::new() }
     }
 
     /// Adds a row, with a meaning for each of its reads.
-    pub fn add(&mut self, row: Row, meanings: impl IntoIterator<Item = Meaning>) -> Result<(), Error> {
+    pub fn add(&mut self, row: Row, meanings: impl IntoIterator<Item = Meaning>) -> Result<(), PromptError> {
         let questions = &self.request.questions;
         for (read, meaning) in row.reads.iter().zip(meanings) {
             let (Meaning::Options { question, .. } | Meaning::Level { question }) = meaning;
