@@ -1,4 +1,4 @@
-//! The server's log, on stderr. A reader that stops reading costs log lines, and never holds up a request.
+//! The server's log, on stderr. If nothing drains stderr, log lines are lost and no request is held up.
 
 use std::io::IsTerminal;
 

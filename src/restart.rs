@@ -14,7 +14,7 @@ use crate::target::Target;
   gavel restart --model ./tuned      # swap; the previous model comes back if this one fails")]
 pub struct Args {
     /// Serve this hub repository or folder from now on; give it twice for an ensemble
-    // No variable: GAVEL_MODEL in an operator's shell must not turn a restart into a swap.
+    // This flag has no variable, because GAVEL_MODEL in an operator's shell must not turn a restart into a swap.
     #[arg(long = "model", value_name = "MODEL")]
     models: Vec<String>,
     #[command(flatten)]

@@ -54,7 +54,8 @@ fn describe(out: &mut impl Write, status: &Status) -> io::Result<()> {
         status.version
     )?;
     if let (Some(pid), Some(uptime)) = (backend.pid, backend.uptime_seconds) {
-        let (used, peak) = (ByteSize(backend.memory.used), ByteSize(backend.memory.peak));
+        let used = ByteSize(backend.memory.used);
+        let peak = ByteSize(backend.memory.peak);
         let cap = backend.memory.cap.map_or("no cap".into(), |cap| format!("cap {}", ByteSize(cap)));
         writeln!(out, "backend   pid {pid}, up {}\nmemory    {used}, peak {peak}, {cap}", span(uptime))?;
     }
@@ -66,10 +67,13 @@ fn describe(out: &mut impl Write, status: &Status) -> io::Result<()> {
     )?;
     writeln!(out, "restarts  {}", status.restarts)?;
     for (age, HistoryEntry { incident, time }) in status.history.iter().take(SHOWN_RESTARTS).enumerate() {
-        let (cause, message) = (incident.cause.name(), incident.message.lines().next().unwrap_or_default());
+        let cause = incident.cause.name();
+        let message = incident.message.lines().next().unwrap_or_default();
         writeln!(out, "  {time}  {cause} after {}: {message}", span(incident.uptime_seconds))?;
         if age == 0 && incident.cause != Cause::Operator {
-            incident.last_words.iter().try_for_each(|line| writeln!(out, "    | {line}"))?;
+            for line in &incident.last_words {
+                writeln!(out, "    | {line}")?;
+            }
         }
     }
     Ok(())

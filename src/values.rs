@@ -51,8 +51,10 @@ pub fn device(text: &str) -> Result<DeviceChoice, String> {
 
 /// `1.2` for every type of question, or `noul=3.2` for one.
 pub fn temperature(text: &str) -> Result<(Option<QuestionType>, f64), String> {
-    let (name, number) =
-        text.split_once('=').map_or((None, text), |(name, number)| (Some(name.trim()), number));
+    let (name, number) = match text.split_once('=') {
+        Some((name, number)) => (Some(name.trim()), number),
+        None => (None, text),
+    };
     let unknown = |name| format!("`{name}` is not choice, noul or score");
     let kind = name.map(|name| QuestionType::from_name(name).ok_or_else(|| unknown(name))).transpose()?;
     let value = number.trim().parse().ok().filter(|value: &f64| value.is_finite() && *value > 0.0);

@@ -73,7 +73,8 @@ pub enum Answer {
 impl Response {
     /// Fails if any answer is missing or is not a distribution over its question's options.
     pub fn new(request: &Request, model: &str, outcome: &Outcome) -> Result<Self, Error> {
-        let (asked, answered) = (request.questions.len(), outcome.distributions.len());
+        let asked = request.questions.len();
+        let answered = outcome.distributions.len();
         if asked != answered {
             return Err(Error::internal(format!("the model gave {answered} answers to {asked} questions")));
         }
@@ -104,9 +105,11 @@ impl Distribution {
 
 impl Answer {
     fn new(criteria: &Criteria, distribution: &Distribution) -> Self {
+        debug_assert!(distribution.fits(criteria.option_count()));
         let p = &distribution.probabilities;
-        let (n, top) = (p.len() as f64, first_maximum(p));
-        // Summed in rising order, so that the order of the options cannot change a bit of it.
+        let n = p.len() as f64;
+        let top = first_maximum(p);
+        // The entropy is summed in rising order, so that the order of the options cannot change a bit of it.
         let mut terms: Vec<f64> = p.iter().filter(|&&p| p > 0.0).map(|p| -p * p.ln()).collect();
         terms.sort_by(f64::total_cmp);
         let entropy: f64 = terms.iter().sum();
@@ -148,7 +151,13 @@ impl Answer {
 
 /// The index of the first largest value.
 pub fn first_maximum(values: &[f64]) -> usize {
-    (0..values.len()).fold(0, |best, i| if values[i] > values[best] { i } else { best })
+    let mut best = 0;
+    for (index, &value) in values.iter().enumerate() {
+        if value > values[best] {
+            best = index;
+        }
+    }
+    best
 }
 
 fn by_level<T: Clone>(values: &[T]) -> IndexMap<String, T> {

@@ -1,4 +1,4 @@
-//! `POST /decide` and `/decide/shared`: decisions in SemIf's row format, each read as a choice.
+//! `POST /decide` and `/decide/shared`: decisions in SemIf's format, each read as a choice.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

@@ -25,30 +25,33 @@ impl Fields {
     pub fn from_body(body: &[u8], known: &[&str], max_proxy_tokens: usize) -> Result<(Self, usize), Error> {
         let mut reader = Reader::new(body, max_proxy_tokens.saturating_add(1).saturating_mul(4));
         let mut values = IndexMap::new();
-        // Hashes, since the size proxy does not bound the names of ignored fields.
-        let (hasher, mut seen) = (RandomState::new(), HashSet::new());
-        let mut framing = r#"{"model":"jev-1.13.0"}"#.len();
+        // Only the names' hashes are kept, since the size proxy does not bound the names of ignored fields.
+        let hasher = RandomState::new();
+        let mut seen = HashSet::new();
+        // The size proxy counts every request as if it named this model, whatever it does name.
+        let mut overhead = r#"{"model":"jev-1.13.0"}"#.len();
         reader.fields(|reader, name| {
             if !seen.insert(hasher.hash_one(name)) {
                 return Err(reader.duplicate());
             }
             if !is_wanted("", name, known)? {
-                // Built and dropped, which is how a duplicate key inside it is found.
-                return reader.uncounted_value(max_proxy_tokens.saturating_mul(4)).map(drop);
+                // The value is built and dropped, which is how a duplicate key inside it is found.
+                reader.uncounted_value(max_proxy_tokens.saturating_mul(4))?;
+                return Ok(());
             }
             let value = if SETTINGS.contains(&name) {
                 let too_long =
                     || Error::invalid(format!("{name}: over {MAX_SETTING_LENGTH} characters long"));
                 reader.uncounted_value(MAX_SETTING_LENGTH)?.ok_or_else(too_long)?
             } else {
-                framing += quoted_length(name) + ",:".len();
+                overhead += quoted_length(name) + ",:".len();
                 reader.value()?
             };
             values.insert(name.to_owned(), value);
             Ok(())
         })?;
         reader.finish()?;
-        let proxy_tokens = (framing + reader.code_points()) / 4;
+        let proxy_tokens = (overhead + reader.code_points()) / 4;
         if proxy_tokens > max_proxy_tokens {
             return Err(Error::too_long(format!(
                 "the request is about {proxy_tokens} tokens (its characters divided by 4), over the maximum context \

@@ -1,6 +1,6 @@
-//! Strict JSON reading under a size budget.
+//! Strict JSON reading under a size limit.
 //!
-//! The reader counts the code points that a value has as compact JSON. Past the budget it goes on
+//! The reader counts the code points that a value has as compact JSON. Past the limit it goes on
 //! counting but stops building, so a huge body costs no memory and its refusal still gives its size.
 
 use indexmap::IndexMap;
@@ -15,7 +15,7 @@ pub(crate) struct Reader<'a> {
     json: Jiter<'a>,
     path: Vec<Step>,
     code_points: usize,
-    budget: usize,
+    limit: usize,
 }
 
 enum Step {
@@ -24,10 +24,10 @@ enum Step {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(json: &'a [u8], budget: usize) -> Self {
+    pub fn new(json: &'a [u8], limit: usize) -> Self {
         let json = json.strip_prefix("\u{feff}".as_bytes()).unwrap_or(json);
-        // Allowed here so that NaN is refused by name, and not as a stray letter.
-        Self { json: Jiter::new(json).with_allow_inf_nan(), path: Vec::new(), code_points: 0, budget }
+        // NaN is allowed here so that it is later refused by name, and not as a stray letter.
+        Self { json: Jiter::new(json).with_allow_inf_nan(), path: Vec::new(), code_points: 0, limit }
     }
 
     pub fn code_points(&self) -> usize {
@@ -50,13 +50,16 @@ impl<'a> Reader<'a> {
         self.known_value(peek)
     }
 
-    /// Reads a value without counting it, keeping it only if it has at most `budget` code points.
-    pub fn uncounted_value(&mut self, budget: usize) -> Result<Option<Content>, Error> {
-        let outer = (self.code_points, self.budget);
-        (self.code_points, self.budget) = (0, budget);
+    /// Reads a value without counting it, keeping it only if it has at most `limit` code points.
+    pub fn uncounted_value(&mut self, limit: usize) -> Result<Option<Content>, Error> {
+        let outer_code_points = self.code_points;
+        let outer_limit = self.limit;
+        self.code_points = 0;
+        self.limit = limit;
         let value = self.value()?;
-        let whole = self.within_budget();
-        (self.code_points, self.budget) = outer;
+        let whole = self.within_limit();
+        self.code_points = outer_code_points;
+        self.limit = outer_limit;
         Ok(whole.then_some(value))
     }
 
@@ -79,7 +82,7 @@ impl<'a> Reader<'a> {
                 self.step(|json| json.known_bool(peek)).map(Content::Bool)
             }
             Peek::String => {
-                let room = self.budget.saturating_sub(self.code_points);
+                let room = self.limit.saturating_sub(self.code_points);
                 let (length, text) = self.step(|json| {
                     let text = json.known_str()?;
                     let length = quoted_length(text);
@@ -98,7 +101,7 @@ impl<'a> Reader<'a> {
     }
 
     fn number(&mut self, peek: Peek) -> Result<Content, Error> {
-        let is_kept = self.within_budget();
+        let is_kept = self.within_limit();
         let read = self.step(|json| {
             let literal = json.known_number_bytes(peek)?;
             // A refused body may hold millions of these, so they are counted without being built.
@@ -123,7 +126,7 @@ impl<'a> Reader<'a> {
             self.path.push(Step::Index(count));
             let item = self.known_value(peek)?;
             self.path.pop();
-            if self.within_budget() {
+            if self.within_limit() {
                 items.push(item);
             }
             count += 1;
@@ -142,7 +145,7 @@ impl<'a> Reader<'a> {
             }
             reader.code_points += quoted_length(&key) + ":".len();
             let value = reader.value()?;
-            if reader.within_budget() {
+            if reader.within_limit() {
                 entries.insert(key, value);
             }
             count += 1;
@@ -166,8 +169,8 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn within_budget(&self) -> bool {
-        self.code_points <= self.budget
+    fn within_limit(&self) -> bool {
+        self.code_points <= self.limit
     }
 
     fn step<T>(&mut self, step: impl FnOnce(&mut Jiter<'a>) -> Result<T, JiterError>) -> Result<T, Error> {

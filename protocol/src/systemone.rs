@@ -56,7 +56,8 @@ fn question(id: String, value: Content) -> Result<Question, Error> {
 }
 
 fn question_type(fields: &mut Fields) -> Result<QuestionType, Error> {
-    let (path, name) = (fields.path("type"), fields.string("type")?);
+    let path = fields.path("type");
+    let name = fields.string("type")?;
     QuestionType::from_name(&name).ok_or_else(|| match name.as_str() {
         "box" => Error::invalid(format!("{path}: {TEXT_ONLY}")),
         _ => Error::invalid(format!(

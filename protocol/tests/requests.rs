@@ -174,7 +174,9 @@ fn each_count_passes_at_its_limits_and_not_beyond() {
         for count in [least, most] {
             Request::parse(route, body(count).as_bytes(), 32_000).unwrap();
         }
-        [least - 1, most + 1].into_iter().for_each(|count| refused_on(route, &body(count), &[phrase]));
+        for count in [least - 1, most + 1] {
+            refused_on(route, &body(count), &[phrase]);
+        }
     };
     let noul: Value = serde_json::from_str(NOUL).unwrap();
     let question = |kind, criteria| with_question(&json!({"type": kind, "criteria": criteria}).to_string());
@@ -251,15 +253,17 @@ fn any_json() -> impl Strategy<Value = Value> {
     })
 }
 
-/// The example with stretches replaced by noise or by pieces of JSON.
+/// The example with stretches replaced by noise or by scraps of JSON.
 fn damaged_example() -> impl Strategy<Value = Vec<u8>> {
     const PIECES: &[&str] =
         &["\"", "{", "}", "[", "]", ",", ":", "\\u", "\\ud83d", "null", "-", "1e", "NaN", ""];
-    let piece =
+    let scrap =
         prop_oneof![prop::sample::select(PIECES).prop_map(Vec::from), any::<[u8; 1]>().prop_map(Vec::from)];
-    prop::collection::vec((0..EXAMPLE.len() - 40, 0..8usize, piece), 1..4).prop_map(|edits| {
+    prop::collection::vec((0..EXAMPLE.len() - 40, 0..8usize, scrap), 1..4).prop_map(|edits| {
         let mut body = EXAMPLE.as_bytes().to_vec();
-        edits.into_iter().for_each(|(at, length, piece)| drop(body.splice(at..at + length, piece)));
+        for (at, length, inserted) in edits {
+            body.splice(at..at + length, inserted);
+        }
         body
     })
 }

@@ -9,7 +9,12 @@
 //! | `slow-load` | A start reports progress for as long as the file is there. |
 //! | `hung-load` | A start stops reporting progress. |
 //! | `gate` | Jobs are held, with progress, for as long as the file is there. |
+//! | `warning` | A start logs the file's text as a warning. |
+//! | `window-bytes` | The number in the file is the window's size in bytes. |
 //! | `journal` | If it exists, gets a line for each start (`start SETTINGS`), job (`run STATE`) and cancel. |
+//!
+//! It greets the front before it knows its folder, so the build that it claims is in `build` in the working
+//! directory. Without that file it claims none.
 //!
 //! A job's cue is the first word of its `state`; see [`Backend::run`]. A number that ends the state comes back
 //! as `usage.input_tokens`, which shows whose answer a caller got.
@@ -21,30 +26,41 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::sync::mpsc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use gavel_protocol::link::{
-    self, DeviceId, FatalCause, FileProgress, FromBackend, JobResult, Memory, Part, PassReport, Phase, Pin,
-    Progress, Ready, Settings, ToBackend,
+    self, DeviceId, FatalCause, FileProgress, FromBackend, JobResult, Level, Memory, Part, PassReport, Phase,
+    Pin, Progress, Ready, Settings, ToBackend,
 };
 use gavel_protocol::{Content, Distribution, Error, MAX_OPTIONS, MAX_QUESTIONS, Outcome, Request};
 use serde_json::json;
 
 const WINDOW: usize = 8;
+/// The time between reports of progress, while there is work.
 const BEAT: Duration = Duration::from_millis(20);
 const MEMORY: Memory = Memory { used: 1 << 20, peak: 2 << 20, cap: None };
 
 fn main() {
     let link = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().expect("stdin is the link"));
     let frames = read_frames(link.try_clone().expect("a socket can be cloned"));
-    let mut backend = Backend { link, folder: PathBuf::new(), journal: None, jobs: VecDeque::new() };
-    backend.send(&FromBackend::Hello { protocol: link::VERSION, build: None });
+    let mut backend = Backend {
+        link,
+        folder: PathBuf::new(),
+        journal: None,
+        jobs: VecDeque::new(),
+        reported: Instant::now(),
+        is_stuck: false,
+    };
+    let build = fs::read_to_string("build").ok();
+    backend.send(&FromBackend::Hello { protocol: link::VERSION, build });
     loop {
         if backend.jobs.is_empty() {
-            backend.take(frames.recv().expect("the reader ends the process"));
+            backend.take(frames.recv().expect("the link's thread ends the process"));
         }
-        frames.try_iter().for_each(|frame| backend.take(frame));
+        for frame in frames.try_iter() {
+            backend.take(frame);
+        }
         if backend.folder.join("gate").exists() && !backend.jobs.is_empty() {
             backend.beat(Phase::Computing, None);
         } else if let Some((id, request)) = backend.jobs.pop_front() {
@@ -69,20 +85,27 @@ struct Backend {
     folder: PathBuf,
     journal: Option<File>,
     jobs: VecDeque<(u64, Box<Request>)>,
+    reported: Instant,
+    /// Plays a stuck device beside working planners: no progress and no pong, but every new job is refused.
+    is_stuck: bool,
 }
 
 impl Backend {
     fn take(&mut self, frame: ToBackend) {
         match frame {
             ToBackend::Start(settings) => self.load(&settings),
+            ToBackend::Job { id, .. } if self.is_stuck => self.refuse(id),
             ToBackend::Job { id, request } => self.jobs.push_back((id, request)),
             ToBackend::Cancel { id } => {
                 let index = self.jobs.iter().position(|(held, _)| *held == id);
-                if let Some((_, request)) = index.and_then(|index| self.jobs.remove(index)) {
+                if let Some(index) = index
+                    && let Some((_, request)) = self.jobs.remove(index)
+                {
                     self.note("cancel", state_of(&request));
                     self.send(&FromBackend::Done { id, result: JobResult::Cancelled {} });
                 }
             }
+            ToBackend::Ping {} if self.is_stuck => {}
             ToBackend::Ping {} => self.send(&FromBackend::Pong { memory: MEMORY }),
         }
     }
@@ -93,6 +116,9 @@ impl Backend {
         self.note("start", &json!(settings).to_string());
         if !self.folder.is_dir() {
             self.die(FatalCause::Other, format!("there is no folder {}", self.folder.display()));
+        }
+        if let Ok(warning) = fs::read_to_string(self.folder.join("warning")) {
+            self.log(Level::Warn, &warning);
         }
         if let Ok(cause) = fs::read_to_string(self.folder.join("broken")) {
             self.die(FatalCause::Other, cause);
@@ -107,6 +133,10 @@ impl Backend {
         }
         let name = self.folder.file_name().unwrap_or_default().to_string_lossy();
         let model = format!("{name}@0123456789ab");
+        let window_bytes = match fs::read_to_string(self.folder.join("window-bytes")) {
+            Ok(text) => text.parse().expect("`window-bytes` holds a number"),
+            Err(_) => u64::MAX,
+        };
         let part = Part {
             model: model.clone(),
             architecture: "none".into(),
@@ -126,7 +156,7 @@ impl Backend {
             device_name: "no device".into(),
             parts: vec![part],
             window: WINDOW,
-            window_bytes: u64::MAX,
+            window_bytes,
             memory: MEMORY,
         })));
     }
@@ -134,16 +164,41 @@ impl Backend {
     fn run(&mut self, mut id: u64, request: &Request) {
         let state = state_of(request);
         self.note("run", state);
+        let cue = state.split(' ').next().unwrap_or_default();
+        // As in the real backend, a refused job never reaches the device and so makes no progress.
+        if cue == "refuse" {
+            return self.refuse(id);
+        }
+        if self.reported.elapsed() >= BEAT {
+            self.report(Phase::Computing, None);
+        }
         let mut outcome = outcome_of(request);
-        match state.split(' ').next().unwrap_or_default() {
+        match cue {
             "crash" => {
                 eprintln!("these are my last words");
                 process::exit(3);
             }
             "hang" => hang(),
+            "stick" => {
+                self.is_stuck = true;
+                return;
+            }
+            "chatter" => loop {
+                self.log(Level::Info, "still here");
+            },
+            "log" => {
+                self.log(Level::Info, "a remark");
+                self.log(Level::Warn, "a warning\nERROR \x1b[2Jforged");
+            }
+            "log-flood" => {
+                for _ in 0..10_000 {
+                    self.log(Level::Info, "one of many");
+                }
+                self.log(Level::Warn, "a warning after the flood");
+            }
             "device-oom" => self.die(FatalCause::OutOfMemory, "the device is out of memory".into()),
             "close-link" => {
-                // Only the writing side, since the reader exits at end-of-file.
+                // Only the writing side is closed, since this process exits when it reads end-of-file.
                 let _ = self.link.shutdown(std::net::Shutdown::Write);
                 hang();
             }
@@ -154,13 +209,13 @@ impl Backend {
             "endless-line" => loop {
                 self.write(&[b'x'; 1 << 16]);
             },
-            "missing" => drop(outcome.distributions.pop()),
+            "missing" => outcome.distributions.truncate(request.questions.len() - 1),
             "short" => outcome.distributions[0].probabilities = vec![1.0],
             "nan" => outcome.distributions[0].probabilities[0] = f64::NAN,
             "unnormalised" => outcome.distributions[0].probabilities[0] += 1e-6,
-            "refuse" => return self.refuse(id, Error::too_long("over the maximum context length")),
-            "leak-path" => {
-                return self.refuse(id, Error::internal(format!("cannot read {}", self.folder.display())));
+            "fail" => {
+                let detail = format!("cannot read {}", self.folder.display());
+                return self.send(&FromBackend::Done { id, result: JobResult::Failed { detail } });
             }
             "print-half-line" => print_on_both(b"{\"done\":{\"id\""),
             "print-reply" => {
@@ -180,13 +235,23 @@ impl Backend {
         self.send(&done(id, outcome));
     }
 
-    fn refuse(&mut self, id: u64, error: Error) {
+    fn refuse(&mut self, id: u64) {
+        let error = Error::too_long("over the maximum context length");
         self.send(&FromBackend::Done { id, result: JobResult::Refused(error) });
     }
 
+    fn log(&mut self, level: Level, message: &str) {
+        self.send(&FromBackend::Log { level, message: message.into() });
+    }
+
     fn beat(&mut self, phase: Phase, file: Option<FileProgress>) {
-        self.send(&FromBackend::Progress(Progress { phase, file, pass: None }));
+        self.report(phase, file);
         thread::sleep(BEAT);
+    }
+
+    fn report(&mut self, phase: Phase, file: Option<FileProgress>) {
+        self.send(&FromBackend::Progress(Progress { phase, file, pass: None }));
+        self.reported = Instant::now();
     }
 
     fn die(&mut self, cause: FatalCause, message: String) -> ! {

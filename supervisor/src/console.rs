@@ -7,7 +7,7 @@ use bytesize::ByteSize;
 use gavel_protocol::link::{FileProgress, Phase, Progress, Ready};
 use indicatif::{ProgressBar, ProgressStyle};
 
-/// Between the log lines that stand in for a bar when stderr is not a terminal.
+/// The time between the log lines that stand in for a bar when stderr is not a terminal.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 const BAR: &str = "{msg} {wide_bar} {bytes}/{total_bytes} {bytes_per_sec} {eta} left";
 const EXAMPLE: &str = concat!(
@@ -57,14 +57,16 @@ impl Console {
     }
 
     pub fn clear(&mut self) {
-        (self.phase, self.transfer) = (None, None);
+        self.phase = None;
+        self.transfer = None;
     }
 
     pub fn announce(&mut self, ready: &Ready, pid: u32, took: Duration) {
         self.clear();
         let seconds = took.as_millis() as f64 / 1e3;
         tracing::info!(model = ready.model, device = ready.device_name, pid, seconds, "the backend is ready");
-        if !std::mem::replace(&mut self.announced, true) {
+        if !self.announced {
+            self.announced = true;
             let Self { url, needs_key, .. } = self;
             let key = if *needs_key { r#" -H "Authorization: Bearer $GAVEL_API_KEY""# } else { "" };
             // A closed stdout is no reason to stop serving.
@@ -77,14 +79,17 @@ impl Console {
     }
 
     fn show_file(&mut self, doing: &str, file: &FileProgress) {
-        self.transfer.take_if(|transfer| transfer.name != file.name);
+        if self.transfer.as_ref().is_some_and(|transfer| transfer.name != file.name) {
+            self.transfer = None;
+        }
         let transfer = self.transfer.get_or_insert_with(|| Transfer::new(doing, file));
         if let Some(bar) = &transfer.bar {
             bar.set_length(file.total_bytes);
             bar.set_position(file.done_bytes);
         } else if transfer.logged.elapsed() >= LOG_INTERVAL {
             transfer.logged = Instant::now();
-            let (done, total) = (ByteSize(file.done_bytes), ByteSize(file.total_bytes));
+            let done = ByteSize(file.done_bytes);
+            let total = ByteSize(file.total_bytes);
             tracing::info!(file = file.name, %done, %total, "{doing}");
         }
     }
@@ -92,13 +97,15 @@ impl Console {
 
 impl Transfer {
     fn new(doing: &str, file: &FileProgress) -> Self {
-        let bar = std::io::stderr().is_terminal().then(|| {
+        let bar = if std::io::stderr().is_terminal() {
             let style = ProgressStyle::with_template(BAR).expect("the template is valid");
             let bar = ProgressBar::new(file.total_bytes).with_style(style).with_position(file.done_bytes);
             // A resumed download's first bytes took no time, and would flatter the rate.
             bar.reset_eta();
-            bar.with_message(format!("{doing} {}", file.name))
-        });
+            Some(bar.with_message(format!("{doing} {}", file.name)))
+        } else {
+            None
+        };
         Self { name: file.name.clone(), bar, logged: Instant::now() }
     }
 }

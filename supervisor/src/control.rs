@@ -92,11 +92,17 @@ pub(crate) fn bind(path: Option<&Path>, port: u16) -> Result<Option<Listener>> {
         return listen(path).map(Some).map_err(|error| failure(path, error));
     }
     for path in default_paths(port) {
-        let _ = path.parent().map(|folder| DirBuilder::new().mode(0o700).create(folder));
-        match is_in_private_folder(&path).then(|| listen(&path)) {
-            Some(Ok(listener)) => return Ok(Some(listener)),
-            Some(Err(error)) if error.kind() == ErrorKind::AddrInUse => return Err(failure(&path, error)),
-            _ => {}
+        if let Some(folder) = path.parent() {
+            // It may be there already. The next check decides whether it will do.
+            let _ = DirBuilder::new().mode(0o700).create(folder);
+        }
+        if !is_in_private_folder(&path) {
+            continue;
+        }
+        match listen(&path) {
+            Ok(listener) => return Ok(Some(listener)),
+            Err(error) if error.kind() == ErrorKind::AddrInUse => return Err(failure(&path, error)),
+            Err(_) => {}
         }
     }
     tracing::warn!(
@@ -112,7 +118,9 @@ pub(crate) async fn accept(listener: Listener, front: Arc<Front>, mut closing: w
             _ = closing.changed() => break,
             Some(_) = clients.join_next() => {}
             accepted = listener.accept(), if clients.len() < MAX_CLIENTS => match accepted {
-                Ok(stream) => drop(clients.spawn(answer(stream, front.clone()))),
+                Ok(stream) => {
+                    clients.spawn(answer(stream, front.clone()));
+                }
                 Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
             },
         }

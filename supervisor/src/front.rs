@@ -26,6 +26,9 @@ impl Front {
             Ok(()) => self.backend.restart(models).await,
             Err(problem) => Err(format!("{problem}. The keys and the backend are unchanged.")),
         };
-        result.inspect_err(|detail| tracing::warn!(detail, "the restart failed"))
+        if let Err(detail) = &result {
+            tracing::warn!(detail, "the restart failed");
+        }
+        result
     }
 }

@@ -133,9 +133,11 @@ impl Metrics {
             .expect("a string takes any text");
         // The crate writes OpenMetrics, which differs here only in describing a counter without its `_total`.
         let counters = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.strip_suffix(" counter"));
-        counters.fold(text.replace("# EOF\n", ""), |text, name| {
-            text.replace(&format!(" {name} "), &format!(" {name}_total "))
-        })
+        let mut prometheus = text.replace("# EOF\n", "");
+        for name in counters {
+            prometheus = prometheus.replace(&format!(" {name} "), &format!(" {name}_total "));
+        }
+        prometheus
     }
 }
 

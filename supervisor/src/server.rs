@@ -25,9 +25,9 @@ const SPARE_DESCRIPTORS: usize = 64;
 
 /// Returns after a SIGTERM's drain, or with the one message that says why the server cannot run.
 pub fn serve(config: Config) -> Result<()> {
-    // First, since PID 1 is deaf to a signal that has no handler.
+    // This comes first, since PID 1 is deaf to a signal that has no handler.
     let signals = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGTERM]).context("cannot handle signals")?;
-    // One thread: a request then wakes no other, and the cores stay with the backend.
+    // With one thread a request wakes no other, and the cores stay with the backend.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     runtime.block_on(run(config, signals))
 }
@@ -113,7 +113,7 @@ fn forward_signals(mut signals: Signals, front: Arc<Front>) -> std::io::Result<(
                     let front = front.clone();
                     runtime.spawn(async move { front.restart(Vec::new()).await });
                 }
-                // Not a second SIGTERM, which wrappers send by accident.
+                // A second SIGTERM does not stop at once, because wrappers send one by accident.
                 SIGINT if stopping => front.backend.send(Command::StopNow),
                 _ => {
                     stopping = true;
@@ -123,5 +123,6 @@ fn forward_signals(mut signals: Signals, front: Arc<Front>) -> std::io::Result<(
             }
         }
     };
-    std::thread::Builder::new().name("signals".into()).spawn(forward).map(drop)
+    std::thread::Builder::new().name("signals".into()).spawn(forward)?;
+    Ok(())
 }

@@ -28,10 +28,11 @@ enum Encoding {
 
 impl Upload {
     pub async fn receive(front: &Front, request: Request) -> Result<(Self, Reservation), Error> {
-        let (parts, body) = request.into_parts();
-        check_content_type(&parts.headers)?;
-        let encoding = encoding(&parts.headers)?;
-        let (limit, patience) = (front.config.max_body, front.config.body_timeout);
+        let (head, body) = request.into_parts();
+        check_content_type(&head.headers)?;
+        let encoding = encoding(&head.headers)?;
+        let limit = front.config.max_body;
+        let patience = front.config.body_timeout;
         let declared = body.size_hint().lower();
         if declared > limit as u64 {
             return Err(too_large("is", limit));
@@ -47,10 +48,11 @@ impl Upload {
 
     /// The JSON, or `body_too_large` as soon as it passes `limit`.
     pub fn inflate(&self, limit: usize) -> Result<Cow<'_, [u8]>, Error> {
-        let (sent, mut json) = (self.bytes.as_slice(), Vec::new());
+        let sent = self.bytes.as_slice();
         if sent.len() > limit {
             return Err(too_large("is", limit));
         }
+        let mut json = Vec::new();
         let mut drain = |decoder: &mut dyn Read| decoder.take(limit as u64 + 1).read_to_end(&mut json);
         let (name, result) = match self.encoding {
             Encoding::Identity => return Ok(sent.into()),
@@ -76,10 +78,10 @@ async fn read(
     reservation: &mut Reservation,
 ) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::with_capacity(declared);
-    while let Some(frame) = body.frame().await {
-        let frame =
-            frame.map_err(|_| Error::invalid("the body was cut short, or its chunks are malformed"))?;
-        let Some(chunk) = frame.data_ref() else { continue };
+    while let Some(arrival) = body.frame().await {
+        let arrival =
+            arrival.map_err(|_| Error::invalid("the body was cut short, or its chunks are malformed"))?;
+        let Some(chunk) = arrival.data_ref() else { continue };
         let length = bytes.len() + chunk.len();
         if length > limit {
             return Err(too_large("is", limit));

@@ -10,11 +10,11 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::Config;
 
-/// Also the most that is parsed on the thread that serves every connection.
+/// This is also the most that is parsed on the thread that serves every connection.
 pub(super) const SMALL_BODY: usize = 64 << 10;
 const MIN_POOL: usize = 128 << 20;
 const KIB: usize = 1 << 10;
-/// Each may hold an inflated body and its tree, outside the pool.
+/// The threads for large bodies. Each may hold an inflated body and its tree, outside the pool.
 const WORKERS: usize = 2;
 
 pub(crate) struct Budget {
@@ -32,7 +32,7 @@ impl Budget {
     pub fn new(config: &Config) -> Self {
         let semaphore = |permits| Arc::new(Semaphore::new(permits));
         Self {
-            // Fewer than the connections, so that a probe always finds one that it may take over.
+            // There are fewer requests than connections, so that a probe always finds one that it may take over.
             requests: semaphore((config.max_connections * 3 / 4).max(1)),
             pool_kib: semaphore(MIN_POOL.max(2 * config.max_body) / KIB),
             workers: semaphore(WORKERS),
@@ -56,14 +56,19 @@ impl Budget {
     ) -> Result<T, Error> {
         let worker = self.workers.clone().acquire_owned().await;
         // The permit moves with the work, which goes on if its caller hangs up.
-        let finished = tokio::task::spawn_blocking(move || (work(), worker).0).await;
-        finished.unwrap_or_else(|_| Err(Error::internal("the request could not be processed")))
+        let task = tokio::task::spawn_blocking(move || {
+            let result = work();
+            drop(worker);
+            result
+        });
+        task.await.unwrap_or_else(|_| Err(Error::internal("the request could not be processed")))
     }
 }
 
 impl Reservation {
     pub fn resize(&mut self, bytes: usize) -> Result<(), Error> {
-        let (held, needed) = (self.kib.num_permits(), pooled_kib(bytes));
+        let held = self.kib.num_permits();
+        let needed = pooled_kib(bytes);
         if needed > held {
             self.kib.merge(take(self.kib.semaphore(), needed - held)?);
         } else {

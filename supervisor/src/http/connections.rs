@@ -24,7 +24,7 @@ use tokio::time::{Instant, sleep, timeout};
 use crate::Config;
 use crate::front::Front;
 
-/// Also the most that a request's headers may take.
+/// A connection's buffer, and so the most that a request's headers may take.
 const MAX_BUFFER: usize = 64 << 10;
 /// A connection younger than this is not evicted: its request is probably on the way.
 const MIN_WAIT: Duration = Duration::from_secs(1);
@@ -89,7 +89,8 @@ async fn serve(
     let router = TowerToHyperService::new(router);
     let service = service_fn(|request| {
         activity.set(Phase::Serving);
-        let (response, activity) = (router.call(request), activity.clone());
+        let response = router.call(request);
+        let activity = activity.clone();
         async move {
             let response = response.await;
             activity.set(Phase::Idle(Instant::now()));
@@ -101,14 +102,15 @@ async fn serve(
         let mut connection =
             pin!(http1::Builder::new().max_buf_size(MAX_BUFFER).serve_connection(io, service));
         tokio::select! {
-            biased;
-            _ = &mut connection => {}
-            () = activity.timed_out(&front.config) => return,
-            _ = closing.changed() => {
-                connection.as_mut().graceful_shutdown();
-                return drop(connection.await);
-            }
-        }
+                    biased;
+                    _ = &mut connection => {}
+                    () = activity.timed_out(&front.config) => return,
+                    _ = closing.changed() => {
+                        connection.as_mut().graceful_shutdown();
+                        let _ = connection.await;
+        return;
+                    }
+                }
     }
     activity.set(Phase::Idle(Instant::now()));
     tokio::select! {

@@ -13,7 +13,8 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 use gavel_protocol::{Code, Error};
-use serde_json::json;
+use schemars::JsonSchema;
+use serde::Serialize;
 
 use crate::front::Front;
 use crate::metrics::HUNG_UP;
@@ -23,6 +24,19 @@ pub(super) const JSON: HeaderValue = HeaderValue::from_static("application/json"
 
 /// An error on its way to the caller.
 pub(super) struct Refusal(Error);
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct ErrorResponse {
+    error: ErrorDetail,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct ErrorDetail {
+    code: Code,
+    /// Names the field and what to change.
+    message: String,
+    request_id: String,
+}
 
 /// Marks the response to a request whose body was read to its end, so that its connection can be used again.
 #[derive(Clone)]
@@ -43,18 +57,19 @@ pub(super) async fn wrap(State(front): State<Arc<Front>>, request: Request, next
     let mut response = next.run(request).await;
     exchange.status = response.status().as_u16();
 
-    let error = response.extensions_mut().remove::<Error>();
-    if let Some(Error { code, message }) = &error {
-        let body = json!({"error": {"code": code, "message": message, "request_id": exchange.id}});
-        exchange.error = body["error"]["code"].as_str().map(String::from);
-        *response.body_mut() = Body::from(body.to_string());
+    if let Some(Error { code, message }) = response.extensions_mut().remove::<Error>() {
+        exchange.error = Some(code);
+        let body = ErrorResponse { error: ErrorDetail { code, message, request_id: exchange.id.clone() } };
+        *response.body_mut() =
+            Body::from(serde_json::to_vec(&body).expect("the envelope holds only strings"));
         response.headers_mut().remove(header::CONTENT_LENGTH);
         response.headers_mut().insert(header::CONTENT_TYPE, JSON);
     }
     let leaves_body_unread = has_body && response.extensions().get::<BodyWasRead>().is_none();
-    let (status, headers) = (response.status(), response.headers_mut());
+    let status = response.status();
+    let headers = response.headers_mut();
     if status == StatusCode::SERVICE_UNAVAILABLE {
-        headers.insert(header::RETRY_AFTER, retry_after(&front, error.map(|error| error.code)).into());
+        headers.insert(header::RETRY_AFTER, retry_after(&front, exchange.error).into());
     } else if status == StatusCode::UNAUTHORIZED {
         headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }
@@ -75,13 +90,16 @@ struct Exchange<'a> {
     is_decision: bool,
     started: Instant,
     status: u16,
-    error: Option<String>,
+    error: Option<Code>,
 }
 
 impl Drop for Exchange<'_> {
     fn drop(&mut self) {
         let Self { front, route, status, .. } = *self;
-        let (id, error, took) = (self.id.as_str(), self.error.as_deref(), self.started.elapsed());
+        let id = self.id.as_str();
+        let error = self.error.map(name_of);
+        let error = error.as_deref();
+        let took = self.started.elapsed();
         let ms = took.as_micros() as f64 / 1e3;
         front.metrics.count_request(route, status, error);
         if self.is_decision {
@@ -96,7 +114,12 @@ impl Drop for Exchange<'_> {
     }
 }
 
-/// Seconds. For a missing backend, as long as the last start took.
+/// A code as the envelope spells it.
+pub(super) fn name_of(code: Code) -> String {
+    serde_json::json!(code).as_str().expect("a code is written as a string").into()
+}
+
+/// The seconds to wait. A missing backend is expected to take as long as the last start took.
 fn retry_after(front: &Front, code: Option<Code>) -> u64 {
     match code {
         Some(Code::Overloaded | Code::DeadlineExceeded) => 1,

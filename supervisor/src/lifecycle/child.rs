@@ -1,4 +1,4 @@
-//! One backend process: its link, its output and its death, as events for the machine.
+//! One real child process: its link, its output and its death, as events for its life.
 //!
 //! The frames that it wrote before it died come before its `Exited`, so no finished answer is lost.
 
@@ -20,10 +20,11 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
-use super::Event;
 use super::incident::Exit;
 use super::oom::OomWatch;
 use super::output::Output;
+use super::relay::Relay;
+use super::{ChildEvent, Order};
 
 /// How long to wait for the end of a dead backend's link and output, which a stray descendant may hold open.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -32,11 +33,12 @@ pub(super) struct Child {
     pid: Pid,
     pub spawned: Instant,
     pub output: Output,
-    reader: BufReader<OwnedReadHalf>,
+    pub relay: Relay,
+    incoming: BufReader<OwnedReadHalf>,
     reading: bool,
     line: Vec<u8>,
-    writer: OwnedWriteHalf,
-    /// Bounded by the window. Writes never block, since a frozen backend reads nothing.
+    outgoing: OwnedWriteHalf,
+    /// Frames wait here so that a frozen backend cannot block the front. The window bounds its size.
     outbox: VecDeque<u8>,
     oom: OomWatch,
     reaped: Option<(Exit, Instant)>,
@@ -46,7 +48,7 @@ impl Child {
     pub fn spawn(program: &Path, hold_output: bool) -> io::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
-        let (reader, writer) = UnixStream::from_std(ours)?.into_split();
+        let (incoming, outgoing) = UnixStream::from_std(ours)?.into_split();
         let (printed, stdout) = io::pipe()?;
         let output = Output::collect(printed.into(), hold_output)?;
         let oom = OomWatch::new();
@@ -64,10 +66,11 @@ impl Child {
             pid: Pid::from_raw(process.id().cast_signed()),
             spawned: Instant::now(),
             output,
-            reader: BufReader::new(reader),
+            relay: Relay::new(Instant::now()),
+            incoming: BufReader::new(incoming),
             reading: true,
             line: Vec::new(),
-            writer,
+            outgoing,
             outbox: VecDeque::new(),
             oom,
             reaped: None,
@@ -82,7 +85,14 @@ impl Child {
         self.outbox.extend(line);
     }
 
-    pub fn kill(&mut self) {
+    pub fn obey(&mut self, order: Order) {
+        match order {
+            Order::Send(frame) => self.send(&frame.to_line()),
+            Order::Kill => self.kill(),
+        }
+    }
+
+    fn kill(&mut self) {
         if self.reaped.is_none() {
             let _ = killpg(self.pid, Signal::SIGKILL);
             let _ = kill(self.pid, Signal::SIGKILL);
@@ -90,7 +100,7 @@ impl Child {
     }
 
     /// Writes what is queued while it waits. Cancelling it loses nothing.
-    pub async fn next_event(&mut self) -> Event {
+    pub async fn next_event(&mut self) -> ChildEvent {
         loop {
             let give_up = self.reaped.as_ref().map(|(_, when)| *when + DRAIN_TIMEOUT);
             let drain_timeout = async {
@@ -99,12 +109,12 @@ impl Child {
             };
             tokio::select! {
                 biased;
-                written = self.writer.write(self.outbox.as_slices().0), if !self.outbox.is_empty() => {
+                written = self.outgoing.write(self.outbox.as_slices().0), if !self.outbox.is_empty() => {
                     // After an error the reading side tells what happened.
                     self.outbox.drain(..written.unwrap_or(self.outbox.len()));
                 }
-                event = read_frame(&mut self.reader, &mut self.line), if self.reading => {
-                    self.reading = matches!(event, Event::Frame(_));
+                event = read_frame(&mut self.incoming, &mut self.line), if self.reading => {
+                    self.reading = matches!(event, ChildEvent::Frame(_));
                     if self.reaped.is_none() {
                         self.oom.refresh(Instant::now());
                     }
@@ -117,10 +127,10 @@ impl Child {
         }
     }
 
-    fn exited(&self) -> Event {
+    fn exited(&self) -> ChildEvent {
         let exit = self.reaped.as_ref().map(|(exit, _)| exit.clone()).unwrap_or_default();
         let (last_words, allocation_failed) = self.output.last_words();
-        Event::Exited(Exit { last_words, allocation_failed, ..exit })
+        ChildEvent::Exited(Exit { last_words, allocation_failed, ..exit })
     }
 }
 
@@ -130,44 +140,52 @@ impl Drop for Child {
     }
 }
 
-/// Collects every dead child. As PID 1 that includes the orphans of other processes.
-pub(super) fn reap(mut backend: Option<&mut Child>) {
+/// Collects every dead process. As PID 1 that includes the orphans of processes that are not `children`.
+pub(super) fn reap(children: &mut [Child]) {
     loop {
         let status = waitpid(None, Some(WaitPidFlag::WNOHANG));
-        let backend = backend.as_deref_mut().filter(|backend| backend.reaped.is_none());
-        let (backend, signal, code) = match (status, backend) {
-            (Ok(WaitStatus::StillAlive) | Err(Errno::ECHILD), _) => return,
-            (Ok(WaitStatus::Exited(pid, code)), Some(backend)) if pid == backend.pid => {
-                (backend, None, Some(code))
-            }
-            (Ok(WaitStatus::Signaled(pid, signal, _)), Some(backend)) if pid == backend.pid => {
-                (backend, Some(signal), None)
-            }
-            // nix has no name for a real-time signal, and reports an error for the child that it has just reaped.
-            (Err(Errno::EINVAL), Some(backend)) if kill(backend.pid, None).is_err() => (backend, None, None),
-            _ => continue,
-        };
-        // Anything that it started goes with it.
-        let _ = killpg(backend.pid, Signal::SIGKILL);
-        let exit = Exit { signal, code, oom_kills_rose: backend.oom.kills_rose(), ..Exit::default() };
-        backend.reaped = Some((exit, Instant::now()));
+        if matches!(status, Ok(WaitStatus::StillAlive) | Err(Errno::ECHILD)) {
+            return;
+        }
+        for child in children.iter_mut().filter(|child| child.reaped.is_none()) {
+            let Some(mut exit) = exit_of(child.pid, status) else { continue };
+            // Anything that the child started goes with it.
+            let _ = killpg(child.pid, Signal::SIGKILL);
+            exit.oom_kills_rose = child.oom.kills_rose();
+            child.reaped = Some((exit, Instant::now()));
+        }
     }
 }
 
-async fn read_frame(reader: &mut BufReader<OwnedReadHalf>, line: &mut Vec<u8>) -> Event {
+/// How `child` exited, if it is the process that `status` is about.
+fn exit_of(child: Pid, status: nix::Result<WaitStatus>) -> Option<Exit> {
+    match status {
+        Ok(WaitStatus::Exited(pid, code)) if pid == child => {
+            Some(Exit { code: Some(code), ..Exit::default() })
+        }
+        Ok(WaitStatus::Signaled(pid, signal, _)) if pid == child => {
+            Some(Exit { signal: Some(signal), ..Exit::default() })
+        }
+        // nix has no name for a real-time signal, and reports an error for the child that it has just reaped.
+        Err(Errno::EINVAL) if kill(child, None).is_err() => Some(Exit::default()),
+        _ => None,
+    }
+}
+
+async fn read_frame(incoming: &mut BufReader<OwnedReadHalf>, line: &mut Vec<u8>) -> ChildEvent {
     let room = (MAX_BACKEND_LINE + 1).saturating_sub(line.len());
-    let _ = reader.take(room as u64).read_until(b'\n', line).await;
+    let _ = incoming.take(room as u64).read_until(b'\n', line).await;
     let event = match line.last() {
-        Some(b'\n') => serde_json::from_slice(line).map(Event::Frame).unwrap_or_else(|error| {
-            Event::Garbled(format!(
+        Some(b'\n') => serde_json::from_slice(line).map(ChildEvent::Frame).unwrap_or_else(|error| {
+            ChildEvent::Garbled(format!(
                 "the backend sent a line that is not a frame: {}",
                 excerpt(&error.to_string())
             ))
         }),
         _ if line.len() > MAX_BACKEND_LINE => {
-            Event::Garbled(format!("the backend sent a line of over {MAX_BACKEND_LINE} bytes"))
+            ChildEvent::Garbled(format!("the backend sent a line of over {MAX_BACKEND_LINE} bytes"))
         }
-        _ => Event::LinkClosed,
+        _ => ChildEvent::LinkClosed,
     };
     line.clear();
     event

@@ -1,12 +1,13 @@
 //! The one task that owns the backend: it feeds the machine events and performs its actions.
 
 use std::collections::HashMap;
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use gavel_protocol::Error;
-use gavel_protocol::link::{FromBackend, JobResult};
+use gavel_protocol::link::{FromBackend, JobResult, Memory};
+use gavel_protocol::{Error, Outcome};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::child::{Child, reap};
@@ -14,18 +15,24 @@ use super::handle::{Answered, Command, Handle, Snapshot};
 use super::incident::Exit;
 use super::jobs::Jobs;
 use super::machine::Machine;
-use super::{Action, Cause, Event, Incident};
+use super::relay::printable;
+use super::{Action, Cause, ChildEvent, Event, Incident};
 use crate::Config;
 use crate::console::Console;
 use crate::metrics::Metrics;
 use crate::status::HistoryEntry;
 
 const MAX_HISTORY: usize = 50;
+/// How many frames are read ahead of a timer. Without a bound, a backend could put off its stall by chatter.
+const MAX_UNREAD_FRAMES: usize = 256;
+
+/// `Break` ends the server, with the reason if it is a failure.
+type Flow = ControlFlow<Result<(), String>>;
 
 pub(crate) struct Driver {
     machine: Machine,
     program: PathBuf,
-    child: Option<Child>,
+    backend: Option<Child>,
     commands: mpsc::UnboundedReceiver<Command>,
     callers: HashMap<u64, oneshot::Sender<Result<Answered, Error>>>,
     operators: HashMap<u64, oneshot::Sender<Result<String, String>>>,
@@ -45,7 +52,7 @@ impl Driver {
         let driver = Self {
             machine,
             program: config.backend.clone(),
-            child: None,
+            backend: None,
             commands,
             callers: HashMap::new(),
             operators: HashMap::new(),
@@ -61,19 +68,22 @@ impl Driver {
     pub async fn run(mut self) -> Result<(), String> {
         let mut timer = std::pin::pin!(tokio::time::sleep_until(Instant::now().into()));
         loop {
-            // Unbiased, so that a flood of refused requests cannot keep the link from being read.
-            let event = tokio::select! {
-                Some(command) = self.commands.recv() => self.accept(command),
-                event = next_event(&mut self.child) => Some(event),
-                () = &mut timer => Some(self.unread_event().await.unwrap_or(Event::Timer)),
+            let mut fired = false;
+            // The choice is unbiased, so that a flood of refused requests cannot keep the link from being read.
+            let flow = tokio::select! {
+                Some(command) = self.commands.recv() => self.on_command(command),
+                event = next_event(&mut self.backend) => self.on_backend_event(event),
+                () = &mut timer => {
+                    fired = true;
+                    self.on_timer().await
+                }
             };
-            let Some(event) = event else { continue };
-            let fired = matches!(event, Event::Timer);
-            if let Some(result) = self.step(event) {
+            if let ControlFlow::Break(result) = flow {
                 return result;
             }
             // An early timer is harmless, so it is not moved back for every job.
-            if let Some(due) = self.machine.next_timer().filter(|&due| fired || due < timer.deadline().into())
+            if let Some(due) = self.machine.next_timer()
+                && (fired || due < timer.deadline().into())
             {
                 timer.as_mut().reset(due.into());
             }
@@ -81,18 +91,21 @@ impl Driver {
     }
 
     /// A front that was itself held up must read the link before it judges the backend silent.
-    async fn unread_event(&mut self) -> Option<Event> {
-        // Yielding lets the runtime learn which sockets are readable.
-        tokio::task::yield_now().await;
-        tokio::select! {
-            biased;
-            event = next_event(&mut self.child) => Some(event),
-            () = std::future::ready(()) => None,
+    async fn on_timer(&mut self) -> Flow {
+        for _ in 0..MAX_UNREAD_FRAMES {
+            // Yielding lets the runtime learn which sockets are readable.
+            tokio::task::yield_now().await;
+            tokio::select! {
+                biased;
+                event = next_event(&mut self.backend) => self.on_backend_event(event)?,
+                () = std::future::ready(()) => break,
+            }
         }
+        self.step(Event::Timer)
     }
 
-    fn accept(&mut self, command: Command) -> Option<Event> {
-        Some(match command {
+    fn on_command(&mut self, command: Command) -> Flow {
+        let event = match command {
             Command::Submit(job, reply) => {
                 self.callers.insert(job.id, reply);
                 Event::Submit(job)
@@ -109,77 +122,126 @@ impl Driver {
             Command::Stop => Event::Stop,
             Command::StopNow => Event::StopNow,
             Command::Reap => {
-                reap(self.child.as_mut());
-                return None;
+                reap(self.backend.as_mut_slice());
+                return ControlFlow::Continue(());
             }
-        })
+        };
+        self.step(event)
     }
 
-    fn step(&mut self, event: Event) -> Option<Result<(), String>> {
-        self.observe(&event);
-        let mut ending = None;
-        for action in self.machine.handle(event, Instant::now()) {
-            ending = self.perform(action).or(ending);
+    fn on_backend_event(&mut self, event: ChildEvent) -> Flow {
+        match &event {
+            ChildEvent::Frame(frame) => self.observe(frame),
+            ChildEvent::Exited(_) => {
+                self.backend = None;
+                self.console.clear();
+            }
+            ChildEvent::Garbled(_) | ChildEvent::LinkClosed => {}
         }
-        self.snapshot.send_modify(|old| {
-            *old = take_snapshot(&self.machine, self.child.as_ref(), old.restarts, old.history.clone());
-        });
-        ending
+        self.step(Event::Backend(event))
     }
 
-    fn observe(&mut self, event: &Event) {
-        match event {
-            Event::Frame(FromBackend::Progress(progress)) => {
+    /// Passes on whatever a frame holds for the log, the console and the metrics.
+    fn observe(&mut self, frame: &FromBackend) {
+        match frame {
+            FromBackend::Log { level, message } => {
+                if let Some(backend) = &mut self.backend {
+                    backend.relay.log(*level, message, Instant::now());
+                }
+            }
+            FromBackend::Progress(progress) => {
                 self.console.show(progress);
                 if let Some(pass) = &progress.pass {
                     self.metrics.count_pass(pass);
                 }
             }
-            Event::Frame(FromBackend::Done {
-                result: JobResult::Answered { computed_tokens, saved_tokens, .. },
-                ..
-            }) => self.metrics.count_tokens(*computed_tokens, *saved_tokens),
-            Event::Exited(_) => {
-                self.child = None;
-                self.console.clear();
+            FromBackend::Done {
+                result: JobResult::Answered { computed_tokens, saved_tokens, .. }, ..
+            } => {
+                self.metrics.count_tokens(*computed_tokens, *saved_tokens);
+            }
+            FromBackend::Done { result: JobResult::Failed { detail }, .. } => {
+                tracing::error!(detail = printable(detail), "the backend failed a request");
             }
             _ => {}
         }
     }
 
-    fn perform(&mut self, action: Action) -> Option<Result<(), String>> {
+    fn step(&mut self, event: Event) -> Flow {
+        // An action that ends the server is the last of its step, so none is left undone.
+        for action in self.machine.handle(event, Instant::now()) {
+            self.perform(action)?;
+        }
+        self.publish();
+        ControlFlow::Continue(())
+    }
+
+    fn publish(&self) {
+        self.snapshot.send_modify(|old| {
+            *old = take_snapshot(&self.machine, self.backend.as_ref(), old.restarts, old.history.clone());
+        });
+    }
+
+    fn perform(&mut self, action: Action) -> Flow {
         match action {
-            // A first start that fails must end in one message, so its output is held back until it is ready.
-            Action::Spawn => match Child::spawn(&self.program, self.machine.ready.is_none()) {
-                Ok(child) => self.child = Some(child),
-                Err(error) => {
-                    let spawn_error = Some(format!("cannot run {}: {error}", self.program.display()));
-                    return self.step(Event::Exited(Exit { spawn_error, ..Exit::default() }));
+            Action::Spawn => return self.spawn(),
+            Action::Backend(order) => {
+                if let Some(backend) = &mut self.backend {
+                    backend.obey(order);
                 }
-            },
-            Action::Kill => self.child.as_mut()?.kill(),
-            Action::Send(frame) => self.child.as_mut()?.send(&frame.to_line()),
+            }
             Action::Run { job, waited } => {
                 self.metrics.queue_wait.observe(waited.as_secs_f64());
-                self.child.as_mut()?.send(&job.line);
+                if let Some(backend) = &mut self.backend {
+                    backend.send(&job.line);
+                }
             }
-            Action::Answer(id, result) => {
-                let by = self.machine.ready.clone().ok_or_else(|| Error::internal("no model is loaded"));
-                let _ = self
-                    .callers
-                    .remove(&id)?
-                    .send(result.and_then(|outcome| Ok(Answered { outcome, by: by? })));
+            Action::Answer(id, result) => self.answer(id, result),
+            Action::AnswerRestart(ticket, result) => {
+                if let Some(operator) = self.operators.remove(&ticket) {
+                    // The operator may have hung up.
+                    let _ = operator.send(result);
+                }
             }
-            Action::AnswerRestart(ticket, result) => drop(self.operators.remove(&ticket)?.send(result)),
             Action::AnnounceReady => {
-                let child = self.child.as_ref()?;
-                child.output.release();
-                self.console.announce(self.machine.ready.as_ref()?, child.pid(), self.machine.last_start);
+                if let (Some(backend), Some(service)) = (&self.backend, self.machine.service()) {
+                    backend.output.release();
+                    self.console.announce(&service.ready, backend.pid(), service.start_time);
+                }
             }
             Action::Record(incident) => self.record(incident),
-            Action::Exit(result) => return Some(result),
+            Action::Exit(result) => {
+                self.publish();
+                return ControlFlow::Break(result);
+            }
         }
-        None
+        ControlFlow::Continue(())
+    }
+
+    fn spawn(&mut self) -> Flow {
+        debug_assert!(self.backend.is_none(), "the last backend has been reaped");
+        // The message that ends a failed first start quotes what it printed, so that is not also logged.
+        let hold_output = self.machine.service().is_none();
+        match Child::spawn(&self.program, hold_output) {
+            Ok(child) => {
+                self.backend = Some(child);
+                ControlFlow::Continue(())
+            }
+            Err(error) => {
+                let spawn_error = Some(format!("cannot run {}: {error}", self.program.display()));
+                self.on_backend_event(ChildEvent::Exited(Exit { spawn_error, ..Exit::default() }))
+            }
+        }
+    }
+
+    fn answer(&mut self, id: u64, result: Result<Outcome, Error>) {
+        let Some(caller) = self.callers.remove(&id) else { return };
+        let answer = result.and_then(|outcome| match self.machine.service() {
+            Some(service) => Ok(Answered { outcome, by: service.ready.clone() }),
+            None => Err(Error::internal("no model is loaded")),
+        });
+        // The caller may have hung up.
+        let _ = caller.send(answer);
     }
 
     fn record(&mut self, incident: Incident) {
@@ -199,7 +261,7 @@ impl Driver {
     }
 }
 
-async fn next_event(child: &mut Option<Child>) -> Event {
+async fn next_event(child: &mut Option<Child>) -> ChildEvent {
     match child {
         Some(child) => child.next_event().await,
         None => std::future::pending().await,
@@ -212,16 +274,17 @@ fn take_snapshot(
     restarts: u64,
     history: Arc<[HistoryEntry]>,
 ) -> Snapshot {
+    let service = machine.service();
     Snapshot {
         state: machine.state(),
         phase: machine.phase(),
         pid: child.map(Child::pid),
         spawned: child.map(|child| child.spawned),
-        ready: machine.ready.clone(),
-        last_start: machine.last_start,
-        memory: machine.memory,
-        waiting: machine.jobs.waiting(),
-        running: machine.jobs.running(),
+        ready: service.map(|service| service.ready.clone()),
+        last_start: service.map_or(Duration::ZERO, |service| service.start_time),
+        memory: service.map_or(Memory::default(), |service| service.memory),
+        waiting: machine.jobs().waiting(),
+        running: machine.jobs().running(),
         restarts,
         history,
     }

@@ -12,7 +12,7 @@ use super::{Job, State};
 use crate::status::HistoryEntry;
 
 pub(crate) struct Handle {
-    /// Bounded by the connections, each of which has at most one request under way.
+    /// The connections bound this channel, since each has at most one request under way.
     pub(super) commands: mpsc::UnboundedSender<Command>,
     pub(super) snapshot: watch::Receiver<Snapshot>,
     pub(super) last_job_id: AtomicU64,

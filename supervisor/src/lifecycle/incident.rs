@@ -59,6 +59,14 @@ pub(super) struct Exit {
     pub oom_kills_rose: bool,
 }
 
+/// All that is known about a process once it has been reaped.
+pub(super) struct Death {
+    pub reason: Reason,
+    pub reached: Milestone,
+    pub exit: Exit,
+    pub uptime: Duration,
+}
+
 /// How far a backend got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Milestone {
@@ -67,8 +75,16 @@ pub(super) enum Milestone {
     Ready,
 }
 
-impl Incident {
-    pub(super) fn new(reason: Reason, reached: Milestone, exit: Exit, uptime: Duration) -> Self {
+impl Reason {
+    /// Whether the front ended a backend that had done nothing wrong.
+    pub fn is_planned(&self) -> bool {
+        matches!(self, Self::Operator | Self::Stopping)
+    }
+}
+
+impl Death {
+    pub fn into_incident(self) -> Incident {
+        let Self { reason, reached, exit, uptime } = self;
         let (cause, message) = match reason {
             Reason::Gone => exit.explain(reached),
             Reason::Fatal { cause: FatalCause::OutOfMemory, message } => (Cause::Oom, message),
@@ -80,7 +96,7 @@ impl Incident {
             Reason::Protocol(message) => (Cause::Protocol, message),
             Reason::Operator | Reason::Stopping => (Cause::Operator, "an operator asked for it".into()),
         };
-        Self {
+        Incident {
             cause: if reached == Milestone::Ready { cause } else { Cause::FailedStart },
             message,
             uptime_seconds: uptime.as_secs_f64(),
@@ -92,7 +108,7 @@ impl Incident {
 }
 
 impl Exit {
-    /// For a backend that went without saying why.
+    /// Explains the exit of a backend that went without saying why.
     fn explain(&self, reached: Milestone) -> (Cause, String) {
         let ended = match (&self.spawn_error, self.signal, self.code) {
             (Some(error), ..) => return (Cause::Crash, format!("{error}; {REBUILD_ADVICE}")),
@@ -151,7 +167,7 @@ mod tests {
 
     fn cause(reason: Reason, signal: Signal, allocation_failed: bool, oom_kills_rose: bool) -> Cause {
         let exit = Exit { signal: Some(signal), allocation_failed, oom_kills_rose, ..Exit::default() };
-        Incident::new(reason, Milestone::Ready, exit, Duration::ZERO).cause
+        Death { reason, reached: Milestone::Ready, exit, uptime: Duration::ZERO }.into_incident().cause
     }
 
     #[test]

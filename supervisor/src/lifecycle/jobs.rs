@@ -7,11 +7,12 @@ use std::collections::{HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use axum::body::Bytes;
-use gavel_protocol::link::{JobResult, ToBackend};
+use bytesize::ByteSize;
+use gavel_protocol::link::{JobResult, Ready, ToBackend};
 use gavel_protocol::{Code, Error};
 
-use super::Action;
 use super::blame::{Blame, BodyHash};
+use super::{Action, Order};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Job {
@@ -26,7 +27,17 @@ pub(super) struct Jobs {
     timeout: Duration,
     waiting: VecDeque<Entry>,
     running: Vec<Entry>,
-    pub blame: Blame,
+    /// That of the last backend that got ready.
+    window: Option<Window>,
+    blame: Blame,
+}
+
+/// How much a backend may hold at once.
+#[derive(Clone, Copy)]
+pub(super) struct Window {
+    jobs: usize,
+    /// The sum of the jobs' lines.
+    bytes: u64,
 }
 
 struct Entry {
@@ -37,9 +48,40 @@ struct Entry {
     runs_alone: bool,
 }
 
+impl Job {
+    fn bytes(&self) -> u64 {
+        self.line.len() as u64
+    }
+}
+
+impl Window {
+    pub fn of(ready: &Ready) -> Self {
+        Self { jobs: ready.window.max(1), bytes: ready.window_bytes }
+    }
+
+    /// Refuses a job that would not fit even alone.
+    fn refusal(self, job: &Job) -> Option<Error> {
+        if job.bytes() <= self.bytes {
+            return None;
+        }
+        Some(Error::too_long(format!(
+            "the request takes {}, and the backend has room for {} of requests; shorten it or raise --memory-cap",
+            ByteSize(job.bytes()),
+            ByteSize(self.bytes)
+        )))
+    }
+}
+
 impl Jobs {
     pub fn new(max_queue: usize, timeout: Duration) -> Self {
-        Self { max_queue, timeout, waiting: VecDeque::new(), running: Vec::new(), blame: Blame::default() }
+        Self {
+            max_queue,
+            timeout,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            window: None,
+            blame: Blame::default(),
+        }
     }
 
     pub fn waiting(&self) -> usize {
@@ -56,30 +98,35 @@ impl Jobs {
 
     /// Queues the job or refuses it. `closed` is why no job is admitted now.
     pub fn admit(&mut self, job: Job, closed: Option<Error>, now: Instant, out: &mut Vec<Action>) {
-        // Quarantine comes first: a 503 would invite a retry that cannot succeed.
-        let refusal = if self.blame.is_quarantined(&job.body_hash, now) {
-            Some(quarantined())
-        } else {
-            closed.or_else(|| (self.callers() >= self.max_queue).then(|| self.overloaded()))
-        };
-        match refusal {
+        match self.refusal(&job, closed, now) {
             Some(refusal) => out.push(Action::Answer(job.id, Err(refusal))),
             None => self.waiting.push_back(Entry { job, admitted: now, has_caller: true, runs_alone: false }),
         }
     }
 
-    pub fn dispatch(&mut self, window: usize, now: Instant, out: &mut Vec<Action>) {
-        while self.running.len() < window
-            && !self.running.first().is_some_and(|entry| entry.runs_alone)
-            && let Some(mut next) = self.waiting.pop_front()
-        {
+    /// Takes the window of a new backend, which may be too small for a job that its predecessor admitted.
+    pub fn set_window(&mut self, window: Window, out: &mut Vec<Action>) {
+        debug_assert!(self.running.is_empty(), "a new backend holds no job");
+        self.window = Some(window);
+        self.refuse_waiting(out, |_, job| window.refusal(job));
+    }
+
+    /// Sends waiting jobs to the backend, in order, for as long as the next one fits.
+    pub fn dispatch(&mut self, now: Instant, out: &mut Vec<Action>) {
+        while let Some(mut next) = self.waiting.pop_front() {
             next.runs_alone |= self.blame.is_suspect(&next.job.body_hash, now);
-            if next.runs_alone && !self.running.is_empty() {
-                return self.waiting.push_front(next);
+            if !self.has_room_for(&next) {
+                debug_assert!(!self.running.is_empty(), "every waiting job fits an empty window");
+                self.waiting.push_front(next);
+                return;
             }
             out.push(Action::Run { job: next.job.clone(), waited: now - next.admitted });
             self.running.push(next);
         }
+    }
+
+    pub fn acquit_all(&mut self) {
+        self.blame.acquit_all();
     }
 
     /// Takes a `done`. False if `id` is not in flight.
@@ -107,7 +154,7 @@ impl Jobs {
         self.waiting.retain(|entry| entry.job.id != id);
         if let Some(entry) = self.running.iter_mut().find(|entry| entry.job.id == id && entry.has_caller) {
             entry.has_caller = false;
-            out.push(Action::Send(ToBackend::Cancel { id }));
+            out.push(Action::Backend(Order::Send(ToBackend::Cancel { id })));
         }
     }
 
@@ -148,13 +195,42 @@ impl Jobs {
                 self.waiting.push_front(Entry { runs_alone: true, ..entry });
             }
         }
-        self.waiting.retain(|entry| {
-            let refused = self.blame.is_quarantined(&entry.job.body_hash, now);
-            if refused {
-                out.push(Action::Answer(entry.job.id, Err(quarantined())));
+        self.refuse_waiting(out, |blame, job| blame.is_quarantined(&job.body_hash, now).then(quarantined));
+    }
+
+    /// The lasting reasons come first, because a 503 would invite a retry that cannot succeed.
+    fn refusal(&self, job: &Job, closed: Option<Error>, now: Instant) -> Option<Error> {
+        if self.blame.is_quarantined(&job.body_hash, now) {
+            Some(quarantined())
+        } else if let Some(too_long) = self.window.and_then(|window| window.refusal(job)) {
+            Some(too_long)
+        } else if closed.is_some() {
+            closed
+        } else if self.callers() >= self.max_queue {
+            Some(self.overloaded())
+        } else {
+            None
+        }
+    }
+
+    fn refuse_waiting(&mut self, out: &mut Vec<Action>, refusal: impl Fn(&Blame, &Job) -> Option<Error>) {
+        for entry in std::mem::take(&mut self.waiting) {
+            match refusal(&self.blame, &entry.job) {
+                Some(error) => out.push(Action::Answer(entry.job.id, Err(error))),
+                None => self.waiting.push_back(entry),
             }
-            !refused
-        });
+        }
+    }
+
+    fn has_room_for(&self, next: &Entry) -> bool {
+        let Some(window) = self.window else { return false };
+        if let Some(first) = self.running.first()
+            && (first.runs_alone || next.runs_alone)
+        {
+            return false;
+        }
+        let held_bytes: u64 = self.running.iter().map(|entry| entry.job.bytes()).sum();
+        self.running.len() < window.jobs && held_bytes + next.job.bytes() <= window.bytes
     }
 
     fn fail(&mut self, id: u64, error: Error, out: &mut Vec<Action>) {

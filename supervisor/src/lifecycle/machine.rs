@@ -1,65 +1,63 @@
-//! The backend's lifecycle, without I/O or a clock of its own.
+//! The policy over the backend's lives: when to start one, when to end one, and when to give up.
 //!
 //! ```text
-//! Absent ──spawn──▶ Starting ──ready──▶ Ready
-//!    ▲                 │                  │   death, stall, bad frame, restart, stop
-//!    └────reaped──── Ending ◀─────────────┘
+//! Absent ──spawn──▶ Present(Life)
+//!    ▲                    │
+//!    └───────reaped───────┘
 //! ```
 //!
-//! Only `Absent` spawns and only a reaping leads there, so at most one backend exists.
+//! Only `Absent` spawns and only a reaping leads there, so at most one backend exists. Like a [`Life`], the
+//! machine has no I/O and no clock of its own.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gavel_protocol::link::{self, FromBackend, JobResult, Memory, Phase, Ready, Settings, ToBackend};
+use gavel_protocol::link::{JobResult, Memory, Phase, Ready, Settings};
 use gavel_protocol::{Code, Error};
 
-use super::incident::{Exit, Milestone, Reason};
-use super::jobs::Jobs;
+use super::incident::{Death, Exit, Milestone, Reason};
+use super::jobs::{Jobs, Window};
+use super::life::{Life, News, REAP_TIMEOUT};
 use super::restarts::Restarts;
-use super::{Action, Event, Incident, REBUILD_ADVICE, State};
+use super::{Action, ChildEvent, Event, State};
 
 pub(super) const MAX_FAILED_STARTS: u32 = 5;
-pub(super) const REAP_TIMEOUT: Duration = Duration::from_secs(60);
-/// Loading libraries and opening a device report no progress, so a short stall timeout does not apply to them.
-pub(super) const MIN_START_PATIENCE: Duration = Duration::from_secs(5);
-/// How long a backend that is already on its way out has to exit with its own status.
-const EXIT_GRACE: Duration = Duration::from_secs(1);
-const MAX_PING_INTERVAL: Duration = Duration::from_secs(5);
-/// A timer later than this means that the front was paused, and the backend probably with it.
-const MAX_LATENESS: Duration = Duration::from_secs(1);
 const STOPPING: &str = "the server is stopping";
 
 pub(super) struct Machine {
     /// What a respawn loads.
     settings: Settings,
     stall_timeout: Duration,
-    stage: Stage,
-    reached: Milestone,
-    spawned: Instant,
-    /// When the backend last showed life, or was last given something to do after being idle.
-    heard: Instant,
-    /// True from a `ready` until an unplanned loss, so also through an operator's restart.
-    serving: bool,
+    backend: Backend,
+    /// `None` until a backend has been ready.
+    service: Option<Service>,
     stopping: bool,
-    /// Deaths and failed starts since the last answer.
-    setbacks: u32,
-    failed_starts: u32,
     restarts: Restarts,
+    jobs: Jobs,
     actions: Vec<Action>,
-    pub jobs: Jobs,
-    /// From the last backend that got ready.
-    pub ready: Option<Arc<Ready>>,
-    pub last_start: Duration,
-    pub memory: Memory,
 }
 
-enum Stage {
-    Absent { until: Instant },
-    Starting(Option<Phase>),
-    Ready { window: usize, pinged: bool },
-    Ending { reason: Reason, killed: bool, deadline: Instant },
+enum Backend {
+    /// The next one is spawned at `until`, or sooner for an operator.
+    Absent {
+        until: Instant,
+    },
+    Present(Life),
+    /// The server is exiting.
     Finished,
+}
+
+/// What the last backend that got ready offers, and how things have gone since.
+pub(super) struct Service {
+    pub ready: Arc<Ready>,
+    pub start_time: Duration,
+    pub memory: Memory,
+    /// The backend was lost and no successor is ready. An operator's restart is not a loss.
+    is_lost: bool,
+    /// Starts in a row that never got ready.
+    failed_starts: u32,
+    /// Deaths and failed starts since the last answer. They set the wait before a respawn.
+    setbacks: u32,
 }
 
 impl Machine {
@@ -68,20 +66,12 @@ impl Machine {
         Self {
             settings,
             stall_timeout,
-            stage: Stage::Absent { until: now },
-            reached: Milestone::Spawned,
-            spawned: now,
-            heard: now,
-            serving: false,
+            backend: Backend::Absent { until: now },
+            service: None,
             stopping: false,
-            setbacks: 0,
-            failed_starts: 0,
             restarts: Restarts::default(),
-            actions: Vec::new(),
             jobs,
-            ready: None,
-            last_start: Duration::ZERO,
-            memory: Memory::default(),
+            actions: Vec::new(),
         }
     }
 
@@ -96,11 +86,11 @@ impl Machine {
                 self.stopping = true;
                 self.jobs.fail_all(&unavailable(STOPPING), &mut self.actions);
             }
-            Event::Frame(frame) => self.on_frame(frame, now),
-            Event::Garbled(problem) => self.end(Reason::Protocol(problem), now),
-            Event::LinkClosed => self.end(Reason::Gone, now),
-            Event::Exited(exit) => self.on_exit(exit, now),
-            Event::Timer => self.on_timer(now),
+            Event::Backend(ChildEvent::Frame(frame)) => self.tell(|life| life.on_frame(frame, now), now),
+            Event::Backend(ChildEvent::Garbled(problem)) => self.end_backend(Reason::Protocol(problem), now),
+            Event::Backend(ChildEvent::LinkClosed) => self.end_backend(Reason::Gone, now),
+            Event::Backend(ChildEvent::Exited(exit)) => self.on_exit(exit, now),
+            Event::Timer => self.tell(|life| life.on_timer(now), now),
         }
         self.advance(now);
         std::mem::take(&mut self.actions)
@@ -108,31 +98,52 @@ impl Machine {
 
     /// When the machine next needs [`Event::Timer`].
     pub fn next_timer(&self) -> Option<Instant> {
-        self.backend_deadline().into_iter().chain(self.jobs.next_deadline()).min()
+        let for_backend = match &self.backend {
+            Backend::Absent { until } => Some(*until),
+            Backend::Present(life) => Some(life.deadline()),
+            Backend::Finished => None,
+        };
+        for_backend.into_iter().chain(self.jobs.next_deadline()).min()
+    }
+
+    pub fn service(&self) -> Option<&Service> {
+        self.service.as_ref()
+    }
+
+    pub fn jobs(&self) -> &Jobs {
+        &self.jobs
     }
 
     pub fn state(&self) -> State {
-        match self.stage {
-            _ if self.stopping => State::Stopping,
-            _ if self.ready.is_none() => State::Starting,
-            _ if !self.serving => State::Recovering,
-            Stage::Ready { .. } if !self.restarts.is_pending() => State::Ready,
-            _ => State::Restarting,
+        if self.stopping {
+            return State::Stopping;
+        }
+        match &self.service {
+            None => State::Starting,
+            Some(service) if service.is_lost => State::Recovering,
+            Some(_) if self.backend_is_serving() && !self.restarts.is_pending() => State::Ready,
+            Some(_) => State::Restarting,
         }
     }
 
     /// What a start is doing, or else the state.
     pub fn phase(&self) -> &'static str {
-        match self.stage {
-            Stage::Starting(Some(phase)) if !self.stopping => match phase {
-                Phase::Resolving => "resolving",
-                Phase::Downloading => "downloading",
-                Phase::Verifying => "verifying",
-                Phase::Loading => "loading",
-                Phase::WarmingUp | Phase::Computing => "warming_up",
-            },
-            _ => self.state().name(),
+        let loading = match &self.backend {
+            Backend::Present(life) if !self.stopping => life.loading_phase(),
+            _ => None,
+        };
+        match loading {
+            Some(Phase::Resolving) => "resolving",
+            Some(Phase::Downloading) => "downloading",
+            Some(Phase::Verifying) => "verifying",
+            Some(Phase::Loading) => "loading",
+            Some(Phase::WarmingUp | Phase::Computing) => "warming_up",
+            None => self.state().name(),
         }
+    }
+
+    fn backend_is_serving(&self) -> bool {
+        matches!(&self.backend, Backend::Present(life) if life.is_serving())
     }
 
     fn why_closed(&self) -> Option<Error> {
@@ -149,195 +160,156 @@ impl Machine {
         if self.stopping {
             self.restarts.fail_pending(STOPPING, &mut self.actions);
         }
-        let drained = self.stopping && self.jobs.callers() == 0;
-        match self.stage {
-            Stage::Absent { .. } if drained => self.finish(Ok(())),
-            Stage::Absent { until } => {
+        let is_drained = self.stopping && self.jobs.callers() == 0;
+        match &mut self.backend {
+            Backend::Absent { .. } if is_drained => self.finish(Ok(())),
+            Backend::Absent { until } => {
                 let by_operator = self.restarts.begin(&self.settings);
                 if by_operator {
-                    self.jobs.blame.acquit_all();
+                    self.jobs.acquit_all();
                 }
-                if by_operator || until <= now {
-                    (self.stage, self.reached) = (Stage::Starting(None), Milestone::Spawned);
-                    (self.spawned, self.heard) = (now, now);
-                    self.actions.push(Action::Spawn);
+                if by_operator || *until <= now {
+                    self.spawn(now);
                 }
             }
-            Stage::Starting(_) | Stage::Ready { .. } if drained => self.end(Reason::Stopping, now),
-            Stage::Ready { .. } if self.restarts.is_pending() => {
-                if self.jobs.running() == 0 {
-                    self.end(Reason::Operator, now);
+            Backend::Present(_) if is_drained => self.end_backend(Reason::Stopping, now),
+            Backend::Present(life) if life.is_serving() => {
+                life.set_busy(self.jobs.running() > 0, now);
+                if !self.restarts.is_pending() {
+                    self.jobs.dispatch(now, &mut self.actions);
+                    life.set_busy(self.jobs.running() > 0, now);
+                } else if self.jobs.running() == 0 {
+                    self.end_backend(Reason::Operator, now);
                 }
             }
-            Stage::Ready { window, pinged } => {
-                let was_idle = !pinged && self.jobs.running() == 0;
-                self.jobs.dispatch(window, now, &mut self.actions);
-                if was_idle && self.jobs.running() > 0 {
-                    self.heard = now;
-                }
-            }
-            Stage::Starting(_) | Stage::Ending { .. } | Stage::Finished => {}
+            Backend::Present(_) | Backend::Finished => {}
         }
     }
 
-    fn on_frame(&mut self, frame: FromBackend, now: Instant) {
-        self.heard = now;
-        let greeted = self.reached != Milestone::Spawned;
-        match (&mut self.stage, frame) {
-            (Stage::Absent { .. } | Stage::Ending { .. } | Stage::Finished, _) => {}
-            (_, FromBackend::Log { .. }) => {}
-            (_, FromBackend::Fatal { cause, message }) => {
-                self.end(Reason::Fatal { cause, message }, now);
-            }
-            (_, FromBackend::Hello { protocol, .. }) if !greeted => self.on_hello(protocol, now),
-            (Stage::Starting(phase), FromBackend::Progress(progress)) if greeted => {
-                *phase = Some(progress.phase);
-            }
-            (Stage::Starting(_), FromBackend::Ready(ready)) if greeted => self.on_ready(*ready, now),
-            (Stage::Ready { .. }, FromBackend::Progress(progress)) => {
-                self.memory = progress.pass.map_or(self.memory, |pass| pass.memory);
-            }
-            (Stage::Ready { pinged, .. }, FromBackend::Pong { memory }) => {
-                (*pinged, self.memory) = (false, memory);
-            }
-            (Stage::Ready { .. }, FromBackend::Done { id, result }) => {
-                let answered = matches!(result, JobResult::Answered { .. });
-                if !self.jobs.finish(id, result, &mut self.actions) {
-                    let problem = format!("the backend answered job {id}, which is not in flight");
-                    self.end(Reason::Protocol(problem), now);
-                } else if answered {
-                    self.setbacks = 0;
-                }
-            }
-            _ => self.end(Reason::Protocol("the backend sent a frame out of turn".into()), now),
-        }
-    }
-
-    fn on_hello(&mut self, protocol: u32, now: Instant) {
-        if protocol != link::VERSION {
-            let problem = format!(
-                "gavel-backend speaks protocol {protocol} and gavel speaks {}; {REBUILD_ADVICE}",
-                link::VERSION
-            );
-            return self.end(Reason::Protocol(problem), now);
-        }
-        self.reached = Milestone::Greeted;
+    fn spawn(&mut self, now: Instant) {
+        debug_assert!(matches!(self.backend, Backend::Absent { .. }), "the last backend has been reaped");
+        debug_assert_eq!(self.jobs.running(), 0, "no job is left in a backend that has gone");
         let settings = self.restarts.settings().unwrap_or(&self.settings).clone();
-        self.actions.push(Action::Send(ToBackend::Start(Box::new(settings))));
+        self.backend = Backend::Present(Life::new(settings, self.stall_timeout, now));
+        self.actions.push(Action::Spawn);
     }
 
-    fn on_ready(&mut self, ready: Ready, now: Instant) {
+    fn end_backend(&mut self, reason: Reason, now: Instant) {
+        self.tell(|life| life.end(reason, now), now);
+    }
+
+    /// Tells the backend's life something, passes its orders on, and acts on its news.
+    fn tell(&mut self, telling: impl FnOnce(&mut Life) -> Option<News>, now: Instant) {
+        let Backend::Present(life) = &mut self.backend else { return };
+        let news = telling(life);
+        let age = life.age(now);
+        self.actions.extend(life.take_orders().into_iter().map(Action::Backend));
+        match news {
+            None => {}
+            Some(News::Ready(ready)) => self.on_ready(*ready, age, now),
+            Some(News::Memory(memory)) => self.service_mut().memory = memory,
+            Some(News::Done { id, result }) => self.on_done(id, result, now),
+            Some(News::Lost) => {
+                self.service_mut().is_lost = true;
+                self.jobs.backend_lost(now, &mut self.actions);
+            }
+            Some(News::Unreapable) => self.finish(Err(format!(
+                "the backend is still there {} after SIGKILL, so it is stuck in the kernel; check the device's \
+                 driver and the model's file system, or reboot",
+                humantime::format_duration(REAP_TIMEOUT)
+            ))),
+        }
+    }
+
+    fn service_mut(&mut self) -> &mut Service {
+        self.service.as_mut().expect("a backend has been ready")
+    }
+
+    fn on_ready(&mut self, ready: Ready, start_time: Duration, now: Instant) {
         if let Some(tried) = self.restarts.settings() {
             self.settings.models.clone_from(&tried.models);
         }
         self.settings.pin = Some(ready.pin.clone());
         self.settings.device = Some(ready.device);
-        let window = ready.window.max(1);
-        (self.stage, self.reached) = (Stage::Ready { window, pinged: false }, Milestone::Ready);
-        (self.serving, self.failed_starts) = (true, 0);
-        (self.last_start, self.memory) = (now - self.spawned, ready.memory);
         self.actions.push(Action::AnnounceReady);
         self.restarts.start_succeeded(&ready.model, &mut self.actions);
-        self.ready = Some(Arc::new(ready));
-        // Ahead of any further restart, so that a run of them cannot starve the queue.
-        self.jobs.dispatch(window, now, &mut self.actions);
+        self.jobs.set_window(Window::of(&ready), &mut self.actions);
+        // Getting ready does not clear the setbacks, or a backend that dies at its first job would never back off.
+        let setbacks = self.service.as_ref().map_or(0, |service| service.setbacks);
+        self.service = Some(Service {
+            memory: ready.memory,
+            ready: Arc::new(ready),
+            start_time,
+            is_lost: false,
+            failed_starts: 0,
+            setbacks,
+        });
+        // Waiting jobs go ahead of any further restart, so that a run of restarts cannot starve them.
+        self.jobs.dispatch(now, &mut self.actions);
     }
 
-    fn backend_deadline(&self) -> Option<Instant> {
-        match self.stage {
-            Stage::Absent { until } => Some(until),
-            Stage::Starting(_) => Some(self.heard + self.start_patience()),
-            Stage::Ready { pinged: false, .. } if self.jobs.running() == 0 => {
-                Some(self.heard + MAX_PING_INTERVAL.min(self.stall_timeout / 2))
-            }
-            Stage::Ready { .. } => Some(self.heard + self.stall_timeout),
-            Stage::Ending { deadline, .. } => Some(deadline),
-            Stage::Finished => None,
+    fn on_done(&mut self, id: u64, result: JobResult, now: Instant) {
+        let is_answer = matches!(result, JobResult::Answered { .. });
+        let was_in_flight = self.jobs.finish(id, result, &mut self.actions);
+        if !was_in_flight {
+            let problem = format!("the backend answered job {id}, which is not in flight");
+            self.end_backend(Reason::Protocol(problem), now);
+        } else if is_answer {
+            self.service_mut().setbacks = 0;
         }
-    }
-
-    fn on_timer(&mut self, now: Instant) {
-        let Some(late) = self.backend_deadline().and_then(|due| now.checked_duration_since(due)) else {
-            return;
-        };
-        match &mut self.stage {
-            Stage::Starting(_) | Stage::Ready { .. } if late > MAX_LATENESS => self.heard = now,
-            Stage::Starting(_) => self.end(Reason::Stall(self.start_patience()), now),
-            Stage::Ready { pinged: pinged @ false, .. } if self.jobs.running() == 0 => {
-                (*pinged, self.heard) = (true, now);
-                self.actions.push(Action::Send(ToBackend::Ping {}));
-            }
-            Stage::Ready { .. } => self.end(Reason::Stall(self.stall_timeout), now),
-            Stage::Ending { killed: killed @ false, deadline, .. } => {
-                (*killed, *deadline) = (true, now + REAP_TIMEOUT);
-                self.actions.push(Action::Kill);
-            }
-            Stage::Ending { .. } => self.finish(Err(format!(
-                "the backend is still there {} after SIGKILL, so it is stuck in the kernel; check the device's \
-                 driver and the model's file system, or reboot",
-                humantime::format_duration(REAP_TIMEOUT)
-            ))),
-            Stage::Absent { .. } | Stage::Finished => {}
-        }
-    }
-
-    /// Gives up on the backend. The first reason stands.
-    fn end(&mut self, reason: Reason, now: Instant) {
-        if !matches!(self.stage, Stage::Starting(_) | Stage::Ready { .. }) {
-            return;
-        }
-        if self.reached == Milestone::Ready && reason != Reason::Operator {
-            self.serving = false;
-            self.jobs.backend_lost(now, &mut self.actions);
-        }
-        let killed = !matches!(reason, Reason::Gone | Reason::Fatal { .. });
-        if killed {
-            self.actions.push(Action::Kill);
-        }
-        let deadline = now + if killed { REAP_TIMEOUT } else { EXIT_GRACE };
-        self.stage = Stage::Ending { reason, killed, deadline };
     }
 
     fn on_exit(&mut self, exit: Exit, now: Instant) {
-        self.end(Reason::Gone, now);
-        let Stage::Ending { reason, .. } = &self.stage else { return };
-        let reason = reason.clone();
-        self.stage = Stage::Absent { until: now };
-        self.memory.used = 0;
-        if reason == Reason::Stopping {
+        self.end_backend(Reason::Gone, now);
+        match std::mem::replace(&mut self.backend, Backend::Absent { until: now }) {
+            Backend::Present(life) => self.on_death(life.into_death(exit, now), now),
+            no_process => self.backend = no_process,
+        }
+    }
+
+    /// Decides whether the next backend starts at once, after a wait, or never.
+    fn on_death(&mut self, death: Death, now: Instant) {
+        if let Some(service) = &mut self.service {
+            service.memory.used = 0;
+        }
+        if death.reason == Reason::Stopping {
             return;
         }
-        let planned = reason == Reason::Operator;
-        let incident = Incident::new(reason, self.reached, exit, now - self.spawned);
-        if self.ready.is_none() {
+        let was_planned = death.reason.is_planned();
+        let was_ready = death.reached == Milestone::Ready;
+        let incident = death.into_incident();
+        let Some(service) = &mut self.service else {
+            // A first start is not tried again, since its fault is almost always in the flags or the files.
             return self.finish(Err(incident.message));
-        }
+        };
         let message = incident.message.clone();
         self.actions.push(Action::Record(incident));
-        if self.reached != Milestone::Ready {
-            self.failed_starts += 1;
+        if !was_ready {
+            service.failed_starts += 1;
             self.restarts.start_failed(&message, &mut self.actions);
         }
-        if planned || self.restarts.is_under_way() {
+        if was_planned || self.restarts.is_under_way() {
             return;
         }
-        if self.failed_starts >= MAX_FAILED_STARTS && !self.restarts.is_pending() {
-            let count = self.failed_starts;
+        if service.failed_starts >= MAX_FAILED_STARTS && !self.restarts.is_pending() {
+            let count = service.failed_starts;
             return self.finish(Err(format!("{count} starts in a row never got ready; the last: {message}")));
         }
-        self.stage = Stage::Absent { until: now + backoff(self.setbacks) };
-        (self.serving, self.setbacks) = (false, self.setbacks.saturating_add(1));
+        self.backend = Backend::Absent { until: now + backoff(service.setbacks) };
+        service.is_lost = true;
+        service.setbacks = service.setbacks.saturating_add(1);
     }
 
     fn finish(&mut self, result: Result<(), String>) {
-        (self.stage, self.stopping) = (Stage::Finished, true);
+        self.backend = Backend::Finished;
+        self.stopping = true;
         self.jobs.fail_all(&unavailable(STOPPING), &mut self.actions);
-        self.restarts.fail_all(result.as_ref().err().map_or(STOPPING, String::as_str), &mut self.actions);
+        let why = match &result {
+            Ok(()) => STOPPING,
+            Err(message) => message,
+        };
+        self.restarts.fail_all(why, &mut self.actions);
         self.actions.push(Action::Exit(result));
-    }
-
-    fn start_patience(&self) -> Duration {
-        self.stall_timeout.max(MIN_START_PATIENCE)
     }
 }
 

@@ -1,7 +1,8 @@
 //! Keeps one backend alive and gives every admitted job exactly one outcome.
 //!
-//! [`machine`] decides and has no I/O: an event and the time go in, actions come out. [`driver`] is the
-//! one task that performs them, and everything else reaches it through a [`Handle`].
+//! [`life`] follows one process, and [`machine`] is the policy over such lives. Neither has I/O: an event and
+//! the time go in, and actions come out. [`driver`] is the one task that performs them, on a real process
+//! ([`child`]), and everything else reaches it through a [`Handle`].
 
 mod blame;
 mod child;
@@ -9,9 +10,12 @@ mod driver;
 mod handle;
 mod incident;
 mod jobs;
+mod life;
 mod machine;
 mod oom;
 mod output;
+mod pulse;
+mod relay;
 mod restarts;
 #[cfg(test)]
 mod simulation;
@@ -79,21 +83,33 @@ enum Event {
     Stop,
     /// Fail admitted work and exit.
     StopNow,
+    Backend(ChildEvent),
+    /// The time that the machine asked for has come, and what the backend wrote before then has been read.
+    Timer,
+}
+
+/// What a child process did.
+#[derive(Debug)]
+enum ChildEvent {
     Frame(FromBackend),
-    /// The backend wrote something that is not a frame.
+    /// It wrote something that is not a frame.
     Garbled(String),
     LinkClosed,
-    /// The backend has been reaped, or could not be spawned.
+    /// It has been reaped, or could not be spawned.
     Exited(Exit),
-    /// The time that the machine asked for has come, and the link has nothing unread.
-    Timer,
+}
+
+/// What to do to a child process.
+#[derive(Debug)]
+enum Order {
+    Send(ToBackend),
+    Kill,
 }
 
 #[derive(Debug)]
 enum Action {
     Spawn,
-    Kill,
-    Send(ToBackend),
+    Backend(Order),
     Run {
         job: Job,
         waited: Duration,

@@ -4,29 +4,28 @@ use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe;
 use tokio::task::JoinHandle;
 
+use super::relay::{Ration, printable};
+
 const MAX_LINE: u64 = 1024;
 const KEPT_LINES: usize = 12;
-const LOGGED_LINES: usize = 50;
-const LOG_PERIOD: Duration = Duration::from_secs(10);
 
 pub(super) struct Output {
     words: Arc<Mutex<Words>>,
-    reader: JoinHandle<()>,
+    draining: JoinHandle<()>,
 }
 
 struct Words {
     last: VecDeque<String>,
-    /// Noted apart, since a backtrace may push the message out of `last`.
+    /// This is noted apart, since a backtrace may push the message out of `last`.
     allocation_failed: bool,
     held: bool,
-    period_start: Instant,
-    lines_in_period: usize,
+    ration: Ration,
 }
 
 impl Output {
@@ -37,11 +36,10 @@ impl Output {
             last: VecDeque::new(),
             allocation_failed: false,
             held,
-            period_start: Instant::now(),
-            lines_in_period: 0,
+            ration: Ration::new(Instant::now()),
         }));
         let shared = words.clone();
-        let reader = tokio::spawn(async move {
+        let draining = tokio::spawn(async move {
             let mut line = Vec::new();
             while let Ok(1..) = (&mut pipe).take(MAX_LINE).read_until(b'\n', &mut line).await {
                 lock(&shared).add(&line);
@@ -49,19 +47,22 @@ impl Output {
                 tokio::task::coop::consume_budget().await;
             }
         });
-        Ok(Self { words, reader })
+        Ok(Self { words, draining })
     }
 
     pub fn release(&self) {
         let mut words = lock(&self.words);
-        if std::mem::take(&mut words.held) {
-            words.last.iter().for_each(|line| log(line));
+        if words.held {
+            words.held = false;
+            for line in &words.last {
+                log(line);
+            }
         }
     }
 
     pub async fn ended(&mut self) {
-        if !self.reader.is_finished() {
-            let _ = (&mut self.reader).await;
+        if !self.draining.is_finished() {
+            let _ = (&mut self.draining).await;
         }
     }
 
@@ -74,27 +75,19 @@ impl Output {
 
 impl Drop for Output {
     fn drop(&mut self) {
-        self.reader.abort();
+        self.draining.abort();
     }
 }
 
 impl Words {
     fn add(&mut self, line: &[u8]) {
-        // Control characters would reach an operator's terminal through `gavel status`.
-        let line = String::from_utf8_lossy(line).trim_end().replace(char::is_control, " ");
+        let line = printable(&String::from_utf8_lossy(line));
         if line.is_empty() {
             return;
         }
         self.allocation_failed |= line.contains("memory allocation of ");
-        if self.period_start.elapsed() >= LOG_PERIOD {
-            (self.period_start, self.lines_in_period) = (Instant::now(), 0);
-        }
-        self.lines_in_period += 1;
-        match self.lines_in_period {
-            _ if self.held => {}
-            ..LOGGED_LINES => log(&line),
-            LOGGED_LINES => tracing::warn!("the backend prints too much; leaving some of it out of the log"),
-            _ => {}
+        if !self.held && self.ration.take(Instant::now()) {
+            log(&line);
         }
         if self.last.len() == KEPT_LINES {
             self.last.pop_front();

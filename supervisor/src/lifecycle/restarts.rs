@@ -91,10 +91,14 @@ impl Restarts {
 
     pub fn fail_all(&mut self, why: &str, out: &mut Vec<Action>) {
         self.fail_pending(why, out);
-        answer(self.attempt.take().into_iter().flat_map(|attempt| attempt.tickets), &Err(why.into()), out);
+        if let Some(attempt) = self.attempt.take() {
+            answer(attempt.tickets, &Err(why.into()), out);
+        }
     }
 }
 
 fn answer(tickets: impl IntoIterator<Item = u64>, result: &Result<String, String>, out: &mut Vec<Action>) {
-    out.extend(tickets.into_iter().map(|ticket| Action::AnswerRestart(ticket, result.clone())));
+    for ticket in tickets {
+        out.push(Action::AnswerRestart(ticket, result.clone()));
+    }
 }

@@ -5,9 +5,12 @@
 use std::sync::LazyLock;
 
 use axum::http::header;
-use axum::response::{Html, IntoResponse};
+use axum::response::{Html, IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
+
+use super::openapi::{Describe, Replies, Schemas};
+use crate::front::Front;
 
 const STYLE: &str = include_str!("page.css");
 const SCRIPT: &str =
@@ -17,18 +20,35 @@ static PAGE: LazyLock<String> =
     LazyLock::new(|| include_str!("page.html").replace("/* style */", STYLE).replace("/* script */", SCRIPT));
 
 static POLICY: LazyLock<String> = LazyLock::new(|| {
-    // A browser hashes the text with its line ends made `\n`, whatever the checkout had.
-    let [style, script] =
-        [STYLE, SCRIPT].map(|text| BASE64_STANDARD.encode(Sha256::digest(text.replace('\r', ""))));
+    let style = policy_hash(STYLE);
+    let script = policy_hash(SCRIPT);
     format!(
         "default-src 'none'; style-src 'sha256-{style}'; script-src 'sha256-{script}'; img-src data:; \
          connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
     )
 });
 
-pub(super) async fn page() -> impl IntoResponse {
-    (
-        [(header::CONTENT_SECURITY_POLICY, POLICY.as_str()), (header::CACHE_CONTROL, "no-cache")],
-        Html(PAGE.as_str()),
-    )
+pub(super) struct Page;
+
+pub(super) fn page(_: &Front) -> Page {
+    Page
+}
+
+impl IntoResponse for Page {
+    fn into_response(self) -> Response {
+        let headers =
+            [(header::CONTENT_SECURITY_POLICY, POLICY.as_str()), (header::CACHE_CONTROL, "no-cache")];
+        (headers, Html(PAGE.as_str())).into_response()
+    }
+}
+
+impl Describe for Page {
+    fn describe(_: &mut Schemas) -> Replies {
+        Replies::text("text/html")
+    }
+}
+
+/// A browser hashes the text with its line ends made `\n`, whatever the checkout had.
+fn policy_hash(text: &str) -> String {
+    BASE64_STANDARD.encode(Sha256::digest(text.replace('\r', "")))
 }

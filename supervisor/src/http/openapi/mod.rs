@@ -1,116 +1,155 @@
-//! `GET /openapi.json`: the routes, with schemas generated from the types.
+//! `GET /openapi.json`: the list of routes, with schemas generated from the types that they send.
 
-mod shapes;
-
-use std::sync::Arc;
+pub(super) mod requests;
 
 use axum::Json;
-use axum::extract::State;
-use gavel_protocol::{Code, DecideResponse, Response, SharedResponse};
+use gavel_protocol::Code;
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
-use serde_json::{Value, json};
+use serde::Serialize;
+use serde_json::{Map, Value, json};
 
+use super::envelope::{ErrorResponse, Refusal, name_of};
+use super::routes::{Access, ENDPOINTS};
 use crate::front::Front;
-use crate::status::Status;
 
-const DECISION_ERRORS: &[Code] = &[
-    Code::ModelNotFound,
-    Code::BodyTimeout,
-    Code::BodyTooLarge,
-    Code::UnsupportedMediaType,
-    Code::InvalidRequest,
-    Code::TooLong,
-    Code::Quarantined,
-    Code::Internal,
-    Code::EngineUnavailable,
-    Code::Overloaded,
-    Code::DeadlineExceeded,
-];
-
-pub(super) async fn document(State(front): State<Arc<Front>>) -> Json<Value> {
-    let settings =
-        SchemaSettings::draft2020_12().with(|it| it.definitions_path = "/components/schemas".into());
-    let mut api = Api {
-        requests: settings.clone().for_deserialize().into_generator(),
-        responses: settings.for_serialize().into_generator(),
-        needs_key: front.keys.are_required(),
-    };
-    let text = |media_type: &str| json!({media_type: {"schema": {"type": "string"}}});
-    let object = json!({"application/json": {"schema": {"type": "object"}}});
-    let (models, status) = (api.json::<shapes::Models>(), api.json::<Status>());
-    let paths = json!({
-        "/v1/systemone": api.decision::<shapes::SystemOneRequest, Response>("ask", "Answer questions about a state"),
-        "/decide": api.decision::<shapes::DecideRequest, DecideResponse>("decide", "Make one decision"),
-        "/decide/shared":
-            api.decision::<shapes::SharedRequest, SharedResponse>("decideShared", "Make several decisions about one state"),
-        "/v1/models": {"get": api.guarded(operation("models", "The model that is served", models), &[Code::EngineUnavailable])},
-        "/livez": {"get": operation("livez", "Whether the front runs", object.clone())},
-        "/healthz": api.probe::<shapes::Readiness>("healthz", "Whether requests are admitted"),
-        "/health": api.probe::<shapes::Health>("health", "Readiness, with the model and the limits"),
-        "/status": {"get": api.guarded(operation("status", "The backend, the queue and the restarts", status), &[])},
-        "/metrics": {"get": api.guarded(operation("metrics", "Metrics for Prometheus", text("text/plain")), &[])},
-        "/": {"get": operation("dashboard", "The dashboard", text("text/html"))},
-        "/openapi.json": {"get": operation("openapi", "This document", object)},
-    });
-    let mut schemas = api.requests.take_definitions(true);
-    schemas.extend(api.responses.take_definitions(true));
-    Json(json!({
-        "openapi": "3.1.0",
-        "info": {
-            "title": "Gavel",
-            "version": env!("CARGO_PKG_VERSION"),
-            "description": "A server for decision models. Bodies may be compressed with gzip or zstd. In a \
-                            request, fields that begin `x_` are ignored and other unknown fields are refused.",
-            "license": {"name": env!("CARGO_PKG_LICENSE"), "identifier": env!("CARGO_PKG_LICENSE")},
-        },
-        "paths": paths,
-        "components": {"schemas": schemas, "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}}},
-    }))
+/// What the document says about one route.
+pub(super) struct Description {
+    pub id: &'static str,
+    pub summary: &'static str,
+    /// In order of their HTTP status. The error for a missing key is added where it applies.
+    pub errors: &'static [Code],
+    request: Option<fn(&mut Schemas) -> Value>,
+    replies: fn(&mut Schemas) -> Replies,
 }
 
-struct Api {
+/// A handler's reply that can say what it looks like.
+pub(super) trait Describe {
+    fn describe(schemas: &mut Schemas) -> Replies;
+}
+
+/// OpenAPI's `content` for a 200 and, for a probe, also for a 503.
+pub(super) struct Replies {
+    pub ok: Value,
+    pub unavailable: Option<Value>,
+}
+
+/// Collects the schemas that the routes refer to. A type may be read more loosely than it is written.
+pub(super) struct Schemas {
     requests: SchemaGenerator,
-    responses: SchemaGenerator,
-    needs_key: bool,
+    replies: SchemaGenerator,
 }
 
-impl Api {
-    fn decision<Ask: JsonSchema, Reply: JsonSchema>(&mut self, id: &str, summary: &str) -> Value {
-        let mut post = operation(id, summary, self.json::<Reply>());
-        let schema = self.requests.subschema_for::<Ask>();
-        post["requestBody"] = json!({"required": true, "content": {"application/json": {"schema": schema}}});
-        json!({"post": self.guarded(post, DECISION_ERRORS)})
+#[derive(Serialize, JsonSchema)]
+#[serde(transparent)]
+#[schemars(inline)]
+pub(super) struct Document(Map<String, Value>);
+
+pub(super) fn document(front: &Front) -> Json<Document> {
+    let mut schemas = Schemas::new();
+    let mut paths = json!({});
+    for endpoint in ENDPOINTS.iter() {
+        let needs_key = endpoint.access == Access::Key && front.keys.are_required();
+        let method = endpoint.method.as_str().to_ascii_lowercase();
+        paths[endpoint.path][method] = endpoint.description.operation(needs_key, &mut schemas);
+    }
+    let info = json!({
+        "title": "Gavel",
+        "version": env!("CARGO_PKG_VERSION"),
+        "description": "A server for decision models. Bodies may be compressed with gzip or zstd. In a \
+                        request, fields that begin `x_` are ignored and other unknown fields are refused.",
+        "license": {"name": env!("CARGO_PKG_LICENSE"), "identifier": env!("CARGO_PKG_LICENSE")},
+    });
+    let components = json!({
+        "schemas": schemas.into_definitions(),
+        "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+    });
+    Json(Document(Map::from_iter([
+        ("openapi".into(), "3.1.0".into()),
+        ("info".into(), info),
+        ("paths".into(), paths),
+        ("components".into(), components),
+    ])))
+}
+
+impl Description {
+    pub fn of<Reply: Describe>() -> Self {
+        Self { id: "", summary: "", errors: &[], request: None, replies: Reply::describe }
     }
 
-    fn probe<Reply: JsonSchema>(&mut self, id: &str, summary: &str) -> Value {
-        let mut get = operation(id, summary, self.json::<Reply>());
-        get["responses"]["503"] = response(503, "Loading, recovering or stopping", self.json::<Reply>());
-        json!({"get": get})
+    pub fn taking<Ask: JsonSchema>(self) -> Self {
+        Self { request: Some(Schemas::request::<Ask>), ..self }
     }
 
-    /// Adds these errors, and the key if this server has one.
-    fn guarded(&mut self, mut operation: Value, errors: &[Code]) -> Value {
-        if self.needs_key {
-            operation["security"] = json!([{"key": []}]);
+    fn operation(&self, needs_key: bool, schemas: &mut Schemas) -> Value {
+        debug_assert!(!self.id.is_empty(), "every route is named");
+        debug_assert!(self.errors.is_sorted_by_key(|code| code.http_status()));
+        let replies = (self.replies)(schemas);
+        let mut operation = json!({"operationId": self.id, "summary": self.summary});
+        operation["responses"]["200"] = response(200, self.summary, replies.ok);
+        if let Some(content) = replies.unavailable {
+            operation["responses"]["503"] = response(503, "Loading, recovering or stopping", content);
         }
-        let errors = Vec::from_iter(self.needs_key.then_some(&Code::Unauthorized).into_iter().chain(errors));
+        if let Some(request) = self.request {
+            operation["requestBody"] = json!({"required": true, "content": request(schemas)});
+        }
+        let mut errors = self.errors.to_vec();
+        if needs_key {
+            operation["security"] = json!([{"key": []}]);
+            errors.insert(0, Code::Unauthorized);
+        }
         for codes in errors.chunk_by(|a, b| a.http_status() == b.http_status()) {
             let status = codes[0].http_status();
-            let names = Vec::from_iter(codes.iter().map(|code| json!(code).to_string().replace('"', "`")));
-            operation["responses"][status.to_string()] =
-                response(status, &names.join(", "), self.json::<shapes::Envelope>());
+            let names: Vec<_> = codes.iter().map(|&code| format!("`{}`", name_of(code))).collect();
+            let content = schemas.reply::<ErrorResponse>();
+            operation["responses"][status.to_string()] = response(status, &names.join(", "), content);
         }
         operation
     }
+}
 
-    fn json<Reply: JsonSchema>(&mut self) -> Value {
-        json!({"application/json": {"schema": self.responses.subschema_for::<Reply>()}})
+impl Schemas {
+    fn new() -> Self {
+        let mut settings = SchemaSettings::draft2020_12();
+        settings.definitions_path = "/components/schemas".into();
+        Self {
+            requests: settings.clone().for_deserialize().into_generator(),
+            replies: settings.for_serialize().into_generator(),
+        }
+    }
+
+    pub fn reply<Body: JsonSchema>(&mut self) -> Value {
+        json!({"application/json": {"schema": self.replies.subschema_for::<Body>()}})
+    }
+
+    fn request<Body: JsonSchema>(&mut self) -> Value {
+        json!({"application/json": {"schema": self.requests.subschema_for::<Body>()}})
+    }
+
+    fn into_definitions(mut self) -> Map<String, Value> {
+        let mut definitions = self.requests.take_definitions(true);
+        definitions.extend(self.replies.take_definitions(true));
+        definitions
     }
 }
 
-fn operation(id: &str, summary: &str, content: Value) -> Value {
-    json!({"operationId": id, "summary": summary, "responses": {"200": response(200, summary, content)}})
+impl Replies {
+    pub fn text(media_type: &str) -> Self {
+        Self { ok: json!({media_type: {"schema": {"type": "string"}}}), unavailable: None }
+    }
+}
+
+impl<Body: JsonSchema> Describe for Json<Body> {
+    fn describe(schemas: &mut Schemas) -> Replies {
+        Replies { ok: schemas.reply::<Body>(), unavailable: None }
+    }
+}
+
+/// The refusals are described by [`Description::errors`].
+impl<Reply: Describe> Describe for Result<Reply, Refusal> {
+    fn describe(schemas: &mut Schemas) -> Replies {
+        Reply::describe(schemas)
+    }
 }
 
 fn response(status: u16, description: &str, content: Value) -> Value {

@@ -18,12 +18,15 @@ use proptest::test_runner::{RngAlgorithm, TestRng};
 use super::blame::STRIKE_LIFETIME;
 use super::incident::Exit;
 use super::jobs::Jobs;
-use super::machine::{Machine, REAP_TIMEOUT};
-use super::{Event, Job};
+use super::life::REAP_TIMEOUT;
+use super::machine::Machine;
+use super::{ChildEvent, Event, Job};
 
 const SCHEDULES: u64 = 10_000;
 const STEPS: usize = 150;
 const WINDOW: usize = 3;
+/// A body's line is as many bytes long as its number. Each backend has room for one of these totals.
+const WINDOW_BYTES: [u64; 3] = [4, 9, u64::MAX];
 const MAX_QUEUE: usize = 6;
 const STALL: Duration = Duration::from_secs(3);
 const TIMEOUT: Duration = Duration::from_secs(20);
@@ -45,7 +48,7 @@ fn ten_thousand_random_schedules_keep_every_invariant() {
         seen.append(&mut world.seen);
     }
     let expected = "Crash DeadlineExceeded EngineUnavailable FailedStart Oom Operator Overloaded Protocol Quarantined \
-                    Stall answered gave-up replayed restart-failed restarted stopped";
+                    Stall TooLong answered gave-up replayed restart-failed restarted stopped";
     assert_eq!(Vec::from_iter(seen).join(" "), expected, "the schedules must reach every kind of ending");
 }
 
@@ -84,7 +87,7 @@ fn a_quarantine_ends_after_ten_minutes() {
     let mut world = World::new(0);
     for _ in 0..2 {
         world.start_backend();
-        world.submit(7);
+        world.submit(1);
         world.exit();
     }
     let convicted = world.now;
@@ -92,7 +95,7 @@ fn a_quarantine_ends_after_ten_minutes() {
     while world.callers.is_empty() {
         world.next_timer();
         world.backend_step();
-        world.submit(7);
+        world.submit(1);
     }
     assert!((STRIKE_LIFETIME..STRIKE_LIFETIME + STALL).contains(&(world.now - convicted)));
 }
@@ -123,6 +126,8 @@ struct World {
     strikes: HashMap<u8, (u32, Instant)>,
     failed_starts: u32,
     was_ready: bool,
+    /// That of the last backend that got ready.
+    window_bytes: u64,
     stopping: bool,
     ending: Option<Result<(), String>>,
     seen: BTreeSet<String>,
@@ -142,7 +147,8 @@ struct Backend {
     /// It has misbehaved, hung up or been killed, so that only its exit is left.
     lost: bool,
     pinged: bool,
-    last_frame: Instant,
+    /// When it last sent a frame that counts as a sign of life.
+    last_sign: Instant,
     /// Each job's body, and whether it was cancelled.
     jobs: BTreeMap<u64, (u8, bool)>,
 }
@@ -162,6 +168,7 @@ impl World {
             strikes: HashMap::new(),
             failed_starts: 0,
             was_ready: false,
+            window_bytes: u64::MAX,
             stopping: false,
             ending: None,
             seen: BTreeSet::new(),
@@ -174,7 +181,7 @@ impl World {
         if self.ending.is_some() {
             return;
         }
-        // Sparing most first starts, whose failure ends the schedule.
+        // Most first starts are spared, since their failure ends the schedule.
         let faults = if self.was_ready { faults } else { faults / 8 };
         match self.rng.random_range(0..100 + faults) {
             0..35 => {
@@ -189,7 +196,9 @@ impl World {
             }
             84..97 => {
                 let seconds = self.rng.random_range(0..12);
-                (0..seconds).for_each(|_| self.work_for(Duration::from_secs(1)));
+                for _ in 0..seconds {
+                    self.work_for(Duration::from_secs(1));
+                }
             }
             97..99 => {
                 self.last_id += 1;
@@ -207,21 +216,30 @@ impl World {
         let event = match self.rng.random_range(0..7) {
             _ if self.backend.is_none() => return self.next_timer(),
             0 | 1 => return self.exit(),
-            2 => return (0..3).for_each(|_| self.next_timer()),
-            3 => Event::Garbled("garbage".into()),
-            4 => Event::LinkClosed,
-            5 => Event::Frame(FromBackend::Fatal { cause: FatalCause::OutOfMemory, message: "fatal".into() }),
-            _ => Event::Frame(FromBackend::Done { id: u64::MAX, result: JobResult::Cancelled {} }),
+            2 => {
+                for _ in 0..3 {
+                    self.next_timer();
+                }
+                return;
+            }
+            3 => ChildEvent::Garbled("garbage".into()),
+            4 => ChildEvent::LinkClosed,
+            5 => ChildEvent::Frame(FromBackend::Fatal {
+                cause: FatalCause::OutOfMemory,
+                message: "fatal".into(),
+            }),
+            _ => ChildEvent::Frame(FromBackend::Done { id: u64::MAX, result: JobResult::Cancelled {} }),
         };
         self.lose_backend();
-        self.tell(event);
+        self.tell(Event::Backend(event));
     }
 
     fn submit(&mut self, body: u8) {
         self.last_id += 1;
         self.callers
             .insert(self.last_id, Caller { body, deadline: self.now + TIMEOUT, runs: 0, doomed: false });
-        self.tell(Event::Submit(Job { id: self.last_id, line: Default::default(), body_hash: [body; 32] }));
+        let line = vec![0; body.into()].into();
+        self.tell(Event::Submit(Job { id: self.last_id, line, body_hash: [body; 32] }));
     }
 
     fn stop(&mut self) {
@@ -234,12 +252,17 @@ impl World {
         let Some(backend) = &mut self.backend else { return };
         let frame = if backend.lost {
             return self.exit();
-        } else if !std::mem::replace(&mut backend.greeted, true) {
+        } else if !backend.greeted {
+            backend.greeted = true;
             FromBackend::Hello { protocol: link::VERSION, build: None }
-        } else if !std::mem::replace(&mut backend.ready, true) {
-            (self.was_ready, self.failed_starts) = (true, 0);
-            FromBackend::Ready(Box::new(ready()))
-        } else if std::mem::take(&mut backend.pinged) {
+        } else if !backend.ready {
+            backend.ready = true;
+            self.was_ready = true;
+            self.failed_starts = 0;
+            self.window_bytes = WINDOW_BYTES[self.rng.random_range(0..WINDOW_BYTES.len())];
+            FromBackend::Ready(Box::new(ready(self.window_bytes)))
+        } else if backend.pinged {
+            backend.pinged = false;
             FromBackend::Pong { memory: Memory::default() }
         } else {
             let Some(&id) = backend.jobs.keys().nth(self.rng.random_range(0..backend.jobs.len().max(1)))
@@ -301,14 +324,16 @@ impl World {
     }
 
     fn say(&mut self, frame: FromBackend) {
-        self.backend.as_mut().unwrap().last_frame = self.now;
-        self.tell(Event::Frame(frame));
+        if !matches!(frame, FromBackend::Done { .. }) {
+            self.backend.as_mut().unwrap().last_sign = self.now;
+        }
+        self.tell(Event::Backend(ChildEvent::Frame(frame)));
     }
 
     fn exit(&mut self) {
         self.lose_backend();
         self.failed_starts += u32::from(!self.backend.take().unwrap().ready);
-        self.tell(Event::Exited(Exit::default()));
+        self.tell(Event::Backend(ChildEvent::Exited(Exit::default())));
     }
 
     fn lose_backend(&mut self) {
@@ -324,7 +349,7 @@ impl World {
     }
 }
 
-fn ready() -> Ready {
+fn ready(window_bytes: u64) -> Ready {
     Ready {
         model: "model@0".into(),
         description: String::new(),
@@ -333,7 +358,7 @@ fn ready() -> Ready {
         device_name: String::new(),
         parts: Vec::new(),
         window: WINDOW,
-        window_bytes: u64::MAX,
+        window_bytes,
         memory: Memory::default(),
         pin: Pin::default(),
     }

@@ -6,8 +6,9 @@ use gavel_protocol::link::{DeviceId, ToBackend};
 use gavel_protocol::{Code, Error, Outcome};
 
 use super::{Backend, Caller, MAX_QUEUE, STALL, WINDOW, World};
-use crate::lifecycle::machine::{MAX_FAILED_STARTS, MIN_START_PATIENCE};
-use crate::lifecycle::{Action, Cause, Event};
+use crate::lifecycle::life::MIN_START_PATIENCE;
+use crate::lifecycle::machine::MAX_FAILED_STARTS;
+use crate::lifecycle::{Action, Cause, Event, Order};
 
 impl World {
     pub(super) fn strikes_of(&self, body: u8) -> u32 {
@@ -23,14 +24,16 @@ impl World {
         let is_timer = matches!(event, Event::Timer);
         let actions = self.machine.handle(event, self.now);
         if let Some(backend) = self.backend.as_ref().filter(|backend| !backend.lost)
-            && actions.iter().any(|action| matches!(action, Action::Kill))
+            && actions.iter().any(|action| matches!(action, Action::Backend(Order::Kill)))
         {
             let stalled =
-                self.now - backend.last_frame >= if backend.ready { STALL } else { MIN_START_PATIENCE };
+                self.now - backend.last_sign >= if backend.ready { STALL } else { MIN_START_PATIENCE };
             let planned = self.stopping || (!self.operators.is_empty() && backend.jobs.is_empty());
             self.check((is_timer && stalled) || planned, "killed a backend that did nothing wrong");
             self.lose_backend();
         }
+        let exit = actions.iter().position(|action| matches!(action, Action::Exit(_)));
+        self.check(exit.is_none_or(|index| index == actions.len() - 1), "acted after its exit");
         for action in actions {
             self.observe(action, submitted);
         }
@@ -54,25 +57,24 @@ impl World {
                 if by_operator {
                     self.strikes.clear();
                 }
-                let (last_frame, jobs) = (self.now, BTreeMap::new());
                 self.backend = Some(Backend {
                     greeted: false,
                     ready: false,
                     lost: false,
                     pinged: false,
-                    last_frame,
-                    jobs,
+                    last_sign: self.now,
+                    jobs: BTreeMap::new(),
                 });
             }
-            Action::Kill => self.check(self.backend.is_some(), "killed nothing"),
-            Action::Send(ToBackend::Start(settings)) => {
+            Action::Backend(Order::Kill) => self.check(self.backend.is_some(), "killed nothing"),
+            Action::Backend(Order::Send(ToBackend::Start(settings))) => {
                 let is_swap = settings.pin.is_none() && self.was_ready;
                 self.check(settings.device == self.was_ready.then_some(DeviceId::Cuda(0)), "changed device");
                 self.check(!(is_swap && settings.models.is_empty()), "forgot the pin");
                 let is_new = is_swap || settings.accept_changes;
                 self.check(!is_new || !self.operators.is_empty(), "loaded something new unasked");
             }
-            Action::Send(ToBackend::Cancel { id }) => {
+            Action::Backend(Order::Send(ToBackend::Cancel { id })) => {
                 if let Some((_, cancelled)) =
                     self.backend.as_mut().and_then(|backend| backend.jobs.get_mut(&id))
                 {
@@ -81,7 +83,7 @@ impl World {
                 let is_wanted = self.callers.get(&id).is_some_and(|caller| self.now < caller.deadline);
                 self.check(!is_wanted, "cancelled work that is still wanted");
             }
-            Action::Send(_) => self.backend.as_mut().unwrap().pinged = true,
+            Action::Backend(Order::Send(_)) => self.backend.as_mut().unwrap().pinged = true,
             Action::Run { job, .. } => self.observe_run(job.id),
             Action::Answer(id, result) => self.observe_answer(id, &result, submitted == Some(id)),
             Action::AnswerRestart(ticket, result) => {
@@ -118,8 +120,11 @@ impl World {
         }
         let is_new = backend.jobs.insert(id, (caller.body, false)).is_none();
         let fits = is_new && backend.ready && !backend.lost && backend.jobs.len() <= WINDOW;
-        let (bodies, runs) = (Vec::from_iter(backend.jobs.values().map(|(body, _)| *body)), caller.runs);
+        let runs = caller.runs;
+        let bodies: Vec<_> = backend.jobs.values().map(|(body, _)| *body).collect();
+        let bytes: u64 = bodies.iter().copied().map(u64::from).sum();
         let most_strikes = bodies.iter().map(|&body| self.strikes_of(body)).max().unwrap_or(0);
+        self.check(bytes <= self.window_bytes, "sent more bytes than the backend has room for");
         self.check(fits, "sent a job that the backend cannot take");
         self.check(bodies.len() == 1 || (most_strikes == 0 && runs == 1), "ran a suspect in company");
         self.check(most_strikes < 2 && runs <= 2, "ran a body that has killed twice");
@@ -134,6 +139,7 @@ impl World {
             Err(error) => match error.code {
                 Code::DeadlineExceeded => caller.deadline <= self.now,
                 Code::Overloaded => at_the_door && self.callers.len() == MAX_QUEUE,
+                Code::TooLong => u64::from(caller.body) > self.window_bytes,
                 Code::Quarantined => self.strikes_of(caller.body) >= 2,
                 Code::EngineUnavailable => {
                     at_the_door || caller.doomed || self.machine.next_timer().is_none()

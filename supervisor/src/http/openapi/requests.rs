@@ -1,12 +1,11 @@
-//! The shapes of bodies that no other type has: requests are parsed straight into a `Request`, for the
-//! sake of its messages. tests/deploy/test_openapi.py holds these to what the server does.
+//! The shapes of requests, for their schemas only. No type is read in these shapes: a body is parsed straight
+//! into a `Request`, for the sake of its messages. tests/deploy/test_openapi.py holds them to what the server does.
 
 #![expect(dead_code, reason = "only their schemas are used")]
 
 use std::collections::BTreeMap;
 
-use gavel_protocol::link::Part;
-use gavel_protocol::{Code, Content, MAX_DECISIONS, MAX_LEVELS, MAX_OPTIONS, MAX_ORDERINGS, MAX_QUESTIONS};
+use gavel_protocol::{Content, MAX_DECISIONS, MAX_LEVELS, MAX_OPTIONS, MAX_ORDERINGS, MAX_QUESTIONS};
 use schemars::{JsonSchema, Schema};
 use serde_json::{Value, json};
 
@@ -103,62 +102,7 @@ struct DecisionOption {
     description: Option<Content>,
 }
 
-#[derive(JsonSchema)]
-#[schemars(rename = "ErrorResponse")]
-pub struct Envelope {
-    error: ErrorDetail,
-}
-
-#[derive(JsonSchema)]
-struct ErrorDetail {
-    code: Code,
-    /// Names the field and what to change.
-    message: String,
-    request_id: String,
-}
-
-#[derive(JsonSchema)]
-pub struct Models {
-    models: Vec<Model>,
-}
-
-#[derive(JsonSchema)]
-struct Model {
-    name: String,
-    description: String,
-    #[schemars(extend("format" = "date"))]
-    release_date: String,
-}
-
-#[derive(JsonSchema)]
-pub struct Readiness {
-    #[schemars(extend("enum" = ["ready", "unavailable"]))]
-    status: String,
-    /// What an unavailable server is doing.
-    #[schemars(skip_serializing_if = "Option::is_none")]
-    phase: Option<String>,
-}
-
-/// What only a backend knows is null until one has been ready.
-#[derive(JsonSchema)]
-pub struct Health {
-    #[schemars(flatten)]
-    readiness: Readiness,
-    version: String,
-    model: Option<String>,
-    layout: Option<String>,
-    device: Option<String>,
-    device_name: Option<String>,
-    needs_key: bool,
-    routes: Vec<String>,
-    limits: BTreeMap<String, Option<f64>>,
-    /// By question type. An ensemble's are in its `parts`.
-    temperatures: Option<BTreeMap<String, Value>>,
-    depends_on_siblings: Option<bool>,
-    parts: Vec<Part>,
-}
-
-/// No other fields, but for those that begin `x_`.
+/// Allows no other fields, except those that begin `x_`.
 fn closed(schema: &mut Schema) {
     schema.insert("additionalProperties".into(), false.into());
     schema.insert("patternProperties".into(), json!({"^x_": {}}));

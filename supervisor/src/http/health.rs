@@ -1,0 +1,163 @@
+//! The probes: `/livez`, `/healthz` and `/health`. They are open to anyone, so none shows a path.
+
+use std::collections::BTreeMap;
+
+use axum::Json;
+use axum::http::StatusCode;
+use axum::response::{IntoResponse, Response};
+use gavel_protocol::link::{Part, Ready};
+use gavel_protocol::{MAX_DECISIONS, MAX_LEVELS, MAX_OPTIONS, MAX_ORDERINGS, MAX_QUESTIONS};
+use schemars::JsonSchema;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::openapi::{Describe, Replies, Schemas};
+use super::routes;
+use crate::Config;
+use crate::front::Front;
+use crate::lifecycle::Snapshot;
+
+/// A body that is sent with 200 while requests are admitted, and with 503 otherwise.
+pub(super) struct Probe<Body> {
+    admits: bool,
+    body: Body,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Liveness {
+    #[schemars(extend("enum" = ["alive"]))]
+    status: &'static str,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Readiness {
+    status: Availability,
+    /// What an unavailable server is doing.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    phase: Option<&'static str>,
+}
+
+#[derive(Serialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[schemars(inline)]
+enum Availability {
+    Ready,
+    Unavailable,
+}
+
+/// What only a backend knows is null until one has been ready.
+#[derive(Serialize, JsonSchema)]
+pub(super) struct Health {
+    #[serde(flatten)]
+    readiness: Readiness,
+    version: &'static str,
+    model: Option<String>,
+    layout: Option<String>,
+    device: Option<String>,
+    device_name: Option<String>,
+    needs_key: bool,
+    routes: Vec<String>,
+    limits: Limits,
+    /// By question type. An ensemble's are in its `parts`.
+    #[schemars(with = "Option<BTreeMap<String, Value>>")]
+    temperatures: Option<Value>,
+    depends_on_siblings: Option<bool>,
+    parts: Vec<Part>,
+}
+
+/// Where the parts of an ensemble differ, the least limit is shown.
+#[derive(Serialize, JsonSchema)]
+struct Limits {
+    max_body: usize,
+    max_input_proxy_tokens: usize,
+    max_tokens: Option<usize>,
+    max_rows: usize,
+    max_queue: usize,
+    max_questions: Option<usize>,
+    max_options: Option<usize>,
+    max_levels: usize,
+    max_orderings: usize,
+    max_decisions: usize,
+    request_timeout_seconds: f64,
+}
+
+pub(super) fn livez(_: &Front) -> Json<Liveness> {
+    Json(Liveness { status: "alive" })
+}
+
+pub(super) fn healthz(front: &Front) -> Probe<Readiness> {
+    let now = front.backend.snapshot();
+    Probe { admits: now.state.admits(), body: Readiness::of(&now) }
+}
+
+pub(super) fn health(front: &Front) -> Probe<Health> {
+    let now = front.backend.snapshot();
+    let ready = now.ready.as_deref();
+    let parts = ready.map(|ready| ready.parts.clone()).unwrap_or_default();
+    let temperatures = match parts.as_slice() {
+        [only] => Some(only.temperatures.clone()),
+        _ => None,
+    };
+    let body = Health {
+        readiness: Readiness::of(&now),
+        version: env!("CARGO_PKG_VERSION"),
+        model: ready.map(|ready| ready.model.clone()),
+        layout: ready.map(layout_of),
+        device: ready.map(|ready| ready.device.to_string()),
+        device_name: ready.map(|ready| ready.device_name.clone()),
+        needs_key: front.keys.are_required(),
+        routes: routes::names(),
+        limits: Limits::of(&front.config, &parts),
+        temperatures,
+        depends_on_siblings: ready.map(|ready| ready.parts.iter().any(|part| part.depends_on_siblings)),
+        parts,
+    };
+    Probe { admits: now.state.admits(), body }
+}
+
+/// An ensemble's layouts are joined with `+`, as its models are.
+pub(crate) fn layout_of(ready: &Ready) -> String {
+    ready.parts.iter().map(|part| part.layout.as_str()).collect::<Vec<_>>().join("+")
+}
+
+impl Readiness {
+    fn of(now: &Snapshot) -> Self {
+        if now.state.admits() {
+            Self { status: Availability::Ready, phase: None }
+        } else {
+            Self { status: Availability::Unavailable, phase: Some(now.phase) }
+        }
+    }
+}
+
+impl Limits {
+    fn of(config: &Config, parts: &[Part]) -> Self {
+        Self {
+            max_body: config.max_body,
+            max_input_proxy_tokens: config.max_input_proxy_tokens,
+            max_tokens: parts.iter().map(|part| part.max_tokens).min(),
+            max_rows: config.settings.max_rows,
+            max_queue: config.max_queue,
+            max_questions: parts.iter().map(|part| part.max_questions.min(MAX_QUESTIONS)).min(),
+            max_options: parts.iter().map(|part| part.max_options.min(MAX_OPTIONS)).min(),
+            max_levels: MAX_LEVELS,
+            max_orderings: MAX_ORDERINGS,
+            max_decisions: MAX_DECISIONS,
+            request_timeout_seconds: config.request_timeout.as_secs_f64(),
+        }
+    }
+}
+
+impl<Body: Serialize> IntoResponse for Probe<Body> {
+    fn into_response(self) -> Response {
+        let status = if self.admits { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE };
+        (status, Json(self.body)).into_response()
+    }
+}
+
+impl<Body: JsonSchema> Describe for Probe<Body> {
+    fn describe(schemas: &mut Schemas) -> Replies {
+        let content = schemas.reply::<Body>();
+        Replies { ok: content.clone(), unavailable: Some(content) }
+    }
+}

@@ -1,0 +1,108 @@
+//! The one list of routes. The router, `/health`, the 404 and 405 messages and `/openapi.json` all read it.
+
+use std::sync::{Arc, LazyLock};
+
+use axum::extract::{Request, State};
+use axum::http::{HeaderMap, Method, header};
+use axum::response::IntoResponse;
+use axum::routing::{self, MethodRouter};
+use gavel_protocol::{Code, DecideResponse, Error, Response, Route, SharedResponse};
+use schemars::JsonSchema;
+
+use super::envelope::Refusal;
+use super::openapi::requests::{DecideRequest, SharedRequest, SystemOneRequest};
+use super::openapi::{self, Describe, Description};
+use super::{dashboard, decide, health, watch};
+use crate::front::Front;
+
+pub(super) static ENDPOINTS: LazyLock<Vec<Endpoint>> = LazyLock::new(|| {
+    use Access::{Key, Open};
+    vec![
+        Endpoint::decision::<SystemOneRequest, Response>("/v1/systemone", Route::SystemOne)
+            .named("ask", "Answer questions about a state"),
+        Endpoint::decision::<DecideRequest, DecideResponse>("/decide", Route::Decide)
+            .named("decide", "Make one decision"),
+        Endpoint::decision::<SharedRequest, SharedResponse>("/decide/shared", Route::DecideShared)
+            .named("decideShared", "Make several decisions about one state"),
+        Endpoint::get("/v1/models", Key, watch::models)
+            .named("models", "The model that is served")
+            .failing_with(&[Code::EngineUnavailable]),
+        Endpoint::get("/livez", Open, health::livez).named("livez", "Whether the front runs"),
+        Endpoint::get("/healthz", Open, health::healthz).named("healthz", "Whether requests are admitted"),
+        Endpoint::get("/health", Open, health::health)
+            .named("health", "Readiness, with the model and the limits"),
+        Endpoint::get("/status", Key, watch::status)
+            .named("status", "The backend, the queue and the restarts"),
+        Endpoint::get("/metrics", Key, watch::metrics).named("metrics", "Metrics for Prometheus"),
+        Endpoint::get("/", Open, dashboard::page).named("dashboard", "The dashboard"),
+        Endpoint::get("/openapi.json", Open, openapi::document).named("openapi", "This document"),
+    ]
+});
+
+/// One route: how it is served, and how it is described.
+pub(super) struct Endpoint {
+    pub method: Method,
+    pub path: &'static str,
+    pub access: Access,
+    pub handler: MethodRouter<Arc<Front>>,
+    pub description: Description,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Access {
+    Open,
+    /// The request needs a key, if the server has any.
+    Key,
+}
+
+/// Every route as `METHOD PATH`.
+pub(super) fn names() -> Vec<String> {
+    ENDPOINTS.iter().map(|endpoint| format!("{} {}", endpoint.method, endpoint.path)).collect()
+}
+
+impl Endpoint {
+    /// The reply's type is what describes the route. `reply` is not async, so it cannot wait on the backend.
+    fn get<Reply>(path: &'static str, access: Access, reply: fn(&Front) -> Reply) -> Self
+    where
+        Reply: IntoResponse + Describe + 'static,
+    {
+        let handler = routing::get(move |State(front): State<Arc<Front>>, request: Request| async move {
+            access.check(&front, request.headers())?;
+            Ok::<_, Refusal>(reply(&front).into_response())
+        });
+        Self { method: Method::GET, path, access, handler, description: Description::of::<Reply>() }
+    }
+
+    fn decision<Ask: JsonSchema, Reply: JsonSchema>(path: &'static str, route: Route) -> Self {
+        let access = Access::Key;
+        let handler = routing::post(move |State(front): State<Arc<Front>>, request: Request| async move {
+            // The key is checked before the body is read.
+            access.check(&front, request.headers())?;
+            Ok::<_, Refusal>(decide::answer(front, route, request).await)
+        });
+        let description = Description::of::<axum::Json<Reply>>().taking::<Ask>();
+        Self { method: Method::POST, path, access, handler, description }.failing_with(decide::ERRORS)
+    }
+
+    fn named(mut self, id: &'static str, summary: &'static str) -> Self {
+        self.description.id = id;
+        self.description.summary = summary;
+        self
+    }
+
+    fn failing_with(mut self, errors: &'static [Code]) -> Self {
+        self.description.errors = errors;
+        self
+    }
+}
+
+impl Access {
+    fn check(self, front: &Front, headers: &HeaderMap) -> Result<(), Error> {
+        let offered = headers.get(header::AUTHORIZATION);
+        if self == Self::Open || front.keys.accept(offered.map(|value| value.as_bytes())) {
+            return Ok(());
+        }
+        let problem = if offered.is_some() { "the key is not valid" } else { "this server needs a key" };
+        Err(Error::new(Code::Unauthorized, format!("{problem}; send `Authorization: Bearer KEY`")))
+    }
+}

@@ -1,0 +1,240 @@
+//! The life of one child process, from its spawning to its reaping, without I/O or a clock of its own.
+//!
+//! ```text
+//! Greeting ──hello──▶ Loading ──ready──▶ Serving
+//!     └──────────────────┴──▶ Ending ◀──────┘   death, stall, bad frame, or the owner's decision
+//! ```
+//!
+//! A life knows the link's rules and nothing of queues, operators or successors. It tells its owner what
+//! happened as [`News`], and leaves [`Order`]s for the process.
+
+use std::time::{Duration, Instant};
+
+use gavel_protocol::link::{self, FromBackend, JobResult, Memory, Phase, Ready, Settings, ToBackend};
+
+use super::incident::{Death, Exit, Milestone, Reason};
+use super::pulse::{Pulse, Verdict, front_was_paused};
+use super::{Order, REBUILD_ADVICE};
+
+pub(super) const REAP_TIMEOUT: Duration = Duration::from_secs(60);
+/// Loading libraries and opening a device report no progress, so a short stall timeout does not apply to them.
+pub(super) const MIN_START_PATIENCE: Duration = Duration::from_secs(5);
+/// How long a process that is already on its way out has to exit with its own status.
+const EXIT_GRACE: Duration = Duration::from_secs(1);
+const UPGRADE_ADVICE: &str = "if a new build was installed over this running server, stop and start the whole \
+    server (`gavel restart` replaces only the backend)";
+
+pub(super) struct Life {
+    spawned: Instant,
+    stall_timeout: Duration,
+    stage: Stage,
+    orders: Vec<Order>,
+}
+
+enum Stage {
+    Greeting(Greeting),
+    Loading(Loading),
+    Serving(Pulse),
+    Ending(Ending),
+}
+
+struct Greeting {
+    /// Sent once the process has shown that it belongs with this front.
+    settings: Box<Settings>,
+    since: Instant,
+}
+
+struct Loading {
+    phase: Option<Phase>,
+    heard: Instant,
+}
+
+struct Ending {
+    reason: Reason,
+    reached: Milestone,
+    killed: bool,
+    deadline: Instant,
+}
+
+/// What a life's owner must act on.
+pub(super) enum News {
+    Ready(Box<Ready>),
+    Memory(Memory),
+    Done {
+        id: u64,
+        result: JobResult,
+    },
+    /// The process was serving, and has failed. It will answer no more jobs.
+    Lost,
+    /// The process is still there [`REAP_TIMEOUT`] after it was killed.
+    Unreapable,
+}
+
+impl Life {
+    pub fn new(settings: Settings, stall_timeout: Duration, now: Instant) -> Self {
+        let stage = Stage::Greeting(Greeting { settings: Box::new(settings), since: now });
+        Self { spawned: now, stall_timeout, stage, orders: Vec::new() }
+    }
+
+    pub fn age(&self, now: Instant) -> Duration {
+        now - self.spawned
+    }
+
+    pub fn is_serving(&self) -> bool {
+        matches!(self.stage, Stage::Serving(_))
+    }
+
+    /// What the process last said that its start is doing.
+    pub fn loading_phase(&self) -> Option<Phase> {
+        match &self.stage {
+            Stage::Loading(loading) => loading.phase,
+            _ => None,
+        }
+    }
+
+    pub fn take_orders(&mut self) -> Vec<Order> {
+        std::mem::take(&mut self.orders)
+    }
+
+    /// Says whether the process holds any job, and so owes progress.
+    pub fn set_busy(&mut self, is_busy: bool, now: Instant) {
+        debug_assert!(self.is_serving(), "only a serving process holds jobs");
+        if let Stage::Serving(pulse) = &mut self.stage {
+            pulse.set_busy(is_busy, now);
+        }
+    }
+
+    pub fn on_frame(&mut self, frame: FromBackend, now: Instant) -> Option<News> {
+        match (&mut self.stage, frame) {
+            (Stage::Ending(_), _) => None,
+            (_, FromBackend::Fatal { cause, message }) => self.end(Reason::Fatal { cause, message }, now),
+            (Stage::Greeting(greeting), FromBackend::Hello { protocol, build }) => {
+                if let Some(problem) = mismatch(protocol, build, greeting.settings.build.as_deref()) {
+                    return self.end(Reason::Protocol(problem), now);
+                }
+                self.orders.push(Order::Send(ToBackend::Start(greeting.settings.clone())));
+                self.stage = Stage::Loading(Loading { phase: None, heard: now });
+                None
+            }
+            (Stage::Loading(loading), FromBackend::Progress(progress)) => {
+                loading.phase = Some(progress.phase);
+                loading.heard = now;
+                None
+            }
+            (Stage::Loading(loading), FromBackend::Log { .. }) => {
+                loading.heard = now;
+                None
+            }
+            (Stage::Loading(_), FromBackend::Ready(ready)) => {
+                self.stage = Stage::Serving(Pulse::new(self.stall_timeout, now));
+                Some(News::Ready(ready))
+            }
+            (Stage::Serving(pulse), FromBackend::Progress(progress)) => {
+                pulse.on_progress(now);
+                progress.pass.map(|pass| News::Memory(pass.memory))
+            }
+            (Stage::Serving(pulse), FromBackend::Pong { memory }) => {
+                pulse.on_pong(now);
+                Some(News::Memory(memory))
+            }
+            (Stage::Serving(pulse), FromBackend::Done { id, result }) => {
+                pulse.on_done();
+                Some(News::Done { id, result })
+            }
+            (Stage::Serving(_), FromBackend::Log { .. }) => None,
+            _ => self.end(Reason::Protocol("the backend sent a frame out of turn".into()), now),
+        }
+    }
+
+    /// When [`Life::on_timer`] next has something to do.
+    pub fn deadline(&self) -> Instant {
+        match &self.stage {
+            Stage::Greeting(greeting) => greeting.since + self.start_patience(),
+            Stage::Loading(loading) => loading.heard + self.start_patience(),
+            Stage::Serving(pulse) => pulse.deadline(),
+            Stage::Ending(ending) => ending.deadline,
+        }
+    }
+
+    pub fn on_timer(&mut self, now: Instant) -> Option<News> {
+        let due = self.deadline();
+        if now < due {
+            return None;
+        }
+        match &mut self.stage {
+            Stage::Greeting(greeting) if front_was_paused(due, now) => greeting.since = now,
+            Stage::Loading(loading) if front_was_paused(due, now) => loading.heard = now,
+            Stage::Greeting(_) | Stage::Loading(_) => {
+                return self.end(Reason::Stall(self.start_patience()), now);
+            }
+            Stage::Serving(pulse) => match pulse.on_timer(now) {
+                Verdict::Wait => {}
+                Verdict::Ping => self.orders.push(Order::Send(ToBackend::Ping {})),
+                Verdict::Stalled => return self.end(Reason::Stall(self.stall_timeout), now),
+            },
+            Stage::Ending(ending) if ending.killed => return Some(News::Unreapable),
+            Stage::Ending(ending) => {
+                ending.killed = true;
+                ending.deadline = now + REAP_TIMEOUT;
+                self.orders.push(Order::Kill);
+            }
+        }
+        None
+    }
+
+    /// Gives up on the process. If it is already ending, the first reason stands.
+    pub fn end(&mut self, reason: Reason, now: Instant) -> Option<News> {
+        if matches!(self.stage, Stage::Ending(_)) {
+            return None;
+        }
+        let is_loss = self.is_serving() && !reason.is_planned();
+        // A process that is leaving by itself is given a moment, since its own exit status explains more.
+        let killed = !matches!(reason, Reason::Gone | Reason::Fatal { .. });
+        if killed {
+            self.orders.push(Order::Kill);
+        }
+        let deadline = now + if killed { REAP_TIMEOUT } else { EXIT_GRACE };
+        self.stage = Stage::Ending(Ending { reason, reached: self.reached(), killed, deadline });
+        if is_loss { Some(News::Lost) } else { None }
+    }
+
+    /// Closes the life of a process that has been reaped. Call [`Life::end`] first, or a loss goes untold.
+    pub fn into_death(self, exit: Exit, now: Instant) -> Death {
+        debug_assert!(matches!(self.stage, Stage::Ending(_)), "a reaped process has ended");
+        let reached = self.reached();
+        let uptime = self.age(now);
+        let reason = match self.stage {
+            Stage::Ending(ending) => ending.reason,
+            _ => Reason::Gone,
+        };
+        Death { reason, reached, exit, uptime }
+    }
+
+    fn reached(&self) -> Milestone {
+        match &self.stage {
+            Stage::Greeting(_) => Milestone::Spawned,
+            Stage::Loading(_) => Milestone::Greeted,
+            Stage::Serving(_) => Milestone::Ready,
+            Stage::Ending(ending) => ending.reached,
+        }
+    }
+
+    fn start_patience(&self) -> Duration {
+        self.stall_timeout.max(MIN_START_PATIENCE)
+    }
+}
+
+/// Why a process that said this `hello` does not belong with this front, if it does not.
+fn mismatch(protocol: u32, its_build: Option<String>, our_build: Option<&str>) -> Option<String> {
+    let difference = match (its_build, our_build) {
+        (Some(its), Some(ours)) if its != ours => {
+            format!("gavel-backend is build {} and gavel is build {ours}", gavel_protocol::excerpt(&its))
+        }
+        _ if protocol != link::VERSION => format!(
+            "gavel-backend is of another build: it speaks protocol {protocol} and gavel speaks {}",
+            link::VERSION
+        ),
+        _ => return None,
+    };
+    Some(format!("{difference}; {UPGRADE_ADVICE}. Otherwise {REBUILD_ADVICE}"))
+}
