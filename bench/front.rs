@@ -38,12 +38,14 @@ fn main() {
     for (name, call) in
         [("The example", Call::ask(&example())), ("9 questions, 4 KB, zstd", as_an_sdk_sends())]
     {
-        let (server, bytes) = (Server::scripted().start(), call.to_bytes());
+        let server = Server::scripted().start();
+        let bytes = call.to_bytes();
         server.remove("model/journal");
         assert!(server.run("restart").status.success(), "the backend restarts without its journal");
         round_trips(&server, &bytes, args.requests / 10);
         let mut times = round_trips(&server, &bytes, args.requests);
-        let (median, tail) = (percentile(&mut times, 50), percentile(&mut times, 99));
+        let median = percentile(&mut times, 50);
+        let tail = percentile(&mut times, 99);
         println!("| {name} | {median:.3} | {tail:.3} | {:.0} |", throughput(&server, &bytes, &args));
     }
 

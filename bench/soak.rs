@@ -62,7 +62,8 @@ fn main() -> ExitCode {
     let cases: Vec<_> = (0..BODIES).map(case).collect();
     let descriptors = settled_descriptors(&server);
 
-    let (pace, mut outcomes) = (Pace::default(), BTreeMap::<String, usize>::new());
+    let pace = Pace::default();
+    let mut outcomes = BTreeMap::<String, usize>::new();
     let (mut recoveries, mut backends) = thread::scope(|scope| {
         let client = || send_requests(&server, &cases, &pace, args.requests);
         let clients: Vec<_> = (0..args.clients).map(|_| scope.spawn(client)).collect();
@@ -89,8 +90,12 @@ fn main() -> ExitCode {
     ];
     println!("{} requests, {} faults, {restarts} restarts, seed {}\n", args.requests, args.faults, args.seed);
     println!("| Result | Count |\n|---|---|");
-    outcomes.iter().for_each(|(outcome, count)| println!("| {outcome} | {count} |"));
-    must_be_zero.iter().for_each(|(what, count)| println!("| {what} | {count} |"));
+    for (outcome, count) in &outcomes {
+        println!("| {outcome} | {count} |");
+    }
+    for (what, count) in &must_be_zero {
+        println!("| {what} | {count} |");
+    }
     println!("\n| Fault | Count | Median time to ready, ms | Longest, ms |\n|---|---|---|---|");
     for (fault, times) in &mut recoveries {
         println!(
@@ -113,7 +118,7 @@ fn send_requests(server: &Server, cases: &[(Call, Value)], pace: &Pace, total: u
         match server.try_call(call) {
             Err(_) => NO_OUTCOME.into(),
             Ok(reply) if reply.status != 200 => {
-                // As Retry-After would make it, so that the run is not spent on refusals.
+                // The client waits as Retry-After would make it, so that the run is not spent on refusals.
                 wait_until("readiness", || server.get("/healthz").status == 200);
                 format!("{} {}", reply.status, reply.json()["error"]["code"].as_str().unwrap_or_default())
             }
@@ -127,11 +132,12 @@ fn send_requests(server: &Server, cases: &[(Call, Value)], pace: &Pace, total: u
 /// Gives the milliseconds from each fault to a new, ready backend, and the backends that were ended.
 fn apply_faults(server: &Server, pace: &Pace, args: &Args) -> (BTreeMap<&'static str, Vec<f64>>, Vec<u32>) {
     let mut rng = TestRng::from_seed(RngAlgorithm::ChaCha, &args.seed.to_le_bytes().repeat(4));
-    let (mut recoveries, mut backends) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+    let mut recoveries = BTreeMap::<_, Vec<_>>::new();
+    let mut backends = Vec::new();
     let stretch = args.requests / args.faults.max(1);
     for index in 0..args.faults {
-        let (backend, moment) =
-            (server.backend_pid(), index * stretch + rng.random_range(stretch / 4..=stretch * 3 / 4));
+        let backend = server.backend_pid();
+        let moment = index * stretch + rng.random_range(stretch / 4..=stretch * 3 / 4);
         pace.allowed.store((index + 1) * stretch, SeqCst);
         while pace.taken.load(SeqCst) < moment {
             thread::sleep(Duration::from_millis(1));

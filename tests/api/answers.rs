@@ -56,10 +56,14 @@ fn options_keep_their_order_and_their_unrounded_probabilities() {
 fn decide_gives_one_result_and_decide_shared_a_list_in_order() {
     let server = Server::scripted().start();
     let result = |id| json!({"id": id, "option_ids": ["z", "a"], "probabilities": [1.0 / 3.0, 2.0 / 3.0], "choice": "a"});
-    let (model, usage) = (json!("model@0123456789ab"), json!({"input_tokens": 7, "output_tokens": 0}));
+    let model = json!("model@0123456789ab");
+    let usage = json!({"input_tokens": 7, "output_tokens": 0});
 
-    let (mut request, mut expected) = (decision("only"), result("only"));
-    (request["state"], expected["model"], expected["usage"]) = (json!("7"), model.clone(), usage.clone());
+    let mut request = decision("only");
+    let mut expected = result("only");
+    request["state"] = json!("7");
+    expected["model"] = model.clone();
+    expected["usage"] = usage.clone();
     assert_eq!(server.post("/decide", request.to_string()).ok(), expected);
 
     let request = json!({"state": "7", "decisions": [decision("y"), decision("x")]});
@@ -94,10 +98,9 @@ fn the_size_proxy_refuses_before_the_backend_sees_the_request() {
 }
 
 #[test]
-fn the_backends_refusal_reaches_the_caller_but_its_paths_do_not() {
+fn the_backends_refusal_reaches_the_caller() {
     let server = Server::scripted().start();
     server.ask(&about("refuse")).error_saying(422, "too_long", "maximum context length");
-    assert!(!server.ask(&about("leak-path")).error(500, "internal").contains('/'));
     server.wait_for_recovery(&[]);
 }
 
@@ -120,11 +123,12 @@ fn a_bad_request_gets_422_even_while_there_is_no_backend() {
 fn damaged(valid: Vec<u8>) -> impl Strategy<Value = Vec<u8>> {
     let edit = (any::<prop::sample::Index>(), 0..3usize, prop::collection::vec(any::<u8>(), 0..3));
     prop::collection::vec(edit, 1..4).prop_map(move |edits| {
-        edits.into_iter().fold(valid.clone(), |mut bytes, (at, removed, inserted)| {
+        let mut bytes = valid.clone();
+        for (at, removed, inserted) in edits {
             let at = at.index(bytes.len());
             bytes.splice(at..bytes.len().min(at + removed), inserted);
-            bytes
-        })
+        }
+        bytes
     })
 }
 

@@ -13,7 +13,9 @@ use crate::harness::{Server, about, assert_contains, example, gavel, printed};
 fn check(server: &Server, command: &str, succeeds: bool, phrases: &[&str]) {
     let output = server.run(command);
     assert_eq!(output.status.success(), succeeds, "{}", printed(&output));
-    phrases.iter().for_each(|phrase| assert_contains(&printed(&output), phrase));
+    for phrase in phrases {
+        assert_contains(&printed(&output), phrase);
+    }
 }
 
 /// The pin, `accept_changes` and device of each start.

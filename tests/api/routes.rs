@@ -16,6 +16,22 @@ fn unknown_routes_and_methods_get_the_envelope() {
 }
 
 #[test]
+fn health_the_404_and_the_api_document_list_the_same_routes_and_agree_on_which_need_the_key() {
+    let server = Server::scripted().key("sesame").start();
+    let mut documented = Vec::new();
+    for (path, operations) in server.get("/openapi.json").ok()["paths"].as_object().unwrap() {
+        for (method, operation) in operations.as_object().unwrap() {
+            let method = method.to_uppercase();
+            let is_guarded = server.call(&Call::new(&method, path)).status == 401;
+            assert_eq!(is_guarded, operation.get("security").is_some(), "{method} {path}");
+            documented.push(format!("{method} {path}"));
+        }
+    }
+    assert_eq!(server.get("/health").ok()["routes"], json!(documented));
+    server.get("/nowhere").error_saying(404, "not_found", &documented.join(", "));
+}
+
+#[test]
 fn a_sane_request_id_is_kept_and_any_other_replaced() {
     let server = Server::scripted().start();
     let id_for = |sent: &str| {

@@ -9,7 +9,9 @@ use crate::harness::{Launch, Server, assert_contains, gavel, printed};
 fn fails_saying(launch: Launch, phrases: &[&str]) {
     let log = launch.flags("--log-level warn").fail();
     assert!(log.starts_with("error: ") && log.matches("error: ").count() == 1, "{log}");
-    phrases.iter().for_each(|phrase| assert_contains(&log, phrase));
+    for phrase in phrases {
+        assert_contains(&log, phrase);
+    }
 }
 
 #[test]
@@ -23,8 +25,8 @@ fn flags_and_their_variables_reach_the_backend_alike() {
         ("max-rows", "7"),
         ("memory-cap", "2GiB"),
     ];
-    let (mut by_flag, mut by_variable) =
-        (Server::scripted().arg("--plain-ops"), Server::scripted().env("GAVEL_PLAIN_OPS", "1"));
+    let mut by_flag = Server::scripted().arg("--plain-ops");
+    let mut by_variable = Server::scripted().env("GAVEL_PLAIN_OPS", "1");
     for (name, value) in given {
         by_flag = by_flag.arg(format!("--{name}={value}"));
         by_variable = by_variable.env(&format!("GAVEL_{}", name.to_uppercase().replace('-', "_")), value);
@@ -89,7 +91,10 @@ fn a_missing_or_mismatched_backend_says_what_to_run() {
     fails_saying(Server::scripted().flags("--backend absent"), &["missing", "cargo build"]);
     fails_saying(Server::scripted().file("text", "").flags("--backend text"), &["cannot run", "cargo build"]);
     fails_saying(Server::scripted().backend_script("exit 0"), &["may not be gavel-backend", "cargo build"]);
-    fails_saying(Server::scripted().backend_script(speaking), &["protocol 0", "cargo build"]);
+    fails_saying(
+        Server::scripted().backend_script(speaking),
+        &["protocol 0", "the whole server", "cargo build"],
+    );
 }
 
 #[test]

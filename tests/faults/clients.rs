@@ -42,8 +42,8 @@ fn a_huge_array_is_refused_without_building_its_tree() {
 #[test]
 fn a_body_that_inflates_past_the_limit_gets_413() {
     let server = Server::scripted().start();
-    let frame = zstd::encode_all(std::io::repeat(b' ').take(32 << 20), 1).unwrap();
-    let gigabyte = Call::post("/v1/systemone", frame.repeat(32)).header("content-encoding", "zstd");
+    let spaces = zstd::encode_all(std::io::repeat(b' ').take(32 << 20), 1).unwrap();
+    let gigabyte = Call::post("/v1/systemone", spaces.repeat(32)).header("content-encoding", "zstd");
     for reply in send_at_once(&server, &gigabyte, 50) {
         reply.error_saying(413, "body_too_large", "inflates");
     }

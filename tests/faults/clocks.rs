@@ -5,7 +5,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 
 use crate::harness::process::{freeze, signal};
-use crate::harness::{Call, Server, about, example};
+use crate::harness::{Call, Server, about, example, send_at_once, wait_until};
 use crate::{SHORT_STALL, assert_each_gets_its_own_answer, begin_numbered, gated, open_gate};
 
 #[track_caller]
@@ -31,16 +31,48 @@ fn work_far_longer_than_the_stall_timeout_restarts_nothing() {
 }
 
 #[test]
+fn a_backend_that_only_refuses_while_one_job_stays_stuck_has_stalled() {
+    let server = Server::scripted().flags(SHORT_STALL).start();
+    let mut stuck = server.begin(&Call::ask(&about("stick")));
+    wait_until("the job to stick", || server.journal("run").len() == 1);
+    server.ask(&example()).error(422, "too_long");
+    wait_until("the refusals to stop", || server.ask(&example()).status != 422);
+    stuck.reply().error(503, "engine_unavailable");
+    server.wait_for_status("the stall", |status| status["history"][0]["cause"] == "stall");
+}
+
+#[test]
+fn a_backend_that_only_logs_has_stalled() {
+    let server = Server::scripted().flags(SHORT_STALL).start();
+    server.ask(&about("chatter")).error(503, "engine_unavailable");
+    server.wait_for_recovery(&["stall"]);
+}
+
+#[test]
+fn nothing_but_refusals_for_longer_than_the_stall_timeout_restarts_nothing() {
+    let server = Server::scripted().flags(SHORT_STALL).start();
+    let since = server.status()["uptime_seconds"].as_f64().unwrap();
+    wait_until("two timeouts to pass", || {
+        for reply in send_at_once(&server, &Call::ask(&about("refuse")), 16) {
+            reply.error(422, "too_long");
+        }
+        server.status()["uptime_seconds"].as_f64() > Some(since + 4.0)
+    });
+    server.wait_for_recovery(&[]);
+}
+
+#[test]
 fn a_pause_of_both_processes_is_not_a_stall() {
     let server = gated(SHORT_STALL);
     let callers = begin_numbered(&server, 0..1);
     server.wait_for_queue(0, 1);
-    let both = [server.pid(), server.backend_pid()];
-    both.into_iter().for_each(freeze);
+    let backend = server.backend_pid();
+    freeze(server.pid());
+    freeze(backend);
     std::thread::sleep(Duration::from_secs(4));
-    signal(both[0], Signal::SIGCONT);
+    signal(server.pid(), Signal::SIGCONT);
     server.get("/healthz").ok();
-    signal(both[1], Signal::SIGCONT);
+    signal(backend, Signal::SIGCONT);
     open_gate(&server);
     assert_each_gets_its_own_answer(callers);
     server.wait_for_recovery(&[]);
@@ -106,7 +138,8 @@ fn twenty_queued_callers_hang_up_and_their_work_never_runs_and_nobody_elses_is_c
 #[test]
 fn a_caller_that_hangs_up_on_running_work_cancels_only_that() {
     let server = gated("");
-    let (leaving, staying) = (server.begin(&Call::ask(&about("left"))), begin_numbered(&server, 0..3));
+    let leaving = server.begin(&Call::ask(&about("left")));
+    let staying = begin_numbered(&server, 0..3);
     server.wait_for_queue(0, 4);
     drop(leaving);
     server.wait_for_queue(0, 3);

@@ -47,9 +47,10 @@ fn check(fault: Fault, count: usize) -> Value {
     assert_eq!(process::children(server.pid()), [server.backend_pid()]);
     for (request, reply) in requests.iter().zip(replies) {
         let afterwards = server.ask(request).ok();
-        match count {
-            1 => drop(reply.error(503, "engine_unavailable")),
-            _ => assert_same_answers(&reply.ok(), &afterwards),
+        if count == 1 {
+            reply.error(503, "engine_unavailable");
+        } else {
+            assert_same_answers(&reply.ok(), &afterwards);
         }
     }
     incident
@@ -112,7 +113,9 @@ fn under_the_smallest_memory_cap_a_window_of_long_requests_is_answered_without_r
 
     let long = |n| Call::ask(&about(format!("Parcel {n} {}", "is late. ".repeat(600))));
     let callers: Vec<_> = (0..16).map(|n| server.begin(&long(n))).collect();
-    callers.into_iter().for_each(|mut caller| drop(caller.reply().ok()));
+    for mut caller in callers {
+        caller.reply().ok();
+    }
     server.wait_for_recovery(&[]);
     assert_eq!(server.status()["backend"]["memory"]["cap"], cap);
 }

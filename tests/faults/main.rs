@@ -2,14 +2,17 @@
 //!
 //! No test asserts a speed. Where order matters, a gate or a frozen process holds things still.
 
+mod builds;
 mod clients;
 mod clocks;
 mod deaths;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod link;
+mod logs;
 mod operator;
 mod starts;
+mod window;
 
 use std::ops::Range;
 

@@ -9,6 +9,9 @@ use crate::harness::process::{self, signal};
 use crate::harness::{Call, Server, about, assert_same_answers, example, printed, wait_until};
 use crate::{assert_each_gets_its_own_answer, begin_numbered, gated, open_gate};
 
+/// Set this variable on a system that allows no user namespace, where nothing can be run as PID 1.
+const NO_NAMESPACES: &str = "GAVEL_TEST_NO_NAMESPACES";
+
 #[test]
 fn restarts_of_the_real_backend_under_load_fail_no_request() {
     let server = Server::real("decider").start();
@@ -27,14 +30,17 @@ fn restarts_of_the_real_backend_under_load_fail_no_request() {
         finished.store(true, Ordering::Relaxed);
         outputs
     });
-    outputs.iter().for_each(|output| assert!(output.status.success(), "{}", printed(output)));
+    for output in outputs {
+        assert!(output.status.success(), "{}", printed(&output));
+    }
     server.wait_for_recovery(&["operator"; 3]);
 }
 
 #[test]
 fn a_restart_lets_running_work_finish_while_arrivals_wait_and_healthz_stays_200() {
     let server = gated("");
-    let (first, running) = (server.backend_pid(), begin_numbered(&server, 0..3));
+    let first = server.backend_pid();
+    let running = begin_numbered(&server, 0..3);
     server.wait_for_queue(0, 3);
     server.write("model/slow-load", "");
     let restart = server.command("restart").spawn().unwrap();
@@ -56,7 +62,8 @@ fn a_restart_lets_running_work_finish_while_arrivals_wait_and_healthz_stays_200(
 #[test]
 fn sigterm_under_load_drops_readiness_finishes_admitted_work_and_exits_0() {
     let mut server = gated("");
-    let (backend, admitted) = (server.backend_pid(), begin_numbered(&server, 0..20));
+    let backend = server.backend_pid();
+    let admitted = begin_numbered(&server, 0..20);
     let _idle = server.connect();
     server.wait_for_queue(12, 8);
     signal(server.pid(), Signal::SIGTERM);
@@ -101,7 +108,11 @@ fn as_pid_1_it_reaps_orphans_replaces_its_backend_and_obeys_sigterm() {
     let namespace = "unshare --user --map-root-user --pid --fork --kill-child";
     let probe = std::process::Command::new("sh").args(["-c", &format!("{namespace} true")]).status();
     if !probe.unwrap().success() {
-        return eprintln!("skipped: this system allows no user namespace");
+        assert!(
+            std::env::var_os(NO_NAMESPACES).is_some(),
+            "`{namespace}` fails here; allow user namespaces, or set {NO_NAMESPACES}=1 to go without this test"
+        );
+        return;
     }
     let leaving_an_orphan = format!("(sleep 600 &); exec '{}'", Server::scripted_backend().display());
     let mut server = Server::scripted().backend_script(&leaving_an_orphan).under(namespace).start();

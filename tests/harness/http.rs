@@ -56,8 +56,8 @@ impl Call {
     }
 
     pub fn chunked(self, body: &[u8], chunk_size: usize) -> Self {
-        let frame = |chunk: &[u8]| [format!("{:x}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat();
-        let chunks: Vec<_> = body.chunks(chunk_size).chain([&[][..]]).map(frame).collect();
+        let encode = |chunk: &[u8]| [format!("{:x}\r\n", chunk.len()).as_bytes(), chunk, b"\r\n"].concat();
+        let chunks: Vec<_> = body.chunks(chunk_size).chain([&[][..]]).map(encode).collect();
         self.header("transfer-encoding", "chunked").raw_body(chunks.concat())
     }
 

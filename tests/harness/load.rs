@@ -13,7 +13,8 @@ pub fn heavy_bodies() -> [(&'static str, Call); 4] {
         let count = (MAX_BODY - open.len() - close.len()) / item.len();
         [open, &item.repeat(count), close].concat().into_bytes()
     };
-    let (path, text) = ("/v1/systemone", filled(r#"{"state":""#, "a", r#""}"#));
+    let path = "/v1/systemone";
+    let text = filled(r#"{"state":""#, "a", r#""}"#);
     let zeros = filled(r#"{"state":["#, "0,", "0]}");
     let compressed = zstd::encode_all(&zeros[..], 1).unwrap();
     [
@@ -26,7 +27,8 @@ pub fn heavy_bodies() -> [(&'static str, Call); 4] {
 
 /// Each on its own connection, and each written whole before its reply is read.
 pub fn send_at_once(server: &Server, call: &Call, count: usize) -> Vec<Reply> {
-    let (bytes, start) = (call.to_bytes(), Barrier::new(count));
+    let bytes = call.to_bytes();
+    let start = Barrier::new(count);
     let send = || {
         start.wait();
         let mut connection = server.connect();

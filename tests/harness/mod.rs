@@ -8,12 +8,13 @@
 //! let answers = server.ask(&harness::example()).ok();
 //! ```
 
-// Each test program uses its own part of this.
+// Each test program uses only some of this.
 #![allow(dead_code, unused_imports)]
 
 mod http;
 mod load;
 pub mod process;
+mod scripted;
 mod server;
 
 use std::path::{Path, PathBuf};
@@ -100,21 +101,15 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 }
 
 #[track_caller]
-pub fn assert_contains(text: &str, part: &str) {
-    assert!(text.contains(part), "expected `{part}` in: {text}");
+pub fn assert_contains(text: &str, phrase: &str) {
+    assert!(text.contains(phrase), "expected `{phrase}` in: {text}");
 }
 
-/// Whether two replies agree, to within what a different batch does to a sum of floats.
+/// Whether two replies agree in every bit and in the order of their keys, which `==` on a `Value` ignores.
 pub fn same_answers(a: &Value, b: &Value) -> bool {
-    match (a, b) {
-        (Value::Number(a), Value::Number(b)) => {
-            a.as_f64().zip(b.as_f64()).is_some_and(|(a, b)| (a - b).abs() < 1e-4)
-        }
-        (Value::Object(a), Value::Object(b)) => {
-            a.keys().eq(b.keys()) && a.values().zip(b.values()).all(|(a, b)| same_answers(a, b))
-        }
-        _ => a == b,
-    }
+    let a = a.to_string();
+    let b = b.to_string();
+    a == b
 }
 
 #[track_caller]

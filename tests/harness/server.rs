@@ -5,12 +5,11 @@ use std::fs::{self, File};
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
-use std::sync::LazyLock;
 
 use serde_json::Value;
 use tempfile::TempDir;
 
-use super::{Call, Connection, Reply, fixture, gavel, isolated, repository, wait_for};
+use super::{Call, Connection, Reply, fixture, gavel, isolated, scripted, wait_for};
 
 /// A server about to start. Its defaults are variables, so any flag overrides them.
 pub struct Launch {
@@ -93,10 +92,10 @@ impl Launch {
         let mut server = self.run();
         server.address = wait_for("the port to open", || {
             let exited = server.process.try_wait().unwrap().is_some();
-            let log = server.log();
-            let address = log.split_once("http://").and_then(|(_, rest)| rest.split_once(['\n', '"']));
+            // Under `--log-level warn` only stdout has the address, and only once the server is ready.
+            let address = address_in(&server.log()).or_else(|| address_in(&server.read("stdout")));
             assert!(address.is_some() || !exited, "the server exited");
-            address?.0.parse().ok()
+            address
         });
         server
     }
@@ -147,21 +146,9 @@ impl Server {
         launch.env("GAVEL_MODEL", model).env("GAVEL_BACKEND", Self::scripted_backend())
     }
 
-    /// `cargo test` builds it, but `cargo test --test NAME` and `cargo bench` do not.
+    /// The scripted backend's program, built from the present sources.
     pub fn scripted_backend() -> &'static Path {
-        static PROGRAM: LazyLock<PathBuf> = LazyLock::new(|| {
-            let profile = Path::new(env!("CARGO_BIN_EXE_gavel")).parent().unwrap();
-            let program = profile.join("examples/scripted-backend");
-            let modified = |path: &Path| fs::metadata(path).and_then(|file| file.modified()).ok();
-            if modified(&repository().join("supervisor/examples/scripted-backend.rs")) > modified(&program) {
-                let mut cargo = Command::new(env!("CARGO"));
-                cargo.args(["build", "--example", "scripted-backend"]).current_dir(repository());
-                cargo.args(profile.ends_with("release").then_some("--release"));
-                assert!(cargo.status().unwrap().success(), "cannot build the scripted backend");
-            }
-            program
-        });
-        &PROGRAM
+        scripted::program()
     }
 
     pub fn url(&self) -> String {
@@ -309,6 +296,11 @@ impl Drop for Server {
             eprintln!("the end of the server's log:\n{}", lines[lines.len().saturating_sub(30)..].join("\n"));
         }
     }
+}
+
+/// The address in the first URL that holds nothing else. A backend's warning may name other URLs.
+fn address_in(text: &str) -> Option<SocketAddr> {
+    text.split("http://").skip(1).find_map(|rest| rest.split_once(['\n', '"'])?.0.parse().ok())
 }
 
 fn write(path: &Path, text: &str) {
