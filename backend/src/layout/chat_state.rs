@@ -1,5 +1,7 @@
 //! A state that is a conversation. Its turns go to the chat template with every string quoted, so a
 //! caller sets the turns and the template alone writes the markers between them.
+//!
+//! A turn's content is a string or a list of *content blocks*, such as `{"type": "text", "text": "Hello"}`.
 
 use gavel_protocol::{Content, Error, excerpt};
 use indexmap::IndexMap;
@@ -7,11 +9,16 @@ use minijinja::ErrorKind;
 
 use super::python::pystr;
 use super::template::ChatTemplate;
-use super::tokenizer::{GUARD, Piece, Tokenizer};
+use super::tokenizer::{Element, Encoder, GUARD, Tokenizer};
+use super::{PromptError, memory};
 
 const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "model", "tool"];
 /// Templates look for these in an assistant's turn, to leave its thoughts out.
 const THOUGHT_MARKERS: [&str; 3] = ["</think>", "<|channel>", "<channel|>"];
+
+/// A buffer that grows by doubling holds its text three times over at its peak, and the same again is kept for
+/// a second rendering.
+const OUTPUT_COPIES: u64 = 6;
 
 pub struct Conversation<'a> {
     pub tokenizer: &'a Tokenizer,
@@ -20,70 +27,100 @@ pub struct Conversation<'a> {
 
 impl Conversation<'_> {
     /// The markup of the turns that `arrange` makes of the quoted `state`, unless the template refuses them.
+    /// Those turns hold the state at most `repeats` times.
     pub fn render(
         &self,
+        encoder: &Encoder,
         state: &[Content],
+        repeats: u64,
         arrange: impl Fn(Vec<Content>) -> Vec<Content>,
-    ) -> Result<Option<String>, Error> {
-        let render = |turns| match self.template.render(&arrange(turns)) {
-            Err(error) if error.kind() == ErrorKind::OutOfFuel => Err(Error::too_long(
-                "state: has too many turns or tool calls for this model's chat template; send fewer",
-            )),
-            markup => Ok(markup.ok()),
+    ) -> Result<Option<String>, PromptError> {
+        let Some(room) = encoder.room().checked_sub(repeats * memory::template_bytes(state)) else {
+            return Err(PromptError::NeedsMemory);
         };
-        let quoted = |bare: &[&str]| state.iter().map(|turn| self.quote_turn(turn, bare)).collect::<Vec<_>>();
-        let (all_quoted, thoughts_bare) = (quoted(&[]), quoted(&THOUGHT_MARKERS));
-        let has_thoughts = all_quoted != thoughts_bare;
-        match render(all_quoted)? {
-            // The template may see these markers as long as none of them reaches the prompt.
-            Some(safe) if has_thoughts => Ok(render(thoughts_bare)?
-                .filter(|markup| self.markers(markup) == self.markers(&safe))
-                .or(Some(safe))),
-            markup => Ok(markup),
+        let render = |bare_markers: &[&str]| {
+            let turns = state.iter().map(|turn| self.quote_turn(turn, bare_markers)).collect();
+            self.run_template(&arrange(turns), room / OUTPUT_COPIES)
+        };
+        let Some(safe) = render(&[])? else { return Ok(None) };
+        // The template may see the markers of thoughts, as long as none of them reaches the prompt.
+        if state.iter().any(|turn| self.has_thoughts(turn))
+            && let Some(without_thoughts) = render(&THOUGHT_MARKERS)?
+            && self.markers(&without_thoughts).eq(self.markers(&safe))
+        {
+            return Ok(Some(without_thoughts));
+        }
+        Ok(Some(safe))
+    }
+
+    fn run_template(&self, turns: &[Content], max_bytes: u64) -> Result<Option<String>, PromptError> {
+        match self.template.render(turns, max_bytes) {
+            Ok(markup) => Ok(Some(markup)),
+            Err(error) if error.kind() == ErrorKind::OutOfFuel => Err(PromptError::Refused(Error::too_long(
+                "state: has too many turns or tool calls for this model's chat template; send fewer",
+            ))),
+            Err(error) if error.kind() == ErrorKind::WriteFailure => Err(PromptError::NeedsMemory),
+            Err(_) => Ok(None),
         }
     }
 
-    fn markers(&self, markup: &str) -> Vec<u32> {
-        let marker = |piece| if let Piece::Marker(id) = piece { Some(id) } else { None };
-        self.tokenizer.pieces(markup).into_iter().filter_map(marker).collect()
+    fn has_thoughts(&self, turn: &Content) -> bool {
+        is_assistants(turn) && self.quote_turn(turn, &THOUGHT_MARKERS) != self.quote_turn(turn, &[])
     }
 
-    fn quote_turn(&self, turn: &Content, thought_markers: &[&str]) -> Content {
-        let bare = if matches!(role(turn), Some("assistant" | "model")) { thought_markers } else { &[] };
+    fn markers<'a>(&'a self, markup: &'a str) -> impl Iterator<Item = u32> {
+        self.tokenizer.elements(markup).filter_map(|element| match element {
+            Element::Marker(id) => Some(id),
+            Element::Text(_) => None,
+        })
+    }
+
+    /// Quotes every string of a turn, except for `bare_markers` in an assistant's.
+    fn quote_turn(&self, turn: &Content, bare_markers: &[&str]) -> Content {
+        let bare_markers = if is_assistants(turn) { bare_markers } else { &[] };
         let mut turn = map_strings(turn, &|text| {
-            let unquote = |text: String, marker: &&str| text.replace(&self.tokenizer.quote(marker), marker);
-            bare.iter().fold(self.tokenizer.quote(text), unquote)
+            let mut quoted = self.tokenizer.quote(text);
+            for marker in bare_markers {
+                quoted = quoted.replace(&self.tokenizer.quote(marker), marker);
+            }
+            quoted
         });
         if let Content::Object(fields) = &mut turn {
-            // Some templates spell a marker from the role.
+            // Some templates spell a marker from the role, as in `<|{{ role }}|>`.
             if let Some(Content::String(role)) = fields.get_mut("role")
                 && !ROLES.contains(&role.as_str())
             {
                 role.insert(0, GUARD);
             }
-            if let Content::Array(parts) = fields.entry("content".into()).or_insert(Content::Null) {
-                parts.iter_mut().for_each(|part| *part = text_part(text_of(part).unwrap_or_default()));
+            // As in llm2jev's `state_messages`, every turn has a content, and a block keeps only its text.
+            if let Content::Array(blocks) = fields.entry("content".into()).or_insert(Content::Null) {
+                for block in blocks {
+                    *block = text_block(text_of(block).unwrap_or_default());
+                }
             }
         }
         turn
     }
 }
 
-/// The turns of a state that is a chat: a list of objects with a role, alone or under `messages`.
+/// The turns of a state that is a chat: a list of objects with a role, alone or under `messages`. This follows
+/// `state_messages` in llm2jev's prompt.py.
 pub fn messages(state: &Content) -> Option<&[Content]> {
     let list = match state {
         Content::Object(entries) if entries.len() == 1 => entries.get("messages")?,
         _ => state,
     };
     let Content::Array(turns) = list else { return None };
-    (!turns.is_empty() && turns.iter().all(|turn| field(turn, "role").is_some())).then_some(turns)
+    let is_chat = !turns.is_empty() && turns.iter().all(|turn| field(turn, "role").is_some());
+    if is_chat { Some(turns) } else { None }
 }
 
+/// Refuses any content block that is not text.
 pub fn check(turns: &[Content]) -> Result<(), Error> {
     for (index, turn) in turns.iter().enumerate() {
-        let Some(Content::Array(parts)) = field(turn, "content") else { continue };
-        if let Some(part) = parts.iter().find(|part| text_of(part).is_none()) {
-            let kind = field(part, "type").map_or("none".into(), |kind| excerpt(&pystr(kind)));
+        let Some(Content::Array(blocks)) = field(turn, "content") else { continue };
+        if let Some(block) = blocks.iter().find(|block| text_of(block).is_none()) {
+            let kind = field(block, "type").map_or("none".into(), |kind| excerpt(&pystr(kind)));
             return Err(Error::invalid(format!(
                 "state: turn {index} has a part of type `{kind}`; this server reads text, \
                  so each part must be {{\"type\": \"text\", \"text\": \"...\"}}"
@@ -97,50 +134,62 @@ pub fn role(turn: &Content) -> Option<&str> {
     string(turn, "role")
 }
 
-/// Puts `text` before a turn's content.
+/// Puts `text` before a quoted turn's content.
 pub fn prepend(turn: &mut Content, text: &str) {
     if let Content::Object(fields) = turn {
-        fields["content"] = join(&text.into(), "", &fields["content"]);
+        let mut content = Content::from(text);
+        append(&mut content, "", &fields["content"]);
+        fields["content"] = content;
     }
 }
 
-/// Joins each run of user turns, and of system turns, with blank lines.
-pub fn merge_neighbours(turns: impl IntoIterator<Item = Content>) -> Vec<Content> {
+/// Joins each run of quoted user turns, and of system turns, with blank lines.
+pub fn merge_neighbours(turns: Vec<Content>) -> Vec<Content> {
     let mut merged: Vec<Content> = Vec::new();
     for turn in turns {
-        let continues =
-            |last: &&mut Content| role(last) == role(&turn) && matches!(role(&turn), Some("user" | "system"));
-        match (merged.last_mut().filter(continues), field(&turn, "content")) {
-            (Some(Content::Object(last)), Some(content)) => {
-                last["content"] = join(&last["content"], "\n\n", content)
-            }
-            _ => merged.push(turn),
+        if let Some(last) = merged.last_mut()
+            && role(last) == role(&turn)
+            && matches!(role(&turn), Some("user" | "system"))
+            && let Content::Object(last) = last
+            && let Some(content) = field(&turn, "content")
+        {
+            append(&mut last["content"], "\n\n", content);
+        } else {
+            merged.push(turn);
         }
     }
     merged
 }
 
-/// Two contents as one, which is a list of parts if either is.
-fn join(first: &Content, gap: &str, second: &Content) -> Content {
-    let parts = |lead: &str, content: &Content| match content {
-        Content::Array(parts) if lead.is_empty() => parts.clone(),
-        Content::Array(parts) => [&[text_part(lead)], &parts[..]].concat(),
-        _ => vec![text_part(&format!("{lead}{}", pystr(content)))],
-    };
-    match (first, second) {
-        (Content::Array(_), _) | (_, Content::Array(_)) => {
-            Content::Array([parts("", first), parts(gap, second)].concat())
+/// Adds `gap` and `more` to a turn's content, which becomes a list of blocks if either is one.
+fn append(content: &mut Content, gap: &str, more: &Content) {
+    match (&mut *content, more) {
+        (Content::Array(blocks), Content::Array(more_blocks)) => {
+            if !gap.is_empty() {
+                blocks.push(text_block(gap));
+            }
+            blocks.extend_from_slice(more_blocks);
         }
-        _ => Content::String(format!("{}{gap}{}", pystr(first), pystr(second))),
+        (Content::Array(blocks), _) => blocks.push(text_block(&format!("{gap}{}", pystr(more)))),
+        (_, Content::Array(_)) => {
+            *content = Content::Array(vec![text_block(&pystr(content))]);
+            append(content, gap, more);
+        }
+        (Content::String(text), _) => text.extend([gap, &pystr(more)]),
+        _ => *content = Content::String(format!("{}{gap}{}", pystr(content), pystr(more))),
     }
 }
 
-fn text_part(text: &str) -> Content {
+fn is_assistants(turn: &Content) -> bool {
+    matches!(role(turn), Some("assistant" | "model"))
+}
+
+fn text_block(text: &str) -> Content {
     Content::Object(IndexMap::from([("type".into(), "text".into()), ("text".into(), text.into())]))
 }
 
-fn text_of(part: &Content) -> Option<&str> {
-    string(part, "text").filter(|_| string(part, "type") == Some("text"))
+fn text_of(block: &Content) -> Option<&str> {
+    string(block, "text").filter(|_| string(block, "type") == Some("text"))
 }
 
 fn field<'a>(object: &'a Content, name: &str) -> Option<&'a Content> {

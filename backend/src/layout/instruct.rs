@@ -14,7 +14,7 @@
 //! Small models favour some positions and words. So a choice is read in two orders unless the request
 //! sets `orderings`, a noul with and without its last line, and a score with its highest level first.
 
-use std::borrow::Cow;
+use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use gavel_protocol::{Content, Criteria, MAX_LEVELS, Question, QuestionType, Request};
@@ -24,15 +24,17 @@ use super::python::text_or_json;
 use super::readout::Meaning;
 use super::temperature::Rule;
 use super::template::ChatTemplate;
-use super::tokenizer::{Label, Tokenizer, label_ids};
-use super::{Format, Layout, Loaded, Plan, PromptError, Surface, decider};
-use crate::{folder::Folder, row::Row};
+use super::tokenizer::{Encoder, Label, Tokenizer, label_ids};
+use super::{Files, Format, Layout, Loaded, PromptError, RowSink, Surface, decider};
+use crate::row::Row;
 
 pub const FORMAT: Format =
-    Format { name: "instruct", recognises: |folder, _| ChatTemplate::exists(folder), load };
+    Format { name: "instruct", recognises: |files, _| Ok(files.template_source()?.is_some()), load };
 
 const CUE: &str = "Answer: (";
 const NOUL_ENDINGS: [&str; 2] = ["", "\nAnswer Yes or No."];
+/// In how many orders a choice is read if the request does not say.
+const DEFAULT_ORDERINGS: usize = 2;
 /// Fitted to SmolLM2-1.7B-Instruct.
 const TEMPERATURES: [(QuestionType, f64); 3] =
     [(QuestionType::Choice, 0.68), (QuestionType::Noul, 0.56), (QuestionType::Score, 1.96)];
@@ -48,6 +50,7 @@ struct Instruct {
 /// What follows the question in one prompt.
 struct Ask {
     text: String,
+    /// The start of the assistant's reply.
     cue: &'static str,
     labels: Vec<u32>,
     meaning: Meaning,
@@ -55,26 +58,24 @@ struct Ask {
 
 impl Layout for Instruct {
     fn count_rows(&self, request: &Request) -> usize {
-        let request = in_two_orders(request);
         let rows = |question: &Question| match question.criteria {
             Criteria::Noul { .. } => NOUL_ENDINGS.len(),
-            _ => orderings::count(&request, question),
+            _ => orderings::count(orderings_of(request), question),
         };
         request.questions.iter().map(rows).sum()
     }
 
-    fn write(&self, tokenizer: &Tokenizer, request: &Request, plan: &mut Plan) -> Result<(), PromptError> {
+    fn write(&self, encoder: &mut Encoder, request: &Request, sink: &mut RowSink) -> Result<(), PromptError> {
+        let tokenizer = encoder.tokenizer();
         let state = tokenizer.quote(&text_or_json(&request.state));
-        let context = tokenizer.markup(&format!("{}Context:\n{state}", self.head))?;
-        for shown in orderings::waves(&in_two_orders(request)).flatten().filter(|shown| shown.is_read) {
-            let question = decider::instructions(&shown.question);
+        let context: Arc<[u32]> = encoder.markup(&format!("{}Context:\n{state}", self.head))?.into();
+        let waves = orderings::waves(orderings_of(request), &request.questions);
+        for shown in waves.flatten().filter(|shown| shown.is_read) {
+            let question = decider::instructions(shown.question);
             for Ask { text, cue, labels, meaning } in self.asks(&shown) {
                 let text = tokenizer.quote(&format!("\n\nQuestion: {question}{text}"));
-                let ask = tokenizer.markup(&format!("{text}{}{cue}", self.tail))?;
-                plan.add(
-                    Row::read_at_end(Default::default(), [&context[..], &ask].concat(), labels),
-                    [meaning],
-                )?;
+                let suffix = encoder.markup(&format!("{text}{}{cue}", self.tail))?;
+                sink.add(Row::read_at_end(context.clone(), suffix, labels), vec![meaning])?;
             }
         }
         Ok(())
@@ -83,25 +84,16 @@ impl Layout for Instruct {
 
 impl Instruct {
     fn asks(&self, shown: &Shown) -> Vec<Ask> {
-        let lettered = |options: Vec<String>, meaning| {
-            let lines =
-                self.letters.iter().zip(&options).map(|(label, text)| format!("\n({}) {text}", label.name));
-            let text = format!("\nOptions:{}", String::from_iter(lines));
-            vec![Ask { text, cue: CUE, labels: label_ids(&self.letters, options.len()), meaning }]
-        };
         match &shown.question.criteria {
-            choice @ Criteria::Choice(_) => lettered(decider::options(choice), shown.options()),
+            Criteria::Choice(_) => vec![self.lettered(&decider::options(shown), shown.options())],
             Criteria::Score(levels) => {
-                let highest_first = levels.iter().rev().map(|level| text_or_json(level).into());
-                lettered(highest_first.collect(), shown.options_reversed())
+                let highest_first =
+                    Vec::from_iter(levels.iter().rev().map(|level| text_or_json(level).into()));
+                vec![self.lettered(&highest_first, shown.options_reversed())]
             }
             Criteria::Noul { no, yes } => {
-                let side = |word: &str, text: &Option<Content>| match text {
-                    Some(text) if !text.is_blank() => format!("\n{word}: {}", text_or_json(text)),
-                    _ => String::new(),
-                };
                 let ask = |ending| Ask {
-                    text: format!("{}{}{ending}", side("Yes", yes), side("No", no)),
+                    text: format!("{}{}{ending}", noul_line("Yes", yes), noul_line("No", no)),
                     cue: "",
                     labels: self.no_yes.clone(),
                     meaning: shown.options(),
@@ -110,32 +102,47 @@ impl Instruct {
             }
         }
     }
-}
 
-fn in_two_orders(request: &Request) -> Cow<'_, Request> {
-    match request.orderings {
-        Some(_) => Cow::Borrowed(request),
-        None => Cow::Owned(Request { orderings: Some(2), ..request.clone() }),
+    fn lettered(&self, options: &[String], meaning: Meaning) -> Ask {
+        let text = format!("\nOptions:{}", decider::option_lines(&self.letters, options));
+        Ask { text, cue: CUE, labels: label_ids(&self.letters, options.len()), meaning }
     }
 }
 
-fn load(folder: &Folder, tokenizer: &mut Tokenizer) -> Result<Loaded> {
-    let (head, tail) = ChatTemplate::load(folder)?.around_user_turn()?;
+fn noul_line(word: &str, description: &Option<Content>) -> String {
+    match description {
+        Some(description) if !description.is_blank() => format!("\n{word}: {}", text_or_json(description)),
+        _ => String::new(),
+    }
+}
+
+fn orderings_of(request: &Request) -> Option<usize> {
+    request.orderings.or(Some(DEFAULT_ORDERINGS))
+}
+
+fn load(files: &Files, tokenizer: &mut Tokenizer) -> Result<Loaded> {
+    let (head, tail) = ChatTemplate::load(files)?.around_user_turn()?;
     let letters = tokenizer.labels(&format!("{tail}{CUE}"), "")?;
     ensure!(
         letters.len() >= MAX_LEVELS,
         "its tokenizer does not keep letters as single tokens after `{CUE}`"
     );
-    let opening = tokenizer.markup(&tail)?;
-    let first_token = |word| match tokenizer.markup(&format!("{tail}{word}"))?.strip_prefix(&opening[..]) {
-        Some([first, ..]) => Ok(*first),
-        _ => bail!("the end of its chat template merges with the word `{word}`"),
-    };
-    let no_yes = vec![first_token("No")?, first_token("Yes")?];
-    ensure!(no_yes[0] != no_yes[1], "its tokenizer starts the words Yes and No with the same token");
+    let no = first_token_of_reply(tokenizer, &tail, "No")?;
+    let yes = first_token_of_reply(tokenizer, &tail, "Yes")?;
+    ensure!(no != yes, "its tokenizer starts the words Yes and No with the same token");
     Ok(Loaded {
         surface: Surface { max_options: letters.len(), ..Surface::default() },
-        layout: Box::new(Instruct { letters, no_yes, head, tail }),
+        layout: Box::new(Instruct { letters, no_yes: vec![no, yes], head, tail }),
         temperature: Rule::PerType { by_type: TEMPERATURES.into(), otherwise: 1.0 },
     })
+}
+
+/// The token that follows the template's `tail` when the assistant replies `word`.
+fn first_token_of_reply(tokenizer: &Tokenizer, tail: &str, word: &str) -> Result<u32> {
+    let mut encoder = Encoder::unlimited(tokenizer);
+    let before = encoder.markup(tail)?;
+    match encoder.markup(&format!("{tail}{word}"))?.strip_prefix(&before[..]) {
+        Some([first, ..]) => Ok(*first),
+        _ => bail!("the end of its chat template merges with the word `{word}`"),
+    }
 }

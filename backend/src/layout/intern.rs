@@ -13,28 +13,31 @@
 //!                "{NAME}": "<decision>"
 //!            }
 //! ```
+//!
+//! The prompt follows `compile_row` in intern_decision_mlx's _ref.py.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
-use gavel_protocol::{Content, Criteria, Error, Question, Request, Route, Style};
-use serde_json::Value;
+use anyhow::{Context, Result, bail, ensure};
+use gavel_protocol::{Content, Criteria, Error, Request, Route, Style};
 
 use super::orderings::{self, Shown};
 use super::python::{pystr, trim_end};
-use super::temperature::{self, Rule};
-use super::tokenizer::Tokenizer;
-use super::{Format, Layout, Loaded, Plan, PromptError, Surface};
-use crate::folder::Folder;
+use super::temperature::{Rule, Temperature};
+use super::tokenizer::{Encoder, Tokenizer};
+use super::{Files, Format, Layout, Loaded, PromptError, RowSink, Surface};
 use crate::row::{Read, Row};
 
 pub const FORMAT: Format =
     Format { name: "intern", recognises: |_, tokenizer| Ok(tokenizer.marker(MARKER).is_some()), load };
 
-/// Read as text, for its temperature.
+/// The makers' script. It is never run, but it is the only file that holds the checkpoint's temperature.
 pub const SCRIPT: &str = "inference.py";
 const MARKER: &str = "<decision>";
+/// The most questions in one prompt. The routes that allow more put them in *packs* of this many.
 const MAX_QUESTIONS: usize = 16;
+const DEFAULT_MAX_TOKENS: usize = 8192;
 const SYMBOLS: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789";
 const SYSTEM: &str = "You are a careful decision assistant. Use the state and decision schema in the user \
     message to make the requested decisions. For every field, choose exactly one answer symbol (e.g. A, B, \
@@ -51,42 +54,49 @@ struct Intern {
 
 impl Layout for Intern {
     fn check(&self, request: &Request) -> Result<(), Error> {
-        // The makers' template cuts the answer's skeleton there, so no checkpoint has seen such a name.
-        match request.questions.iter().position(|question| question.id.contains("</think>")) {
-            Some(index) if request.route == Route::SystemOne => Err(Error::invalid(format!(
+        // Qwen's chat template drops an assistant's text up to `</think>`. The names stand in that text, so no
+        // checkpoint was trained on a name that holds it. The other routes do not show names to the model.
+        if request.route == Route::SystemOne
+            && let Some(index) =
+                request.questions.iter().position(|question| question.id.contains("</think>"))
+        {
+            return Err(Error::invalid(format!(
                 "{}: this model reads question names, and cannot read `</think>` in one; rename it",
                 request.field_of(index)
-            ))),
-            _ => Ok(()),
+            )));
         }
+        Ok(())
     }
 
     fn count_rows(&self, request: &Request) -> usize {
-        request.questions.chunks(MAX_QUESTIONS).map(|pack| orderings::count_waves(request, pack)).sum()
+        let packs = request.questions.chunks(MAX_QUESTIONS);
+        packs.map(|pack| orderings::count_waves(request.orderings, pack)).sum()
     }
 
-    fn write(&self, tokenizer: &Tokenizer, request: &Request, plan: &mut Plan) -> Result<(), PromptError> {
+    fn write(&self, encoder: &mut Encoder, request: &Request, sink: &mut RowSink) -> Result<(), PromptError> {
+        let tokenizer = encoder.tokenizer();
         // Qwen's patterns always end a word at this last line break, so the rest can be tokenized apart.
-        let opening = tokenizer.markup(&format!(
+        let opening = format!(
             "<|im_start|>system\n{SYSTEM}<|im_end|>\n<|im_start|>user\n\
              Return one answer for every field using the supplied answer symbols.\n\n## State\n{}\n",
             tokenizer.quote(&request.state.to_json(Style::Indent(2)))
-        ))?;
-        for wave in orderings::waves(request) {
+        );
+        let prefix: Arc<[u32]> = encoder.markup(&opening)?.into();
+        for wave in orderings::waves(request.orderings, &request.questions) {
             for pack in wave.chunks(MAX_QUESTIONS).filter(|pack| pack.iter().any(|shown| shown.is_read)) {
-                let tokens =
-                    [&opening[..], &tokenizer.markup(&ending(tokenizer, request.route, pack))?].concat();
-                let markers = (opening.len()..tokens.len()).filter(|&at| tokens[at] == self.marker);
-                let read = |(shown, at): (&Shown, usize)| {
-                    let labels = self.symbols[..shown.question.criteria.option_count()].to_vec();
-                    (Read { position: at - 1, labels }, shown.options())
-                };
-                let (reads, meanings): (_, Vec<_>) =
-                    pack.iter().zip(markers).filter(|(shown, _)| shown.is_read).map(read).unzip();
-                plan.add(
-                    Row { prefix: Default::default(), suffix: tokens, reads, block_ends: Vec::new() },
-                    meanings,
-                )?;
+                let suffix = encoder.markup(&ending(tokenizer, request.route, pack))?;
+                let markers = (0..suffix.len()).filter(|&at| suffix[at] == self.marker);
+                let mut reads = Vec::new();
+                let mut meanings = Vec::new();
+                for (shown, marker_at) in pack.iter().zip(markers) {
+                    if shown.is_read {
+                        let labels = self.symbols[..shown.question.criteria.option_count()].to_vec();
+                        // The token before the marker predicts the symbol that would stand in its place.
+                        reads.push(Read { position: prefix.len() + marker_at - 1, labels });
+                        meanings.push(shown.options());
+                    }
+                }
+                sink.add(Row { prefix: prefix.clone(), suffix, reads, block_ends: Vec::new() }, meanings)?;
             }
         }
         Ok(())
@@ -95,16 +105,19 @@ impl Layout for Intern {
 
 /// The markup after the state: the schema, and the answer's skeleton.
 fn ending(tokenizer: &Tokenizer, route: Route, pack: &[Shown]) -> String {
-    let (mut schema, mut fields) = (String::new(), Vec::new());
-    for (number, Shown { question, .. }) in (1..).zip(pack) {
+    let mut schema = String::new();
+    let mut fields = Vec::new();
+    for (number, shown) in (1..).zip(pack) {
+        let question = shown.question;
         let name = if route == Route::SystemOne { question.id.clone() } else { format!("q{number}") };
         schema += &format!("\n{name}: {}", question.instructions.as_ref().map(pystr).unwrap_or_default());
-        for (symbol, (key, description)) in SYMBOLS.chars().zip(options(question)) {
+        for (symbol, (key, description)) in SYMBOLS.chars().zip(options(shown)) {
             schema += &format!("\n    {symbol} = {key}: {description}");
         }
         let name = tokenizer.quote(&Content::String(name).to_json(Style::Line));
         fields.push(format!("    {name}: \"{MARKER}\""));
     }
+    // The schema ends the user's turn, which Qwen's chat template trims.
     format!(
         "## Decision schema{}<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n{{\n{}\n}}<|im_end|>\n",
         tokenizer.quote(trim_end(&schema)),
@@ -112,11 +125,14 @@ fn ending(tokenizer: &Tokenizer, route: Route, pack: &[Shown]) -> String {
     )
 }
 
-fn options(question: &Question) -> Vec<(String, Cow<'_, str>)> {
-    match &question.criteria {
-        Criteria::Choice(options) => options.iter().map(|(key, text)| (key.clone(), pystr(text))).collect(),
+/// Each option's key and description. As in `_options` in _ref.py, a null description reads `None`.
+fn options<'a>(shown: &Shown<'a>) -> Vec<(String, Cow<'a, str>)> {
+    match &shown.question.criteria {
+        Criteria::Choice(options) => {
+            shown.in_order(options).map(|(key, description)| (key.clone(), pystr(description))).collect()
+        }
         Criteria::Score(levels) => {
-            levels.iter().enumerate().map(|(i, level)| (i.to_string(), pystr(level))).collect()
+            levels.iter().enumerate().map(|(index, level)| (index.to_string(), pystr(level))).collect()
         }
         Criteria::Noul { no, yes } => vec![
             ("no".into(), no.as_ref().map_or(NO.into(), pystr)),
@@ -125,39 +141,47 @@ fn options(question: &Question) -> Vec<(String, Cow<'_, str>)> {
     }
 }
 
-fn load(folder: &Folder, tokenizer: &mut Tokenizer) -> Result<Loaded> {
+fn load(files: &Files, tokenizer: &mut Tokenizer) -> Result<Loaded> {
     tokenizer.split_as_its_class_does()?;
     tokenizer.require_markers(&["<|im_start|>", "<|im_end|>", "<think>", "</think>"])?;
     let marker =
         tokenizer.marker(MARKER).with_context(|| format!("its tokenizer has no `{MARKER}` token"))?;
-    let config: Value = folder.json("config.json")?;
-    let rows = config.get("text_config").unwrap_or(&config)["vocab_size"].as_u64().unwrap_or(u64::MAX);
     ensure!(
-        u64::from(marker) < rows,
-        "`{MARKER}` is token {marker}, outside the embedding table of {rows} rows"
+        (marker as usize) < files.vocabulary,
+        "`{MARKER}` is token {marker}, outside the embedding table of {} tokens",
+        files.vocabulary
     );
-    let symbol = |symbol: char| match tokenizer.text(&symbol.to_string())?[..] {
-        [id] => Ok(id),
-        _ => anyhow::bail!("its tokenizer does not have one token for the symbol {symbol}"),
-    };
-    let layout = Intern { marker, symbols: SYMBOLS.chars().map(symbol).collect::<Result<_>>()? };
+    let mut encoder = Encoder::unlimited(tokenizer);
+    let mut symbols = Vec::new();
+    for symbol in SYMBOLS.chars() {
+        match encoder.text(&symbol.to_string())?[..] {
+            [id] => symbols.push(id),
+            _ => bail!("its tokenizer does not have one token for the symbol {symbol}"),
+        }
+    }
     let surface = Surface {
         max_questions: MAX_QUESTIONS,
         max_options: SYMBOLS.len(),
         depends_on_siblings: true,
-        default_max_tokens: Some(8192),
+        default_max_tokens: Some(DEFAULT_MAX_TOKENS),
         ..Surface::default()
     };
-    Ok(Loaded { layout: Box::new(layout), temperature: default_temperature(folder)?, surface })
+    let temperature = Rule::fixed(default_temperature(&files.folder.text(SCRIPT)?)?.get());
+    Ok(Loaded { layout: Box::new(Intern { marker, symbols }), temperature, surface })
 }
 
-/// Only the makers' script holds it.
-fn default_temperature(folder: &Folder) -> Result<Rule> {
-    let script = folder.text(SCRIPT)?;
-    let assignment =
-        script.lines().filter_map(|line| line.strip_prefix("DEFAULT_TEMPERATURE")?.split_once('='));
-    let mut own = assignment.filter(|(rest, _)| rest.trim().is_empty() || rest.trim().starts_with(':'));
-    let value = own.next_back().and_then(|(_, value)| value.split('#').next()?.trim().parse().ok());
+/// The number that the script last assigns to `DEFAULT_TEMPERATURE`.
+fn default_temperature(script: &str) -> Result<Temperature> {
+    let mut value: Option<f64> = None;
+    for line in script.lines() {
+        let Some(after_name) = line.strip_prefix("DEFAULT_TEMPERATURE") else { continue };
+        let Some((annotation, assigned)) = after_name.split_once('=') else { continue };
+        // Anything but a type annotation before the `=` makes it another name.
+        if annotation.trim().is_empty() || annotation.trim().starts_with(':') {
+            let without_comment = assigned.split_once('#').map_or(assigned, |(code, _)| code);
+            value = without_comment.trim().parse().ok();
+        }
+    }
     let value = value.with_context(|| format!("{SCRIPT} has no line `DEFAULT_TEMPERATURE = NUMBER`"))?;
-    temperature::positive(value, &format!("{SCRIPT}: DEFAULT_TEMPERATURE")).map(Rule::fixed)
+    Temperature::try_from(value).with_context(|| format!("{SCRIPT}: DEFAULT_TEMPERATURE is not valid"))
 }

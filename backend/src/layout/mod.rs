@@ -1,18 +1,23 @@
-//! Layouts: a request becomes the rows that a checkpoint was trained to read, and their logits become
-//! distributions. Input is never cut, and users' text never becomes a control token.
+//! Layouts: a request becomes the rows (prompts) that a checkpoint was trained to read, and their logits
+//! become distributions. Input is never cut, and users' text never becomes a control token.
 //!
-//! A new layout is a file that defines a [`Format`], and its line in [`FORMATS`].
+//! A new layout is a module that defines a [`Format`], and its line in [`FORMATS`].
 
 mod chat_state;
 mod d3;
 mod decider;
-mod frame;
+mod error;
+mod files;
 mod instruct;
 mod intern;
 mod knowline;
+mod memory;
 mod orderings;
 mod python;
 mod readout;
+mod settings;
+mod sink;
+mod slotted;
 mod temperature;
 mod template;
 mod tokenizer;
@@ -23,57 +28,30 @@ use anyhow::{Context, Result};
 use gavel_protocol::{Error, MAX_OPTIONS, MAX_QUESTIONS, QuestionType, Request, Route};
 
 use crate::{folder::Folder, row::Row};
-use readout::Plan;
+pub use error::PromptError;
+pub use files::FILES;
+use files::Files;
+pub use memory::{Allowance, parsing_bytes};
 pub use readout::{Readout, average};
+use sink::RowSink;
 use temperature::{Rule, Temperatures};
-use tokenizer::Tokenizer;
+use tokenizer::{Encoder, Tokenizer};
 
 /// The first that recognises a checkpoint reads it.
 const FORMATS: &[Format] =
     &[decider::CHAT, decider::PLAIN, d3::FORMAT, intern::FORMAT, knowline::FORMAT, instruct::FORMAT];
 
-/// Every small file that a layout or a tokenizer reads, or is recognised by.
-pub const FILES: &[&str] = &[
-    "added_tokens.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-    d3::CONFIG,
-    decider::CONFIG,
-    intern::SCRIPT,
-    knowline::SCRIPT,
-    knowline::TEMPERATURES,
-];
-
+/// What the operator may set.
 #[derive(Clone, Debug, Default)]
 pub struct Options {
+    /// The layout to use in place of the one that recognises the checkpoint.
     pub layout: Option<String>,
+    /// Replaces the checkpoint's temperature for these types.
     pub temperatures: BTreeMap<QuestionType, f64>,
     pub max_tokens: Option<usize>,
 }
 
-pub struct Allowance {
-    pub bytes: u64,
-    pub max_tokens: usize,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub enum PromptError {
-    #[error(transparent)]
-    Refused(#[from] Error),
-    #[error("writing the request's prompts would take more memory than is allowed")]
-    NeedsMemory,
-}
-
-/// An upper bound on the heap that parsing this JSON of a `Request` takes and keeps.
-pub fn parsing_bytes(request_json: &str) -> u64 {
-    let structure = request_json.bytes().filter(|byte| b"[{,:".contains(byte)).count() as u64;
-    8192 + 6 * request_json.len() as u64 + 320 * structure
-}
-
-/// One checkpoint's tokenizer, layout and temperatures.
+/// Writes requests as one checkpoint's prompts. Any number of threads may use it at once.
 pub struct Prompter {
     tokenizer: Tokenizer,
     layout: Box<dyn Layout>,
@@ -95,7 +73,7 @@ pub struct Surface {
     pub token_ceiling: Option<usize>,
     /// Replaces the default of `--max-tokens`.
     pub default_max_tokens: Option<usize>,
-    /// The file whose rows labels index, in place of the language model's head.
+    /// The file of a head that labels index, in place of the language model's own.
     pub readout_head: Option<&'static str>,
     pub round_readout_to_bf16: bool,
     /// Whether rows have `block_ends`.
@@ -107,14 +85,14 @@ pub struct Surface {
 /// A layout by name, before it has met a checkpoint.
 struct Format {
     name: &'static str,
-    recognises: fn(&Folder, &Tokenizer) -> Result<bool>,
-    load: fn(&Folder, &mut Tokenizer) -> Result<Loaded>,
+    recognises: fn(&Files, &Tokenizer) -> Result<bool>,
+    load: fn(&Files, &mut Tokenizer) -> Result<Loaded>,
 }
 
 struct Loaded {
     layout: Box<dyn Layout>,
     temperature: Rule,
-    /// The reader fills in the layout's name and temperatures.
+    /// [`Prompter::load`] fills in the layout's name and temperatures.
     surface: Surface,
 }
 
@@ -126,20 +104,27 @@ trait Layout: Send + Sync {
 
     /// How many rows `write` adds.
     fn count_rows(&self, request: &Request) -> usize {
-        request.questions.iter().map(|question| orderings::count(request, question)).sum()
+        request.questions.iter().map(|question| orderings::count(request.orderings, question)).sum()
     }
 
-    fn write(&self, tokenizer: &Tokenizer, request: &Request, plan: &mut Plan) -> Result<(), PromptError>;
+    /// Adds the rows of a request that `check` has passed. The memory for spelling the request out as text is
+    /// already set aside, and `encoder` holds what is left.
+    fn write(&self, encoder: &mut Encoder, request: &Request, sink: &mut RowSink) -> Result<(), PromptError>;
 }
 
 impl Prompter {
-    pub fn load(folder: &Folder, settings: &Options, _vocabulary: usize) -> Result<Self> {
-        let named = settings.layout.as_deref().map(named_format).transpose()?;
-        let mut tokenizer = Tokenizer::load(folder, settings.max_tokens)?;
-        let format = named.map_or_else(|| recognised_format(folder, &tokenizer), Ok)?;
-        let Loaded { layout, temperature, surface } = (format.load)(folder, &mut tokenizer)
+    /// `vocabulary` is the number of tokens in the model's embedding table.
+    pub fn load(folder: &Folder, options: &Options, vocabulary: usize) -> Result<Self> {
+        let named = options.layout.as_deref().map(named_format).transpose()?;
+        let files = Files::open(folder, vocabulary)?;
+        let mut tokenizer = Tokenizer::load(folder, &files.tokenizer_config, options.max_tokens)?;
+        let format = match named {
+            Some(format) => format,
+            None => recognised_format(&files, &tokenizer)?,
+        };
+        let Loaded { layout, temperature, surface } = (format.load)(&files, &mut tokenizer)
             .with_context(|| format!("this checkpoint cannot be read in the `{}` layout", format.name))?;
-        let temperatures = Temperatures::new(temperature, &settings.temperatures)?;
+        let temperatures = Temperatures::new(temperature, &options.temperatures)?;
         let surface = Surface { layout: format.name, temperatures: temperatures.describe(), ..surface };
         Ok(Self { tokenizer, layout, temperatures, surface })
     }
@@ -148,23 +133,29 @@ impl Prompter {
         &self.surface
     }
 
-    /// How many rows `plan` would give, without building any.
+    /// How many rows `write` would give, without building any.
     pub fn count_rows(&self, request: &Request) -> Result<usize, Error> {
         self.check(request)?;
         Ok(self.layout.count_rows(request))
     }
 
     /// Hands each row to `sink` as soon as it is built, and stops at the sink's first error.
+    ///
+    /// It gives up before it would use more memory than `allowance`, not counting the rows that it has handed
+    /// over. The sink must still refuse a row that is too long: only text that is too costly to count exactly
+    /// is refused here.
     pub fn write(
         &self,
         request: &Request,
-        _allowance: &Allowance,
+        allowance: &Allowance,
         sink: &mut dyn FnMut(Row) -> Result<(), PromptError>,
     ) -> Result<Readout, PromptError> {
+        let mut encoder = Encoder::new(&self.tokenizer, allowance);
+        encoder.set_aside(memory::spelling_bytes(request) + Readout::building_bytes(request))?;
         self.check(request)?;
-        let mut plan = Plan::new(request, &self.temperatures, sink);
-        self.layout.write(&self.tokenizer, request, &mut plan)?;
-        Ok(plan.finish())
+        let mut sink = RowSink::new(request, &self.temperatures, sink);
+        self.layout.write(&mut encoder, request, &mut sink)?;
+        Ok(sink.finish())
     }
 
     fn check(&self, request: &Request) -> Result<(), Error> {
@@ -195,9 +186,9 @@ fn named_format(name: &str) -> Result<&'static Format> {
     })
 }
 
-fn recognised_format(folder: &Folder, tokenizer: &Tokenizer) -> Result<&'static Format> {
+fn recognised_format(files: &Files, tokenizer: &Tokenizer) -> Result<&'static Format> {
     for format in FORMATS {
-        if (format.recognises)(folder, tokenizer)? {
+        if (format.recognises)(files, tokenizer)? {
             return Ok(format);
         }
     }

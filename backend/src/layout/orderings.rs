@@ -3,15 +3,14 @@
 //! Wave `w` is the whole request with every choice in its `w`-th order, so it reads exactly as a request
 //! sent in that order would. A question that has no such order is shown as given, and not read again.
 
-use std::borrow::Cow;
-
-use gavel_protocol::{Criteria, Question, Request};
+use gavel_protocol::{Content, Criteria, Question};
 
 use super::readout::Meaning;
 
 /// A question as one wave shows it.
 pub struct Shown<'a> {
-    pub question: Cow<'a, Question>,
+    /// Its options are in the request's order: see [`Shown::in_order`].
+    pub question: &'a Question,
     /// Whether this wave reads it.
     pub is_read: bool,
     index: usize,
@@ -19,41 +18,40 @@ pub struct Shown<'a> {
     order: Vec<usize>,
 }
 
-/// In how many distinct orders a question is read.
-pub fn count(request: &Request, question: &Question) -> usize {
+/// In how many distinct orders a question is read, if the request asks for `orderings`.
+pub fn count(orderings: Option<usize>, question: &Question) -> usize {
     let distinct = match &question.criteria {
+        // Rotating two options is the same as reversing them.
         Criteria::Choice(options) if options.len() == 2 => 2,
         Criteria::Choice(options) => 2 * options.len(),
         Criteria::Noul { .. } | Criteria::Score(_) => 1,
     };
-    request.orderings.unwrap_or(1).min(distinct)
+    orderings.unwrap_or(1).min(distinct)
 }
 
 /// How many waves read any of `questions`.
-pub fn count_waves(request: &Request, questions: &[Question]) -> usize {
-    questions.iter().map(|question| count(request, question)).max().unwrap_or(0)
+pub fn count_waves(orderings: Option<usize>, questions: &[Question]) -> usize {
+    questions.iter().map(|question| count(orderings, question)).max().unwrap_or(0)
 }
 
-pub fn waves(request: &Request) -> impl Iterator<Item = Vec<Shown<'_>>> {
-    (0..count_waves(request, &request.questions))
-        .map(|wave| (0..request.questions.len()).map(|index| Shown::new(request, index, wave)).collect())
+pub fn waves(orderings: Option<usize>, questions: &[Question]) -> impl Iterator<Item = Vec<Shown<'_>>> {
+    (0..count_waves(orderings, questions)).map(move |wave| {
+        let show = |(index, question)| Shown::new(question, index, count(orderings, question), wave);
+        questions.iter().enumerate().map(show).collect()
+    })
 }
 
 impl<'a> Shown<'a> {
-    fn new(request: &'a Request, index: usize, wave: usize) -> Self {
-        let given = &request.questions[index];
-        let orders = count(request, given);
+    fn new(question: &'a Question, index: usize, orders: usize, wave: usize) -> Self {
         let is_read = wave < orders;
-        let order = order(given.criteria.option_count(), orders, if is_read { wave } else { 0 });
-        let question = match &given.criteria {
-            Criteria::Choice(options) if is_read && wave > 0 => Cow::Owned(Question {
-                id: given.id.clone(),
-                instructions: given.instructions.clone(),
-                criteria: Criteria::Choice(order.iter().map(|&option| options[option].clone()).collect()),
-            }),
-            _ => Cow::Borrowed(given),
-        };
+        let order = order(question.criteria.option_count(), orders, if is_read { wave } else { 0 });
         Self { question, is_read, index, order }
+    }
+
+    /// This choice's `options`, in the order that this wave shows them.
+    pub fn in_order(&self, options: &'a [(String, Content)]) -> impl Iterator<Item = &'a (String, Content)> {
+        debug_assert_eq!(options.len(), self.order.len());
+        self.order.iter().map(move |&option| &options[option])
     }
 
     /// A read with one label for each option, in the order shown; false before true for a noul.
@@ -73,6 +71,8 @@ impl<'a> Shown<'a> {
 }
 
 fn order(options: usize, orders: usize, wave: usize) -> Vec<usize> {
+    debug_assert!(wave < orders);
+    // Each rotation serves two waves: forwards, then backwards.
     let shift = wave / 2 * options / orders.div_ceil(2);
     let rotated = (0..options).map(|position| (position + shift) % options);
     if wave.is_multiple_of(2) { rotated.collect() } else { rotated.rev().collect() }

@@ -3,16 +3,17 @@
 //! All of it is in f64, and none of it depends on the order of a question's options, to the bit.
 //! A logit that is not finite makes its question's probabilities NaN.
 
-use gavel_protocol::{Distribution, QuestionType, Request, first_maximum};
+use gavel_protocol::{Criteria, Distribution, Request, first_maximum};
 
-use super::PromptError;
-use super::temperature::Temperatures;
-use crate::row::Row;
+/// The most that malloc adds to an allocation.
+const MALLOC_OVERHEAD: usize = 32;
+/// No log-probability is lower, so that sums of them stay finite at any temperature.
+const LOWEST_LOG: f64 = -1e300;
 
 /// Turns the logits of one request's reads into its answers.
 #[derive(Clone, Debug)]
 pub struct Readout {
-    /// Each with its temperature.
+    /// What each read means, and its temperature.
     reads: Vec<(Meaning, f64)>,
     /// For each question, whether its answer tells how well the orders agree.
     reports_agreement: Vec<bool>,
@@ -22,55 +23,85 @@ pub struct Readout {
 pub enum Meaning {
     /// Label `i` stands for the request's option `order[i]`.
     Options { question: usize, order: Vec<usize> },
-    /// No, then yes. A score's levels are read lowest first.
+    /// Whether one level of a score fits: the labels are no, then yes. Levels are read lowest first.
     Level { question: usize },
 }
 
-/// Where a layout puts its rows.
-pub struct Plan<'a> {
-    request: &'a Request,
-    temperatures: &'a Temperatures,
-    sink: &'a mut dyn FnMut(Row) -> Result<(), PromptError>,
-    reads: Vec<(Meaning, f64)>,
-}
-
 impl Readout {
+    pub(super) fn new(reads: Vec<(Meaning, f64)>, reports_agreement: Vec<bool>) -> Self {
+        Self { reads, reports_agreement }
+    }
+
+    /// An upper bound on the memory that any layout's readout of `request` takes while it is built.
+    pub(super) fn building_bytes(request: &Request) -> u64 {
+        // A list that grows by doubling holds three slots for an item at its peak.
+        const READ_BYTES: usize = 3 * size_of::<(Meaning, f64)>() + MALLOC_OVERHEAD;
+        // The `instruct` layout reads a question twice of its own accord.
+        const USUAL_READS: usize = 2;
+        let mut bytes = 0;
+        for question in &request.questions {
+            let reads = match &question.criteria {
+                Criteria::Choice(_) => request.orderings.unwrap_or(USUAL_READS),
+                Criteria::Noul { .. } => USUAL_READS,
+                Criteria::Score(levels) => levels.len(),
+            };
+            bytes += reads * (READ_BYTES + question.criteria.option_count() * size_of::<usize>());
+        }
+        bytes as u64
+    }
+
+    /// The memory that it holds, with malloc's overhead.
     pub fn heap_bytes(&self) -> u64 {
-        let order = |(meaning, _): &(Meaning, f64)| match meaning {
-            Meaning::Options { order, .. } => 32 + 8 * order.len(),
-            Meaning::Level { .. } => 0,
-        };
-        (self.reads.iter().map(order).sum::<usize>() + 48 * self.reads.capacity() + 512) as u64
+        let mut bytes = self.reads.capacity() * size_of::<(Meaning, f64)>() + MALLOC_OVERHEAD;
+        bytes += self.reports_agreement.capacity() + MALLOC_OVERHEAD;
+        for (meaning, _) in &self.reads {
+            if let Meaning::Options { order, .. } = meaning {
+                bytes += order.capacity() * size_of::<usize>() + MALLOC_OVERHEAD;
+            }
+        }
+        bytes as u64
     }
 
     /// Takes one list of logits for each read, in the order that the rows were given.
     pub fn distributions(&self, logits: &[Vec<f32>]) -> Vec<Distribution> {
+        debug_assert_eq!(logits.len(), self.reads.len());
+        // For each question: the log-probabilities of its options in each order, and of each level's fit.
         let mut orders = vec![Vec::new(); self.reports_agreement.len()];
         let mut levels = vec![Vec::new(); self.reports_agreement.len()];
         for ((meaning, temperature), logits) in self.reads.iter().zip(logits) {
             let shown = log_softmax(logits, *temperature);
             match meaning {
-                Meaning::Level { question } => levels[*question].push(shown[1]),
+                Meaning::Level { question } => {
+                    let yes = shown[1];
+                    levels[*question].push(yes);
+                }
                 Meaning::Options { question, order } => {
                     let mut by_option = vec![f64::NAN; order.len()];
-                    order.iter().zip(shown).for_each(|(&option, log_p)| by_option[option] = log_p);
+                    for (&option, log_p) in order.iter().zip(shown) {
+                        by_option[option] = log_p;
+                    }
                     orders[*question].push(by_option);
                 }
             }
         }
-        let questions = orders.iter().zip(&levels).zip(&self.reports_agreement);
-        let distributions = questions.map(|((orders, levels), &reports_agreement)| {
-            let probabilities = softmax(&if levels.is_empty() { mean(orders) } else { levels.clone() });
-            let winner = first_maximum(&probabilities);
-            let agreeing = orders.iter().filter(|order| first_maximum(order) == winner).count();
-            Distribution {
-                probabilities,
-                level_fit: levels.iter().map(|log_p| log_p.exp()).collect(),
-                agreement: reports_agreement.then(|| agreeing as f64 / orders.len() as f64),
-            }
-        });
-        distributions.collect()
+        let mut distributions = Vec::new();
+        for ((orders, levels), &reports_agreement) in orders.iter().zip(&levels).zip(&self.reports_agreement)
+        {
+            // The levels' fits are normalised, as by `combine_isolated` in Decider's systemone.py.
+            let probabilities = if levels.is_empty() { softmax(&mean(orders)) } else { softmax(levels) };
+            let agreement = if reports_agreement { Some(agreement(orders, &probabilities)) } else { None };
+            let level_fit = levels.iter().map(|log_p| log_p.exp()).collect();
+            distributions.push(Distribution { probabilities, level_fit, agreement });
+        }
+        distributions
     }
+}
+
+/// The share of the orders that choose the option that wins overall.
+fn agreement(orders: &[Vec<f64>], probabilities: &[f64]) -> f64 {
+    let winner = first_maximum(probabilities);
+    let agreeing = orders.iter().filter(|order| first_maximum(order) == winner).count();
+    agreeing as f64 / orders.len() as f64
 }
 
 /// An ensemble's answers: its parts' probabilities, averaged with equal weight.
@@ -92,40 +123,12 @@ pub fn average(mut parts: Vec<Vec<Distribution>>) -> Vec<Distribution> {
     averaged.collect()
 }
 
-impl<'a> Plan<'a> {
-    pub fn new(
-        request: &'a Request,
-        temperatures: &'a Temperatures,
-        sink: &'a mut dyn FnMut(Row) -> Result<(), PromptError>,
-    ) -> Self {
-        Self { request, temperatures, sink, reads: Vec::new() }
-    }
-
-    /// Adds a row, with a meaning for each of its reads.
-    pub fn add(&mut self, row: Row, meanings: impl IntoIterator<Item = Meaning>) -> Result<(), PromptError> {
-        let questions = &self.request.questions;
-        for (read, meaning) in row.reads.iter().zip(meanings) {
-            let (Meaning::Options { question, .. } | Meaning::Level { question }) = meaning;
-            let kind = questions[question].criteria.question_type();
-            self.reads.push((meaning, self.temperatures.of(kind, read.labels.len(), questions.len())));
-        }
-        (self.sink)(row)
-    }
-
-    pub fn finish(self) -> Readout {
-        let kinds = self.request.questions.iter().map(|question| question.criteria.question_type());
-        let reports = kinds.map(|kind| kind == QuestionType::Choice && self.request.orderings.is_some());
-        Readout { reads: self.reads, reports_agreement: reports.collect() }
-    }
-}
-
 fn log_softmax(logits: &[f32], temperature: f64) -> Vec<f64> {
     if !logits.iter().all(|logit| logit.is_finite()) {
         return vec![f64::NAN; logits.len()];
     }
     let top = f64::from(logits.iter().copied().fold(f32::MIN, f32::max));
-    // The floor keeps sums finite at any temperature.
-    let scaled = logits.iter().map(|&logit| ((f64::from(logit) - top) / temperature).max(-1e300));
+    let scaled = logits.iter().map(|&logit| ((f64::from(logit) - top) / temperature).max(LOWEST_LOG));
     let log_total = scaled.clone().map(f64::exp).sum::<f64>().ln();
     scaled.map(|value| value - log_total).collect()
 }
@@ -140,10 +143,10 @@ fn normalised(weights: Vec<f64>) -> Vec<f64> {
     weights.into_iter().map(|weight| weight / total).collect()
 }
 
-/// The mean of each column.
-fn mean(rows: &[Vec<f64>]) -> Vec<f64> {
-    let column = |at| rows.iter().map(|row| row.get(at).copied().unwrap_or(f64::NAN)).collect();
-    (0..rows.first().map_or(0, Vec::len)).map(|at| sorted_sum(column(at)) / rows.len() as f64).collect()
+/// The mean of the lists, position by position.
+fn mean(lists: &[Vec<f64>]) -> Vec<f64> {
+    let column = |at| lists.iter().map(|list| list.get(at).copied().unwrap_or(f64::NAN)).collect();
+    (0..lists.first().map_or(0, Vec::len)).map(|at| sorted_sum(column(at)) / lists.len() as f64).collect()
 }
 
 /// The same bits for the same values in any order.

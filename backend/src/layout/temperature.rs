@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use gavel_protocol::QuestionType;
+use serde::Deserialize;
 use serde_json::{Value, json};
 
 pub struct Temperatures {
@@ -13,18 +14,29 @@ pub struct Temperatures {
 
 pub type ByType = BTreeMap<QuestionType, f64>;
 
+/// A temperature in a checkpoint's settings, which is finite and positive.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "f64")]
+pub struct Temperature(f64);
+
+/// A setting such as `{"noul": 1.6}`. Its keys are read as strings, because only then do errors name them.
+#[derive(Deserialize)]
+#[serde(try_from = "BTreeMap<String, Temperature>")]
+pub struct ByTypeSetting(pub ByType);
+
 pub enum Rule {
     PerType {
         by_type: ByType,
         otherwise: f64,
     },
-    /// max(min, a + b ln n) for a read of n labels.
+    /// max(min, a + b ln n) for a read of n labels. This is `T_of_options` in Decider's temperature.py.
     ByOptions {
         a: f64,
         b: f64,
         min: f64,
     },
-    /// The value of the first bound that the number of questions does not pass; there is one more value.
+    /// The value of the first bound that the number of questions does not pass. One more value follows, for a
+    /// request that passes them all.
     ByQuestions {
         bounds: Vec<usize>,
         values: Vec<f64>,
@@ -34,26 +46,30 @@ pub enum Rule {
 impl Temperatures {
     pub fn new(rule: Rule, overrides: &ByType) -> Result<Self> {
         for &value in overrides.values() {
-            positive(value, "--temperature")?;
+            Temperature::try_from(value).context("--temperature is not valid")?;
         }
         Ok(Self { rule, overrides: overrides.clone() })
     }
 
     pub fn of(&self, kind: QuestionType, labels: usize, questions: usize) -> f64 {
-        self.overrides.get(&kind).copied().unwrap_or_else(|| match &self.rule {
+        if let Some(&temperature) = self.overrides.get(&kind) {
+            return temperature;
+        }
+        match &self.rule {
             Rule::PerType { by_type, otherwise } => *by_type.get(&kind).unwrap_or(otherwise),
             Rule::ByOptions { a, b, min } => (a + b * (labels as f64).ln()).max(*min),
             Rule::ByQuestions { bounds, values } => {
+                debug_assert_eq!(values.len(), bounds.len() + 1);
                 values[bounds.partition_point(|&bound| bound < questions)]
             }
-        })
+        }
     }
 
     /// By question type: a number, or the rule in the words of the checkpoint's own settings.
     pub fn describe(&self) -> Value {
         let described = |kind| match &self.rule {
             _ if self.overrides.contains_key(&kind) => json!(self.overrides[&kind]),
-            Rule::PerType { .. } => json!(self.of(kind, 2, 1)),
+            Rule::PerType { by_type, otherwise } => json!(by_type.get(&kind).unwrap_or(otherwise)),
             Rule::ByOptions { a, b, min } => json!({"by_options": {"a": a, "b": b, "min": min}}),
             Rule::ByQuestions { bounds, values } => {
                 json!({"by_questions": {"max_questions": bounds, "temperature": values}})
@@ -69,26 +85,37 @@ impl Rule {
     }
 }
 
-/// Reads `{"noul": 1.6}`. Errors call it `name`.
-pub fn by_type(setting: &Value, name: &str) -> Result<ByType> {
-    let entries =
-        setting.as_object().with_context(|| format!("{name} must map question types to numbers"))?;
-    let entry = |(key, value): (&String, &Value)| {
-        let kind = QuestionType::from_name(key)
-            .with_context(|| format!("{name} has `{key}`, which is not choice, noul or score"))?;
-        Ok((kind, from_json(value, &format!("{name}: `{key}`"))?))
-    };
-    entries.iter().map(entry).collect()
+impl Temperature {
+    pub fn get(self) -> f64 {
+        self.0
+    }
 }
 
-pub fn from_json(setting: &Value, name: &str) -> Result<f64> {
-    positive(setting.as_f64().with_context(|| format!("{name} must be a number, not {setting}"))?, name)
+impl Default for Temperature {
+    fn default() -> Self {
+        Self(1.0)
+    }
 }
 
-pub fn positive(temperature: f64, name: &str) -> Result<f64> {
-    ensure!(
-        temperature.is_finite() && temperature > 0.0,
-        "{name} must be finite and positive, not {temperature}"
-    );
-    Ok(temperature)
+impl TryFrom<BTreeMap<String, Temperature>> for ByTypeSetting {
+    type Error = anyhow::Error;
+
+    fn try_from(by_name: BTreeMap<String, Temperature>) -> Result<Self> {
+        let mut by_type = ByType::new();
+        for (name, temperature) in by_name {
+            let kind = QuestionType::from_name(&name)
+                .with_context(|| format!("`{name}` is not choice, noul or score"))?;
+            by_type.insert(kind, temperature.get());
+        }
+        Ok(Self(by_type))
+    }
+}
+
+impl TryFrom<f64> for Temperature {
+    type Error = anyhow::Error;
+
+    fn try_from(value: f64) -> Result<Self> {
+        ensure!(value.is_finite() && value > 0.0, "a temperature must be finite and positive, not {value}");
+        Ok(Self(value))
+    }
 }

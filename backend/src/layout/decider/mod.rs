@@ -1,0 +1,220 @@
+//! Decider: one prompt for each question, or for each level of a score, read at its last token.
+//!
+//! ```text
+//! Context:
+//! {STATE}
+//!
+//! Question: {INSTRUCTIONS}
+//! Options:
+//! (A) {OPTION}
+//! (B) {OPTION}
+//! Answer: (
+//! ```
+//!
+//! The chat form puts all but the last line in one user turn. The makers tokenize the context and the question
+//! apart, so the same is done here. Upstream functions are named from their package, decider-ai.
+
+mod config;
+mod indexed;
+
+use std::borrow::Cow;
+use std::sync::{Arc, LazyLock};
+
+use anyhow::{Result, ensure};
+use gavel_protocol::{Content, Criteria, Question, Request};
+use regex::Regex;
+
+use super::orderings::{self, Shown};
+use super::python::text_or_json;
+use super::template::ChatTemplate;
+use super::tokenizer::{Encoder, Label, Tokenizer, label_ids};
+use super::{Files, Format, Layout, Loaded, PromptError, RowSink, Surface};
+use crate::row::Row;
+pub use config::{CONFIG, Config};
+
+pub const PLAIN: Format = Format {
+    name: "decider",
+    recognises: |files, _| Ok(files.folder.has(CONFIG)),
+    load: |files, tokenizer| load(files, tokenizer, false),
+};
+
+pub const CHAT: Format = Format {
+    name: "decider-chat",
+    recognises: |files, _| files.decider_config()?.is_chat(),
+    load: |files, tokenizer| load(files, tokenizer, true),
+};
+
+/// `NOUL_WITHOUT_INSTRUCTIONS` in systemone.py.
+const NEUTRAL_QUESTION: &str = "Which answer fits the context?";
+const CUE: &str = "Answer: (";
+/// With more options than this, each label is put in as a token of its own. It is `NARROW` in prompt.py.
+const NARROW: usize = 10;
+
+struct Decider {
+    labels: Vec<Label>,
+    isolated_levels: bool,
+    chat: Option<ChatTokens>,
+}
+
+/// What the chat form adds.
+struct ChatTokens {
+    before_context: Vec<u32>,
+    /// The end of the user's turn, the generation prompt and the cue.
+    after_options: Vec<u32>,
+}
+
+impl Layout for Decider {
+    fn count_rows(&self, request: &Request) -> usize {
+        let rows = |question| match self.isolated_levels(question) {
+            Some(levels) => levels.len(),
+            None => orderings::count(request.orderings, question),
+        };
+        request.questions.iter().map(rows).sum()
+    }
+
+    fn write(&self, encoder: &mut Encoder, request: &Request, sink: &mut RowSink) -> Result<(), PromptError> {
+        let context = self.context(encoder, &request.state)?;
+        let mut row = |question: &str, options: &[String]| {
+            let suffix = self.ask(encoder, question, options)?;
+            let labels = label_ids(&self.labels, options.len());
+            Ok::<_, PromptError>(Row::read_at_end(context.clone(), suffix, labels))
+        };
+        let waves = orderings::waves(request.orderings, &request.questions);
+        for shown in waves.flatten().filter(|shown| shown.is_read) {
+            let question = instructions(shown.question);
+            let Some(levels) = self.isolated_levels(shown.question) else {
+                sink.add(row(&question, &options(&shown))?, vec![shown.options()])?;
+                continue;
+            };
+            // This follows `isolated_rows` in systemone.py.
+            for level in levels.iter().map(text_or_json) {
+                let level = without_number(&level);
+                let question = format!("{question}\nProposed answer: {level}\nDoes the proposed answer fit?");
+                sink.add(row(&question, &["no".into(), "yes".into()])?, vec![shown.level()])?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Decider {
+    /// The levels of a score that is read level by level.
+    fn isolated_levels<'a>(&self, question: &'a Question) -> Option<&'a [Content]> {
+        match &question.criteria {
+            Criteria::Score(levels) if self.isolated_levels => Some(levels),
+            _ => None,
+        }
+    }
+
+    /// This follows `context_ids` in prompt_fast.py, but never cuts the state.
+    fn context(&self, encoder: &mut Encoder, state: &Content) -> Result<Arc<[u32]>, PromptError> {
+        let mut text = String::from("Context:\n");
+        indexed::write_state(&mut text, state);
+        let mut tokens = match &self.chat {
+            Some(chat) => chat.before_context.clone(),
+            None => Vec::new(),
+        };
+        encoder.append_text(&mut tokens, &text)?;
+        Ok(tokens.into())
+    }
+
+    /// The tokens after the context. What is tokenized apart follows `question_piece` and `_chat_row` in
+    /// prompt_fast.py.
+    fn ask(
+        &self,
+        encoder: &mut Encoder,
+        question: &str,
+        options: &[String],
+    ) -> Result<Vec<u32>, PromptError> {
+        let heading = format!("\n\nQuestion: {question}\nOptions:");
+        if self.chat.is_none() && options.len() <= NARROW {
+            return encoder.text(&format!("{heading}{}\n{CUE}", option_lines(&self.labels, options)));
+        }
+        let mut tokens = encoder.text(&heading)?;
+        if options.len() <= NARROW {
+            encoder.append_text(&mut tokens, &option_lines(&self.labels, options))?;
+        } else {
+            let before_label = encoder.text("\n(")?;
+            for (label, option) in self.labels.iter().zip(options) {
+                tokens.extend(&before_label);
+                tokens.push(label.id);
+                encoder.append_text(&mut tokens, &format!(") {option}"))?;
+            }
+        }
+        match &self.chat {
+            Some(chat) => tokens.extend(&chat.after_options),
+            None => encoder.append_text(&mut tokens, &format!("\n{CUE}"))?,
+        }
+        Ok(tokens)
+    }
+}
+
+pub fn instructions(question: &Question) -> Cow<'_, str> {
+    match &question.instructions {
+        Some(instructions) if !instructions.is_blank() => text_or_json(instructions),
+        _ => NEUTRAL_QUESTION.into(),
+    }
+}
+
+/// This follows `render_question` in systemone.py.
+pub fn options(shown: &Shown) -> Vec<String> {
+    let described = |name: &str, description: Option<&Content>| match description {
+        Some(description) if !description.is_blank() => format!("{name}: {}", text_or_json(description)),
+        _ => name.to_owned(),
+    };
+    let numbered = |(index, level)| format!("{index}: {}", text_or_json(level));
+    match &shown.question.criteria {
+        Criteria::Choice(options) => {
+            shown.in_order(options).map(|(name, description)| described(name, Some(description))).collect()
+        }
+        Criteria::Noul { no, yes } => vec![described("no", no.as_ref()), described("yes", yes.as_ref())],
+        Criteria::Score(levels) => levels.iter().enumerate().map(numbered).collect(),
+    }
+}
+
+/// `(A) …` and so on, each after a line break.
+pub fn option_lines(labels: &[Label], options: &[String]) -> String {
+    debug_assert!(options.len() <= labels.len());
+    labels.iter().zip(options).map(|(label, option)| format!("\n({}) {option}", label.name)).collect()
+}
+
+/// Turns `2: somewhat` into `somewhat`, as `strip_level_number` in systemone.py does. Python's `\s` also
+/// matches U+001C to U+001F.
+fn without_number(level: &str) -> Cow<'_, str> {
+    static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(r"^[\s\x1c-\x1f]*-?\d+[\s\x1c-\x1f]*:[\s\x1c-\x1f]*").expect("a valid pattern")
+    });
+    NUMBER.replace(level, "")
+}
+
+fn load(files: &Files, tokenizer: &Tokenizer, is_chat: bool) -> Result<Loaded> {
+    let config = files.decider_config()?;
+    ensure!(!config.schema_first, "{CONFIG}: `schema_first` prompts are not supported");
+    let labels = tokenizer.labels("", "")?;
+    ensure!(
+        labels.get(NARROW - 1).is_some_and(|label| label.name == "J"),
+        "its tokenizer does not have one token for each of the labels A to J"
+    );
+    let surface =
+        Surface { max_options: labels.len(), release_date: config.release_date(), ..Surface::default() };
+    let chat = if is_chat { Some(chat_tokens(files, tokenizer, &labels)?) } else { None };
+    let layout = Decider { labels, isolated_levels: config.isolated_levels, chat };
+    Ok(Loaded { layout: Box::new(layout), temperature: config.temperature_rule()?, surface })
+}
+
+/// This follows the class `ChatTemplate` in prompt.py.
+fn chat_tokens(files: &Files, tokenizer: &Tokenizer, labels: &[Label]) -> Result<ChatTokens> {
+    let (head, tail) = ChatTemplate::load(files)?.around_user_turn()?;
+    ensure!(
+        tokenizer.labels(CUE, "")?.starts_with(&labels[..NARROW]),
+        "its tokenizer does not keep the labels as single tokens after `{CUE}`"
+    );
+    let mut encoder = Encoder::unlimited(tokenizer);
+    let mut after_options = encoder.markup(&tail)?;
+    encoder.append_text(&mut after_options, CUE)?;
+    ensure!(
+        after_options == encoder.markup(&(tail + CUE))?,
+        "the end of its chat template merges with `{CUE}`"
+    );
+    Ok(ChatTokens { before_context: encoder.markup(&head)?, after_options })
+}

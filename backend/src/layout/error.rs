@@ -1,0 +1,11 @@
+//! Why a request did not become rows.
+
+#[derive(Debug, thiserror::Error)]
+pub enum PromptError {
+    /// The caller's answer, whatever the allowance.
+    #[error(transparent)]
+    Refused(#[from] gavel_protocol::Error),
+    /// The same request may pass with a larger [`Allowance`](super::Allowance).
+    #[error("writing the request's prompts would take more memory than is allowed")]
+    NeedsMemory,
+}

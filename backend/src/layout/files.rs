@@ -1,0 +1,66 @@
+//! A checkpoint's small files. Recognising a layout and loading it share them, so each is read once.
+
+use std::cell::OnceCell;
+
+use anyhow::Result;
+
+use super::{d3, decider, intern, knowline, settings, template, tokenizer};
+use crate::folder::Folder;
+
+/// Every small file that a layout or a tokenizer reads, or is recognised by.
+pub const FILES: &[&str] = &[
+    tokenizer::ADDED_TOKENS,
+    template::JINJA_FILE,
+    template::JSON_FILE,
+    template::SPECIAL_TOKENS,
+    tokenizer::FILE,
+    tokenizer::CONFIG,
+    d3::CONFIG,
+    decider::CONFIG,
+    intern::SCRIPT,
+    knowline::SCRIPT,
+    knowline::TEMPERATURES,
+];
+
+/// Most files are read when they are first needed, so that a damaged one stops only the layouts that use it.
+pub struct Files<'a> {
+    pub folder: &'a Folder,
+    /// The number of tokens in the model's embedding table.
+    pub vocabulary: usize,
+    pub tokenizer_config: tokenizer::Config,
+    decider_config: OnceCell<decider::Config>,
+    template_source: OnceCell<Option<String>>,
+}
+
+impl<'a> Files<'a> {
+    pub fn open(folder: &'a Folder, vocabulary: usize) -> Result<Self> {
+        Ok(Self {
+            folder,
+            vocabulary,
+            tokenizer_config: settings::read_optional(folder, tokenizer::CONFIG)?.unwrap_or_default(),
+            decider_config: OnceCell::new(),
+            template_source: OnceCell::new(),
+        })
+    }
+
+    /// Every setting is at its default if there is no such file.
+    pub fn decider_config(&self) -> Result<&decider::Config> {
+        read_once(&self.decider_config, || {
+            Ok(settings::read_optional(self.folder, decider::CONFIG)?.unwrap_or_default())
+        })
+    }
+
+    /// The Jinja text of the chat template, if there is one.
+    pub fn template_source(&self) -> Result<Option<&str>> {
+        let read = || template::read_source(self.folder, &self.tokenizer_config);
+        Ok(read_once(&self.template_source, read)?.as_deref())
+    }
+}
+
+fn read_once<T>(cell: &OnceCell<T>, read: impl FnOnce() -> Result<T>) -> Result<&T> {
+    if let Some(value) = cell.get() {
+        return Ok(value);
+    }
+    let value = read()?;
+    Ok(cell.get_or_init(|| value))
+}

@@ -1,0 +1,44 @@
+//! Where a layout puts its rows. It passes each on, and remembers what its reads mean.
+
+use gavel_protocol::{QuestionType, Request};
+
+use super::PromptError;
+use super::readout::{Meaning, Readout};
+use super::temperature::Temperatures;
+use crate::row::Row;
+
+pub struct RowSink<'a> {
+    request: &'a Request,
+    temperatures: &'a Temperatures,
+    pass_on: &'a mut dyn FnMut(Row) -> Result<(), PromptError>,
+    reads: Vec<(Meaning, f64)>,
+}
+
+impl<'a> RowSink<'a> {
+    pub fn new(
+        request: &'a Request,
+        temperatures: &'a Temperatures,
+        pass_on: &'a mut dyn FnMut(Row) -> Result<(), PromptError>,
+    ) -> Self {
+        Self { request, temperatures, pass_on, reads: Vec::new() }
+    }
+
+    /// Adds a row, with a meaning for each of its reads.
+    pub fn add(&mut self, row: Row, meanings: Vec<Meaning>) -> Result<(), PromptError> {
+        debug_assert_eq!(row.reads.len(), meanings.len());
+        let questions = &self.request.questions;
+        for (read, meaning) in row.reads.iter().zip(meanings) {
+            debug_assert!(read.position < row.token_count());
+            let (Meaning::Options { question, .. } | Meaning::Level { question }) = meaning;
+            let kind = questions[question].criteria.question_type();
+            self.reads.push((meaning, self.temperatures.of(kind, read.labels.len(), questions.len())));
+        }
+        (self.pass_on)(row)
+    }
+
+    pub fn finish(self) -> Readout {
+        let kinds = self.request.questions.iter().map(|question| question.criteria.question_type());
+        let reports = kinds.map(|kind| kind == QuestionType::Choice && self.request.orderings.is_some());
+        Readout::new(self.reads, reports.collect())
+    }
+}

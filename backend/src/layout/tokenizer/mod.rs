@@ -1,0 +1,89 @@
+//! A checkpoint's tokenizer, which tells a layout's markers from users' text.
+//!
+//! A *marker* is the spelling of a control token, such as `<|im_end|>`. *Markup* is text in which markers count,
+//! and a *stretch* is the text between two of them. [`Encoder::text`] never gives a control token.
+//! [`Encoder::markup`] gives one for each marker, so users' text must pass through [`Tokenizer::quote`] before
+//! it joins markup. Nothing is added, padded or cut, whatever `tokenizer.json` asks for.
+
+mod cost;
+mod encoder;
+mod file;
+mod labels;
+mod markup;
+mod pipeline;
+mod words;
+
+use anyhow::{Result, bail};
+
+use crate::folder::Folder;
+pub use encoder::Encoder;
+pub use file::{ADDED_TOKENS, CONFIG, Config, FILE};
+pub use labels::{Label, label_ids};
+use markup::Markers;
+pub use markup::{Element, GUARD, RESERVED, SLOT, unquote};
+use pipeline::Pipeline;
+
+/// Indentation can make a small request megabytes long, and tokenizing that would take seconds. So a stretch
+/// is refused uncounted if it is longer than this, and also too long for `--max-tokens` tokens of
+/// `MAX_BYTES_PER_TOKEN`.
+const LONG_TEXT_BYTES: usize = 1 << 20;
+const MAX_BYTES_PER_TOKEN: usize = 28;
+
+pub struct Tokenizer {
+    markers: Markers,
+    pipeline: Pipeline,
+    /// Whether `tokenizer_config.json` names transformers' `Qwen2Tokenizer`.
+    is_qwen2_class: bool,
+    max_stretch_bytes: usize,
+}
+
+impl Tokenizer {
+    pub fn load(folder: &Folder, config: &Config, max_tokens: Option<usize>) -> Result<Self> {
+        let file: file::File = folder.json(FILE)?;
+        let added = file::added_tokens(folder, config, file.added_tokens)?;
+        let markers = Markers::new(added)?;
+        let model = file.model.build(|left, right| markers.join_into_control_token(left, right))?;
+        let pipeline = Pipeline::new(file.normalizer, file.pre_tokenizer, model, markers.blank_tokens())?;
+        let class = config.tokenizer_class.as_deref().unwrap_or_default();
+        let bytes_for_max_tokens = max_tokens.unwrap_or(0).saturating_mul(MAX_BYTES_PER_TOKEN);
+        Ok(Self {
+            markers,
+            pipeline,
+            is_qwen2_class: class.starts_with("Qwen2Tokenizer"),
+            max_stretch_bytes: bytes_for_max_tokens.max(LONG_TEXT_BYTES),
+        })
+    }
+
+    /// Splits words as transformers does for a checkpoint that names `Qwen2Tokenizer`: with that class's own
+    /// pattern, which breaks words at combining marks, and not the one in `tokenizer.json`.
+    pub fn split_as_its_class_does(&mut self) -> Result<()> {
+        if self.is_qwen2_class {
+            self.pipeline.split_as_qwen2()?;
+        }
+        Ok(())
+    }
+
+    /// The id of an added token.
+    pub fn marker(&self, marker: &str) -> Option<u32> {
+        self.markers.id(marker)
+    }
+
+    pub fn require_markers(&self, markers: &[&str]) -> Result<()> {
+        for marker in markers {
+            if self.marker(marker).is_none() {
+                bail!("its tokenizer has no `{marker}` token");
+            }
+        }
+        Ok(())
+    }
+
+    /// Markup cut at its markers. It begins and ends with text, which may be empty.
+    pub fn elements<'a>(&'a self, markup: &'a str) -> impl Iterator<Item = Element<'a>> {
+        self.markers.elements(markup)
+    }
+
+    /// Markup that reads as `text`. No marker can begin inside it, whatever is joined to it.
+    pub fn quote(&self, text: &str) -> String {
+        self.markers.quote(text)
+    }
+}

@@ -1,0 +1,44 @@
+//! The tokens of the words that one request has met. Most of a text is a few common words, over and over.
+
+use std::collections::HashMap;
+use std::ops::Range;
+
+use tokenizers::Model;
+use tokenizers::models::bpe::BPE;
+
+/// As many as a hash table of 2,048 slots holds.
+const MAX_WORDS: usize = 1792;
+const MAX_WORD_BYTES: usize = 32;
+const MAX_WORD_TOKENS: usize = 4;
+
+#[derive(Default)]
+pub struct WordCache(HashMap<String, Vec<(u32, Range<usize>)>>);
+
+impl WordCache {
+    /// The most memory that it takes under the limits above.
+    pub const MAX_BYTES: u64 = 512 << 10;
+
+    /// Calls `emit` with each token of `word`, and the bytes of the word that it stands for.
+    pub fn tokenize(
+        &mut self,
+        model: &BPE,
+        word: &str,
+        mut emit: impl FnMut(u32, Range<usize>),
+    ) -> tokenizers::Result<()> {
+        if let Some(known) = self.0.get(word) {
+            for (id, bytes) in known {
+                emit(*id, bytes.clone());
+            }
+            return Ok(());
+        }
+        let tokens = model.tokenize(word)?;
+        let placed = tokens.iter().map(|token| (token.id, token.offsets.0..token.offsets.1));
+        if self.0.len() < MAX_WORDS && word.len() <= MAX_WORD_BYTES && tokens.len() <= MAX_WORD_TOKENS {
+            self.0.insert(word.to_owned(), placed.clone().collect());
+        }
+        for (id, bytes) in placed {
+            emit(id, bytes);
+        }
+        Ok(())
+    }
+}
