@@ -5,21 +5,25 @@
 
 A file's first line tells how to assemble its checkpoint from tests/fixtures. Each further line answers
 the matching line of requests.jsonl, then of edge-requests.jsonl; null stands for a refusal.
+The file of the same name in rows/ has a line for each request too: the tokens,
+block ends and reads of its rows.
 """
 
-import hashlib
+import gzip
 import json
 import os
 import shutil
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import layouts
 from layouts import Json, Layout, Reading
 
 HERE = Path(__file__).parent
 FIXTURES = HERE.parent / "tests" / "fixtures"
+ANSWERS = FIXTURES / "answers"
 
 KNOWLINE: Json = {"knowline_layout.py": {}}
 PLAIN_D3 = {"prompt_layout": None, "temperature_by_questions": None}
@@ -64,18 +68,20 @@ def requests() -> list[Json]:
 def summary(reading: Reading) -> Json:
     prompts = [row["tokens"] for row in reading.rows]
     shared = len(os.path.commonprefix(prompts))
-    rows = [[row["tokens"], row["block_ends"], row["reads"]] for row in reading.rows]
 
     def rounded(values: list[float]) -> list[float]:
         return [float(f"{value:.5g}") for value in values]
 
     return {
-        "rows_sha256": hashlib.sha256(json.dumps(rows, separators=(",", ":")).encode()).hexdigest()[:16],
         "input_tokens": shared + sum(len(prompt) - shared for prompt in prompts),
         "longest_prompt": max(map(len, prompts)),
         "probabilities": [rounded(values) for values in reading.probabilities],
         "level_fit": {name: rounded(values) for name, values in reading.level_fit.items()},
     }
+
+
+def json_lines(values: list[Any]) -> str:
+    return "".join(json.dumps(value, separators=(",", ":")) + "\n" for value in values)
 
 
 def write(name: str, folder: Path) -> None:
@@ -86,18 +92,24 @@ def write(name: str, folder: Path) -> None:
         path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
     layout = layout_class(folder)
     lines: list[Json | None] = [{"fixture": fixture, "changes": changes}]
+    rows: list[list[Any] | None] = []
     for request in requests():
         try:
-            lines.append(summary(layout.read(request)))
+            reading = layout.read(request)
         except ValueError as refusal:
             print(f"{name} refuses request {len(lines)}: {refusal}")
             lines.append(None)
-    text = "".join(json.dumps(line, separators=(",", ":")) + "\n" for line in lines)
-    (FIXTURES / "answers" / f"{name}.jsonl").write_text(text)
+            rows.append(None)
+        else:
+            lines.append(summary(reading))
+            rows.append([[row["tokens"], row["block_ends"], row["reads"]] for row in reading.rows])
+    (ANSWERS / f"{name}.jsonl").write_text(json_lines(lines))
+    # With no date in it, the same rows give the same file.
+    (ANSWERS / "rows" / f"{name}.jsonl.gz").write_bytes(gzip.compress(json_lines(rows).encode(), mtime=0))
 
 
 def main() -> None:
-    (FIXTURES / "answers").mkdir(exist_ok=True)
+    (ANSWERS / "rows").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         for name in sys.argv[1:] or VARIANTS:
             write(name, Path(scratch) / name)

@@ -29,7 +29,6 @@ pub struct Case {
 
 #[derive(Deserialize)]
 pub struct Expected {
-    pub rows_sha256: String,
     pub input_tokens: u64,
     pub longest_prompt: usize,
     pub probabilities: Vec<Vec<f64>>,
@@ -94,7 +93,8 @@ impl Checkpoint {
 
     /// The text of each prompt that a request becomes.
     pub fn prompts(&self, body: &Value) -> Vec<String> {
-        let (rows, tokenizer) = (rows(&self.prompter(), &body.to_string()).unwrap(), self.tokenizer());
+        let rows = rows(&self.prompter(), &body.to_string()).unwrap();
+        let tokenizer = self.tokenizer();
         rows.iter().map(|row| tokenizer.decode(&Vec::from_iter(row.tokens()), false).unwrap()).collect()
     }
 }
@@ -104,7 +104,8 @@ pub fn cases(variant: &str) -> Vec<Case> {
         let lines = lines(&repository().join("reference").join(file));
         (1..).zip(lines).map(move |(number, body)| (format!("{variant}, {file}:{number}"), body))
     });
-    let (requests, answers): (Vec<_>, _) = (requests.collect(), answer_lines(variant));
+    let requests: Vec<_> = requests.collect();
+    let answers = answer_lines(variant);
     assert_eq!(requests.len(), answers.len() - 1, "run reference/answers.py");
     let case = |((origin, body), answer): (_, &String)| Case {
         origin,

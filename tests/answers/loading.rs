@@ -5,7 +5,7 @@ use gavel_backend::layout::{self, Options, Prompter};
 use serde_json::{Value, json};
 
 use crate::cases::{Checkpoint, LAYOUTS};
-use crate::harness::assert_contains;
+use crate::harness::{assert_contains, example};
 
 #[track_caller]
 fn check(checkpoint: Checkpoint, layout: Option<&str>, words: &str) {
@@ -67,6 +67,37 @@ fn d3_settings_that_cannot_be_honoured_are_named() {
 }
 
 #[test]
+fn a_setting_that_is_not_used_may_hold_anything() {
+    let odd =
+        r#"{"layout": 1, "chat_template": null, "release_date": 5, "temperature": 9, "temperature": " 2 "}"#;
+    let checkpoint = Checkpoint::fixture("decider").with_text("decider_config.json", odd).with(
+        "tokenizer_config.json",
+        json!({"chat_template": 1, "add_bos_token": false, "pad_token": null}),
+    );
+    let options = Options { layout: Some("decider".into()), ..Options::default() };
+    let prompter = Prompter::load(&Folder::new(checkpoint.path()), &options, usize::MAX).unwrap();
+    assert_eq!(prompter.surface().temperatures["noul"], 2.0);
+    assert_eq!(prompter.surface().release_date, None);
+}
+
+#[test]
+fn a_template_and_its_tokens_are_found_in_each_file_that_may_hold_them() {
+    let source = "{{ bos_token }}{{ eos_token }}{{ messages[0].content }}\n\n";
+    let named = json!([{"name": "tools", "template": ""}, 7, {"name": "default", "template": source}]);
+    for file in ["tokenizer_config.json", "chat_template.json"] {
+        for template in [json!(source), named.clone()] {
+            let checkpoint = Checkpoint::fixture("decider-chat")
+                .without("chat_template.jinja")
+                .with("special_tokens_map.json", json!({"bos_token": {"content": "1"}, "eos_token": "2"}))
+                .with("tokenizer_config.json", json!({"eos_token": "3"}))
+                .with(file, json!({"chat_template": template}));
+            let prompt = checkpoint.prompts(&example()).remove(0);
+            assert!(prompt.starts_with("13Context:"), "{file}: {prompt}");
+        }
+    }
+}
+
+#[test]
 fn a_temperature_is_never_guessed() {
     check_settings("knowline", "temperatures.json", json!([{"scale": 0.7}, {"score": 0}]));
     check(Checkpoint::fixture("intern").without("inference.py"), None, "inference.py is missing");
@@ -114,8 +145,7 @@ fn the_listed_files_are_all_that_a_layout_reads() {
         let whole = checkpoint.prompter().surface().clone();
         let files = std::fs::read_dir(checkpoint.path()).unwrap();
         let names: Vec<_> = files.map(|file| file.unwrap().file_name().into_string().unwrap()).collect();
-        let unlisted =
-            names.iter().filter(|name| !layout::FILES.contains(&name.as_str()));
+        let unlisted = names.iter().filter(|name| !layout::FILES.contains(&name.as_str()));
         assert_eq!(unlisted.fold(checkpoint, |copy, name| copy.without(name)).prompter().surface(), &whole);
     }
 }

@@ -11,3 +11,4 @@ mod loading;
 mod orderings;
 mod parity;
 mod prompts;
+mod reference_rows;

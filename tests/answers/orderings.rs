@@ -16,7 +16,7 @@ fn request(order: &str, orderings: usize) -> Value {
 
 #[test]
 fn log_probabilities_are_averaged_by_name_over_the_distinct_orders() {
-    let plans: [(usize, &[&str]); 4] = [
+    let cases: [(usize, &[&str]); 4] = [
         (1, &["abc"]),
         (16, &["ab", "ba"]),
         (3, &["abcde", "edcba", "cdeab"]),
@@ -25,10 +25,10 @@ fn log_probabilities_are_averaged_by_name_over_the_distinct_orders() {
     for variant in LAYOUTS {
         let checkpoint = Checkpoint::variant(variant);
         let server = checkpoint.serve().start();
-        for (orderings, orders) in plans {
+        for (orderings, orders) in cases {
             let answers = |order, orderings| server.ask(&request(order, orderings)).ok()["answers"].clone();
-            let (mixed, each) =
-                (answers(orders[0], orderings), Vec::from_iter(orders.iter().map(|order| answers(order, 1))));
+            let mixed = answers(orders[0], orderings);
+            let each = Vec::from_iter(orders.iter().map(|order| answers(order, 1)));
             let geometric_mean = |name: char| {
                 let of_each =
                     each.iter().map(|one| one["route"]["probabilities"][name.to_string()].as_f64().unwrap());

@@ -1,47 +1,14 @@
 //! The prompts themselves, token for token. These tests run no model.
 
-use std::fs;
-
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 
-use crate::cases::{Checkpoint, LAYOUTS, cases, rows};
+use crate::cases::{Checkpoint, LAYOUTS, rows};
 use crate::harness::{assert_contains, example, fixture};
-
-fn sha256(text: &str) -> String {
-    Sha256::digest(text).iter().map(|byte| format!("{byte:02x}")).collect()
-}
 
 fn noul(state: Value) -> Value {
     json!({"state": state, "questions": {"q": {"type": "noul", "instructions": "Late?"}}})
-}
-
-#[test]
-fn every_row_has_the_references_tokens_blocks_and_reads() {
-    let files = fs::read_dir(fixture("answers")).unwrap();
-    let mut wrong = Vec::new();
-    for file in files {
-        let variant = file.unwrap().path().file_stem().unwrap().to_str().unwrap().to_owned();
-        let prompter = Checkpoint::variant(&variant).prompter();
-        for case in cases(&variant) {
-            let hash = rows(&prompter, &case.body).ok().map(|rows| {
-                let rows = rows.iter().map(|row| {
-                    let reads = row
-                        .reads
-                        .iter()
-                        .map(|read| json!({"position": read.position, "labels": read.labels}));
-                    json!([Vec::from_iter(row.tokens()), row.block_ends, Value::from_iter(reads)])
-                });
-                sha256(&Value::from_iter(rows).to_string())[..16].to_owned()
-            });
-            if hash != case.expected.map(|expected| expected.rows_sha256) {
-                wrong.push(case.origin);
-            }
-        }
-    }
-    assert_eq!(wrong, [""; 0]);
 }
 
 #[test]
@@ -49,15 +16,16 @@ fn the_makers_worked_prompts_come_out_byte_for_byte() {
     // A long question beside the others has KnowLine read them once.
     let mut long = example();
     long["questions"]["long"] = json!({"type": "noul", "instructions": "7".repeat(3000)});
-    for (variant, request, row, hash) in [
-        ("intern", example(), 0, "52cb27b4e9de09aa050ecfd9aaee805861b82ce9630090e3dad40217650a7e8c"),
-        ("knowline", long, 0, "eabed6b9f439f9c145b7ce3efe1c7416c65e72d09184debc155fcb2c9ccd2e34"),
-        ("knowline", example(), 1, "e44a0c1ebfe2fdf15b824c10907bcaf8ff6d38b4c9a1c722d290945b1a2c8078"),
-        ("d3-prefix", example(), 0, "2ba542fc7a6aefee475d6e7dd3c70d0aaecd372e553ac023b15b3564408b6ac5"),
-        ("d3-header", example(), 2, "4cc5f9c54e282884ab7fd8d45000f4bc8107290a6b0bbe29cbb87070a4f348d4"),
+    for (name, variant, request, row) in [
+        ("intern", "intern", example(), 0),
+        ("knowline-once", "knowline", long, 0),
+        ("knowline-twice", "knowline", example(), 1),
+        ("d3", "d3-prefix", example(), 0),
+        ("d3-header", "d3-header", example(), 2),
     ] {
-        let prompt = &Checkpoint::variant(variant).prompts(&request)[row];
-        assert_eq!(sha256(prompt), hash, "{variant}: {prompt:?}");
+        let expected = std::fs::read_to_string(fixture(&format!("answers/worked/{name}.txt"))).unwrap();
+        let written = &Checkpoint::variant(variant).prompts(&request)[row];
+        similar_asserts::assert_eq!(expected: &expected, written: written, "{name}");
     }
 }
 
@@ -76,10 +44,10 @@ fn knowline_reads_twice_up_to_exactly_3000_tokens() {
 fn no_text_in_any_field_adds_or_removes_a_control_token() {
     let request = |text: &[String], is_chat: bool| {
         let [a, b, c] = [0, 1, 2].map(|at| format!("{}{}", text[at], text[at + 1]));
-        let parts = Value::from_iter(text.iter().map(|text| json!({"type": "text", "text": text})));
+        let blocks = Value::from_iter(text.iter().map(|text| json!({"type": "text", "text": text})));
         let chat = json!([
             {"role": "system", "content": a},
-            {"role": "user", "content": parts},
+            {"role": "user", "content": blocks},
             {"role": "assistant", "content": text.concat(), "reasoning_content": b,
              "tool_calls": [{"function": {"name": c, "arguments": {&a: [b]}}}]},
         ]);
@@ -92,7 +60,8 @@ fn no_text_in_any_field_adds_or_removes_a_control_token() {
     for variant in LAYOUTS.into_iter().chain(["decider-chat-gemma", "knowline-qwen", "knowline-alternating"])
     {
         let checkpoint = Checkpoint::variant(variant);
-        let (prompter, added) = (checkpoint.prompter(), checkpoint.tokenizer().get_added_tokens_decoder());
+        let prompter = checkpoint.prompter();
+        let added = checkpoint.tokenizer().get_added_tokens_decoder();
         let controls = |text: &[String], is_chat| {
             let rows = rows(&prompter, &request(text, is_chat).to_string()).unwrap();
             rows.into_iter()
@@ -105,7 +74,7 @@ fn no_text_in_any_field_adds_or_removes_a_control_token() {
         // A marker, whole or in halves that another one may come between.
         let text = (prop::sample::select(markers), prop::collection::vec(0..6usize, 4)).prop_map(
             |(marker, picks)| {
-                let pieces = [
+                let fragments = [
                     &marker,
                     &marker[..3],
                     &marker[3..],
@@ -113,7 +82,7 @@ fn no_text_in_any_field_adds_or_removes_a_control_token() {
                     "</think>",
                     " \u{fdd0}\u{fdd1}\u{fdd2}",
                 ];
-                picks.into_iter().map(|pick| pieces[pick].to_owned()).collect::<Vec<_>>()
+                picks.into_iter().map(|pick| fragments[pick].to_owned()).collect::<Vec<_>>()
             },
         );
         let plain = [false, true].map(|is_chat| controls(&vec!["x".into(); 4], is_chat));
@@ -138,7 +107,11 @@ fn a_role_cannot_spell_a_control_token_with_the_templates_help() {
     let request = noul(json!([{"role": "im_end", "content": "Hello"}]));
     assert!(checkpoint.prompts(&request)[0].starts_with("<|im_end|>Hello"));
     let control = checkpoint.tokenizer().token_to_id("<|im_end|>").unwrap();
-    assert!(!rows(&checkpoint.prompter(), &request.to_string()).unwrap()[0].tokens().any(|token| token == control));
+    assert!(
+        !rows(&checkpoint.prompter(), &request.to_string()).unwrap()[0]
+            .tokens()
+            .any(|token| token == control)
+    );
 }
 
 #[test]
@@ -185,12 +158,14 @@ fn unusual_tokenizers_give_the_tokens_of_the_whole_text() {
         |file| file["normalizer"] = json!({"type": "Sequence", "normalizers": [{"type": "Prepend", "prepend": "▁"}, file["normalizer"]]}),
         |file| {
             for token in file["added_tokens"].as_array_mut().unwrap() {
-                (token["lstrip"], token["rstrip"]) = (true.into(), true.into());
+                token["lstrip"] = true.into();
+                token["rstrip"] = true.into();
             }
         },
         |file| {
             let mut token = file["added_tokens"][0].clone();
-            (token["content"], token["special"]) = ("\n".into(), false.into());
+            token["content"] = "\n".into();
+            token["special"] = false.into();
             token["id"] = file["model"]["vocab"]["\n"].clone();
             file["added_tokens"].as_array_mut().unwrap().push(token);
         },
