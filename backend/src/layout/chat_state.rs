@@ -16,8 +16,8 @@ const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "model", "
 /// Templates look for these in an assistant's turn, to leave its thoughts out.
 const THOUGHT_MARKERS: [&str; 3] = ["</think>", "<|channel>", "<channel|>"];
 
-/// A buffer that grows by doubling holds its text three times over at its peak, and the same again is kept for
-/// a second rendering.
+/// A buffer that grows by doubling holds its text three times over at its peak, and the same again is kept
+/// for a second rendering.
 const OUTPUT_COPIES: u64 = 6;
 
 pub struct Conversation<'a> {
@@ -103,8 +103,8 @@ impl Conversation<'_> {
     }
 }
 
-/// The turns of a state that is a chat: a list of objects with a role, alone or under `messages`. This follows
-/// `state_messages` in llm2jev's prompt.py.
+/// The turns of a state that is a chat: a list of objects with a role, alone or under `messages`. This
+/// follows `state_messages` in llm2jev's prompt.py.
 pub fn messages(state: &Content) -> Option<&[Content]> {
     let list = match state {
         Content::Object(entries) if entries.len() == 1 => entries.get("messages")?,

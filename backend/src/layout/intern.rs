@@ -54,8 +54,8 @@ struct Intern {
 
 impl Layout for Intern {
     fn check(&self, request: &Request) -> Result<(), Error> {
-        // Qwen's chat template drops an assistant's text up to `</think>`. The names stand in that text, so no
-        // checkpoint was trained on a name that holds it. The other routes do not show names to the model.
+        // Qwen's chat template drops an assistant's text up to `</think>`. The names stand in that text, so
+        // no checkpoint was trained on a name that holds it. The other routes do not show names to the model.
         if request.route == Route::SystemOne
             && let Some(index) =
                 request.questions.iter().position(|question| question.id.contains("</think>"))

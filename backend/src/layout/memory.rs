@@ -80,7 +80,8 @@ pub fn template_bytes(turns: &[Content]) -> u64 {
     TEXT_COPIES * size.text + STRUCTURE_COPIES * size.structure
 }
 
-/// An upper bound on the heap that parsing this JSON of a `Request` takes and keeps, from one scan of the text.
+/// An upper bound on the heap that parsing this JSON of a `Request` takes and keeps, from one scan of the
+/// text.
 pub fn parsing_bytes(request_json: &str) -> u64 {
     // The path to the value being read, which is kept for error messages.
     const PATH_BYTES: u64 = 16 << 10;

@@ -18,7 +18,8 @@ pub fn pystr(value: &Content) -> Cow<'_, str> {
     }
 }
 
-/// A string as it is, and anything else as one line of `json.dumps`. This is `_txt` in Decider's systemone.py.
+/// A string as it is, and anything else as one line of `json.dumps`. This is `_txt` in Decider's
+/// systemone.py.
 pub fn text_or_json(value: &Content) -> Cow<'_, str> {
     match value {
         Content::String(text) => text.into(),

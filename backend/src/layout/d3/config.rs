@@ -1,4 +1,5 @@
-//! `decision_config.json`. A setting with one variant has only that value supported, and any other is refused.
+//! `decision_config.json`. A setting with one variant has only that value supported, and any other is
+//! refused.
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;

@@ -11,8 +11,8 @@
 //! Answer: (
 //! ```
 //!
-//! The chat form puts all but the last line in one user turn. The makers tokenize the context and the question
-//! apart, so the same is done here. Upstream functions are named from their package, decider-ai.
+//! The chat form puts all but the last line in one user turn. The makers tokenize the context and the
+//! question apart, so the same is done here. Upstream functions are named from their package, decider-ai.
 
 mod config;
 mod indexed;

@@ -49,7 +49,8 @@ const TWICE_UP_TO: usize = 3000;
 const CUE: &str = "Answer:";
 /// The one entry of the `temperatures.json` that KnowLine ships. REAX uses it where that file is missing.
 const REAX_SCORE_TEMPERATURE: f64 = 0.6944;
-/// While a template's output is tokenized, it is held with spare capacity, unquoted, and joined to a question.
+/// While a template's output is tokenized, it is held with spare capacity, unquoted, and joined to a
+/// question.
 const MARKUP_COPIES: u64 = 4;
 
 struct KnowLine {
@@ -149,7 +150,8 @@ impl KnowLine {
         }
     }
 
-    /// `None` if the template refuses the turns, or drops or repeats the question, even with neighbours merged.
+    /// `None` if the template refuses the turns, or drops or repeats the question, even with neighbours
+    /// merged.
     fn markup_of_turns(
         &self,
         encoder: &Encoder,
@@ -233,7 +235,8 @@ fn twice(mut turns: Vec<Content>) -> Vec<Content> {
     turns
 }
 
-/// The REAX ensemble keeps its KnowLine checkpoint in a folder of this name, and the makers' script outside it.
+/// The REAX ensemble keeps its KnowLine checkpoint in a folder of this name, and the makers' script outside
+/// it.
 fn is_reax_part(folder: &Folder) -> bool {
     folder.path().ends_with("part-g")
 }

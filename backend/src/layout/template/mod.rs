@@ -51,8 +51,8 @@ impl ChatTemplate {
         Ok(String::from_utf8(output.bytes).expect("a template writes only whole strings"))
     }
 
-    /// The markup before and after the content of a lone user turn, up to where the answer starts. This follows
-    /// the class `ChatTemplate` in Decider's prompt.py.
+    /// The markup before and after the content of a lone user turn, up to where the answer starts. This
+    /// follows the class `ChatTemplate` in Decider's prompt.py.
     pub fn around_user_turn(&self) -> Result<(String, String)> {
         let text = self.render(&[turn("user", SLOT.to_string())], u64::MAX);
         let text = text.map_err(|error| anyhow!("its chat template fails on one user turn: {error}"))?;

@@ -1,8 +1,9 @@
 //! The memory that tokenizing a stretch takes, known before it is tokenized.
 //!
-//! The tokenizers crate keeps two offsets for every byte and three allocations for every word, so the cost runs
-//! from about 150 bytes a byte for prose to over 600 where each byte is a word. To tell them apart, the stretch is
-//! first tokenized in small chunks. Those tokens are only counted, because they differ where a chunk ends.
+//! The tokenizers crate keeps two offsets for every byte and three allocations for every word, so the cost
+//! runs from about 150 bytes a byte for prose to over 600 where each byte is a word. To tell them apart, the
+//! stretch is first tokenized in small chunks. Those tokens are only counted, because they differ where a
+//! chunk ends.
 
 use gavel_protocol::Error;
 

@@ -106,8 +106,8 @@ impl Model {
         let merges = merges.filter(|(left, right)| !makes_control_token(left, right)).collect();
         let mut builder = BPE::builder()
             .vocab_and_merges(self.vocab, merges)
-            // The library's cache keeps 10,000 words of up to 8 KiB each on every thread, and never frees them.
-            // `WordCache` takes its place.
+            // The library's cache keeps 10,000 words of up to 8 KiB each on every thread, and never frees
+            // them. `WordCache` takes its place.
             .cache_capacity(0)
             .fuse_unk(self.fuse_unk == Some(true))
             .byte_fallback(self.byte_fallback == Some(true))

@@ -65,7 +65,8 @@ impl Markers {
         }
     }
 
-    /// A marker swallows the white space beside it if it has `lstrip` or `rstrip`, as in the tokenizers crate.
+    /// A marker swallows the white space beside it if it has `lstrip` or `rstrip`, as in the tokenizers
+    /// crate.
     pub fn elements<'a>(&'a self, markup: &'a str) -> impl Iterator<Item = Element<'a>> {
         let mut unread = Some(markup);
         let mut next_marker = None;

@@ -1,9 +1,9 @@
 //! A checkpoint's tokenizer, which tells a layout's markers from users' text.
 //!
-//! A *marker* is the spelling of a control token, such as `<|im_end|>`. *Markup* is text in which markers count,
-//! and a *stretch* is the text between two of them. [`Encoder::text`] never gives a control token.
-//! [`Encoder::markup`] gives one for each marker, so users' text must pass through [`Tokenizer::quote`] before
-//! it joins markup. Nothing is added, padded or cut, whatever `tokenizer.json` asks for.
+//! A *marker* is the spelling of a control token, such as `<|im_end|>`. *Markup* is text in which markers
+//! count, and a *stretch* is the text between two of them. [`Encoder::text`] never gives a control token.
+//! [`Encoder::markup`] gives one for each marker, so users' text must pass through [`Tokenizer::quote`]
+//! before it joins markup. Nothing is added, padded or cut, whatever `tokenizer.json` asks for.
 
 mod cost;
 mod encoder;
