@@ -8,14 +8,16 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use gavel_backend::checkpoint::{Weights, weight_files};
-use gavel_backend::device::Device;
-use gavel_backend::engine::{Budget, Engine, TreeBuilder};
+use gavel_backend::device::{Device, Options};
+use gavel_backend::engine::{Engine, Part};
+use gavel_backend::family::Family;
 use gavel_backend::folder::Folder;
-use gavel_backend::model::{Blueprint, Model};
+use gavel_backend::memory::Footprint;
 use gavel_backend::ops::cpu::fma_peak;
 use gavel_backend::row::Row;
-use gavel_protocol::link::{DeviceId, Settings};
+use gavel_backend::tree::TreeBuilder;
+use gavel_backend::weights::Weights;
+use gavel_protocol::link::DeviceId;
 
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
@@ -23,22 +25,22 @@ fn main() -> Result<()> {
     let tokens: usize = arguments.next().map_or(Ok(512), |text| text.parse())?;
     let runs: usize = arguments.next().map_or(Ok(5), |text| text.parse())?;
 
-    let device = Device::open(&Settings { device: Some(DeviceId::Cpu), ..Settings::default() })?;
-    let blueprint = Blueprint::read(&folder)?;
-    let weights = Weights::open(&folder, &weight_files(&folder)?)?;
+    let device =
+        Device::open(&Options { id: Some(DeviceId::Cpu), ..Options::default() }, &Default::default())?;
+    let family = Family::read_folder(folder, &Default::default())?;
+    let Family { blueprint, weights, .. } = &family;
     let started = Instant::now();
-    let model = Model::load(&*device.ops, &blueprint, &weights, None)?;
+    let part = Part::load(device.ops_for(blueprint), &family, Footprint::of(blueprint, &device.profile))?;
     println!("{}; weights loaded in {:.2} s", device.name, started.elapsed().as_secs_f64());
-    let budget =
-        Budget { pass_tokens: device.pass_tokens, footprint: blueprint.footprint(), cache_bytes: u64::MAX };
-    let mut engine = Engine::new(device.ops.clone(), model, budget);
+    let mut engine = Engine::new(vec![part], device.profile.pass_tokens, u64::MAX);
 
-    let (mut speeds, mut peaks) = (Vec::new(), Vec::new());
+    let mut speeds = Vec::new();
+    let mut peaks = Vec::new();
     for _ in 0..runs.max(1) {
         let mut tree = TreeBuilder::default();
         let prompt = (0..tokens).map(|index| (index * 7919 % blueprint.vocabulary) as u32);
         tree.insert(Row::read_at_end(Default::default(), prompt.collect(), vec![0, 1]));
-        engine.submit(0, tree.finish());
+        engine.submit((), vec![tree.finish()]);
         let mut seconds = 0.0;
         while !engine.is_idle() {
             // On a shared machine the peak itself moves, so it is sampled before every pass.
@@ -50,7 +52,7 @@ fn main() -> Result<()> {
         speeds.push(tokens as f64 / seconds);
     }
     let speed = median(&mut speeds);
-    let rate = speed * operations_per_token(&weights, blueprint.layers.len());
+    let rate = speed * operations_per_token(weights, blueprint.layers.len());
     println!("{tokens} tokens: {speed:.1} tokens/s (median of {}), {:.1} GFLOP/s", speeds.len(), rate / 1e9);
     for (name, peak) in [("median", median(&mut peaks)), ("best", peaks[peaks.len() - 1])] {
         println!("{:.1}% of the {name} FMA peak, {:.1} GFLOP/s", 100.0 * rate / peak, peak / 1e9);
@@ -68,7 +70,8 @@ fn operations_per_token(weights: &Weights, layers: usize) -> f64 {
     let skipped = |name: &str| {
         name.contains(&last_layer) && ["mlp", "o_proj", "out_proj"].iter().any(|part| name.contains(part))
     };
-    let used = weights.names().filter(|name| name.contains("layers.") && !skipped(name));
-    let matrices = used.filter_map(|name| weights.shape(name)).filter(|shape| shape.len() == 2);
-    matrices.map(|shape| 2.0 * (shape[0] * shape[1]) as f64).sum()
+    let used = weights
+        .sizes()
+        .filter(|(name, shape, _)| name.contains("layers.") && !skipped(name) && shape.len() == 2);
+    used.map(|(_, shape, _)| 2.0 * (shape[0] * shape[1]) as f64).sum()
 }

@@ -1,26 +1,54 @@
-//! Where the model runs: its ops, its memory, and how much work suits it.
+//! Where models run: the ops, the memory, and how much work suits it.
 
 use std::rc::Rc;
 
-use anyhow::{Context, Result, bail};
-use gavel_protocol::link::{DeviceId, Memory, Settings};
+use anyhow::{Context, Result};
+use gavel_protocol::link::{DeviceId, Memory};
 
 use crate::host;
 use crate::model::Blueprint;
 #[cfg(feature = "cuda")]
 use crate::ops::cuda;
 use crate::ops::{Ops, Plain, cpu};
+use crate::progress::Progress;
 
-pub struct Device {
-    pub ops: Rc<dyn Ops>,
-    /// For the models that `ops` have too little range for.
-    bf16_ops: Option<Rc<dyn Ops>>,
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    pub id: Option<DeviceId>,
+    pub threads: Option<usize>,
+    pub plain_ops: bool,
+    /// On CUDA, compute every model in bf16.
+    pub bf16: bool,
+    pub memory_cap: Option<u64>,
+}
+
+/// What is known of a device without opening it.
+#[derive(Clone, Copy, Debug)]
+pub struct Profile {
     pub id: DeviceId,
-    pub name: String,
+    pub plain_ops: bool,
     pub pass_tokens: usize,
     /// Jobs that the front may have here at once.
     pub window: usize,
+}
+
+/// A device's memory before any weights are loaded.
+#[derive(Clone, Copy, Debug)]
+pub struct Room {
+    /// What this process already counts against a cap.
+    pub committed: u64,
+    /// The most that that could come to, given what else is running.
+    pub available: u64,
     pub cap: Option<u64>,
+}
+
+pub struct Device {
+    pub profile: Profile,
+    pub name: String,
+    ops: Rc<dyn Ops>,
+    /// For the models that `ops` have too little range for.
+    bf16_ops: Option<Rc<dyn Ops>>,
+    cap: Option<u64>,
     store: Store,
 }
 
@@ -31,77 +59,96 @@ enum Store {
     Gpu(cuda::Pool),
 }
 
+impl Profile {
+    pub fn of(options: &Options) -> Self {
+        // Whoever built for CUDA expects a GPU, and would not notice the CPU until it was too slow.
+        let usual = if cfg!(feature = "cuda") { DeviceId::Cuda(0) } else { DeviceId::Cpu };
+        let id = options.id.unwrap_or(usual);
+        let plain_ops = options.plain_ops;
+        match id {
+            // Products are at full speed by here, and a longer pass only keeps new requests waiting.
+            DeviceId::Cpu => Self { id, plain_ops, pass_tokens: 256, window: 16 },
+            // The plain delta rule holds a state for every piece of a pass.
+            DeviceId::Cuda(_) if plain_ops => Self { id, plain_ops, pass_tokens: 256, window: 64 },
+            // Several typical requests fit, so that products are large and launches few.
+            DeviceId::Cuda(_) => Self { id, plain_ops, pass_tokens: 4096, window: 64 },
+        }
+    }
+
+    /// Whether weights and activations have 16 bits, whatever the checkpoint stores.
+    pub fn is_narrow(&self) -> bool {
+        self.id != DeviceId::Cpu && !self.plain_ops
+    }
+}
+
 impl Device {
-    /// Call once, on the thread that will drive the device.
-    pub fn open(settings: &Settings) -> Result<Self> {
-        let threads =
-            settings.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
-        // This thread is one of the workers, so it reports progress from inside every op.
+    /// Call once, on the thread that will drive the device. Its ops count their work in `progress`.
+    pub fn open(options: &Options, progress: &Progress) -> Result<Self> {
+        let threads = options.threads.unwrap_or_else(host::cores);
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).use_current_thread();
         pool.build_global().context("the worker threads cannot be started; lower --threads")?;
         cpu::keep_freed_memory();
-        // Whoever built for CUDA expects a GPU, and would not notice the CPU until it was too slow.
-        let usual = if cfg!(feature = "cuda") { DeviceId::Cuda(0) } else { DeviceId::Cpu };
-        match settings.device.unwrap_or(usual) {
-            DeviceId::Cpu => Ok(Self::cpu(settings, threads)),
-            asked @ DeviceId::Cuda(ordinal) => {
-                Self::gpu(settings, ordinal.into()).with_context(|| format!("--device {asked}"))
+        match Profile::of(options).id {
+            DeviceId::Cpu => Ok(Self::cpu(options, threads, progress.clone())),
+            id @ DeviceId::Cuda(ordinal) => {
+                Self::gpu(options, ordinal.into(), progress).with_context(|| format!("--device {id}"))
             }
         }
     }
 
     #[cfg(not(feature = "cuda"))]
-    fn gpu(_: &Settings, _: usize) -> Result<Self> {
-        bail!("this build has no CUDA support; build with `--features cuda`, or use --device cpu")
+    fn gpu(_: &Options, _: usize, _: &Progress) -> Result<Self> {
+        anyhow::bail!("this build has no CUDA support; build with `--features cuda`, or use --device cpu")
     }
 
     #[cfg(feature = "cuda")]
-    fn gpu(settings: &Settings, ordinal: usize) -> Result<Self> {
+    fn gpu(options: &Options, ordinal: usize, progress: &Progress) -> Result<Self> {
         use candle_core::DType;
         let (device, name) = cuda::Driver::open(ordinal).context("CUDA cannot start")?;
         let ops_in = |narrow| -> Result<Rc<dyn Ops>> {
-            if settings.plain_ops {
-                return Ok(Rc::new(Plain(device.clone())));
+            if options.plain_ops {
+                return Ok(Rc::new(Plain { device: device.clone(), progress: progress.clone() }));
             }
-            let ops = cuda::Cuda::new(cuda::Driver::new(&device, narrow)?);
+            let ops = cuda::Cuda::new(cuda::Driver::new(&device, narrow)?, progress.clone());
             ops.check_kernels()?;
             Ok(Rc::new(ops))
         };
         Ok(Self {
-            // f16 is as fast as bf16 and rounds an eighth as much.
-            ops: ops_in(if settings.bf16 { DType::BF16 } else { DType::F16 })?,
-            bf16_ops: (!settings.bf16).then(|| ops_in(DType::BF16)).transpose()?,
-            id: DeviceId::Cuda(ordinal as u16),
+            profile: Profile::of(options),
             name,
-            // Several typical requests, so that products are large and launches few. But the plain delta
-            // rule holds a state for every piece of a pass.
-            pass_tokens: if settings.plain_ops { 256 } else { 4096 },
-            window: 64,
-            cap: settings.memory_cap,
+            // f16 is as fast as bf16 and rounds an eighth as much.
+            ops: ops_in(if options.bf16 { DType::BF16 } else { DType::F16 })?,
+            bf16_ops: if options.bf16 { None } else { Some(ops_in(DType::BF16)?) },
+            cap: options.memory_cap,
             store: Store::Gpu(cuda::Pool::new(&device)?),
         })
     }
 
-    fn cpu(settings: &Settings, threads: usize) -> Self {
+    fn cpu(options: &Options, threads: usize, progress: Progress) -> Self {
         Self {
-            ops: if settings.plain_ops {
-                Rc::new(Plain(candle_core::Device::Cpu))
+            profile: Profile::of(options),
+            name: format!("{} ({}, {threads} threads)", host::processor_name(), cpu::instruction_set()),
+            ops: if options.plain_ops {
+                Rc::new(Plain { device: candle_core::Device::Cpu, progress })
             } else {
-                Rc::new(cpu::Cpu)
+                Rc::new(cpu::Cpu { progress })
             },
             bf16_ops: None,
-            id: DeviceId::Cpu,
-            name: format!("{} ({}, {threads} threads)", host::processor_name(), cpu::instruction_set()),
-            // Products are at full speed by here, and a longer pass only keeps new requests waiting.
-            pass_tokens: 256,
-            window: 16,
-            cap: settings.memory_cap,
+            cap: options.memory_cap,
             store: Store::Host,
         }
     }
 
+    /// Waits until the device has finished all that it was given.
+    pub fn synchronize(&self) -> candle_core::Result<()> {
+        self.ops.device().synchronize()
+    }
+
     pub fn ops_for(&self, blueprint: &Blueprint) -> Rc<dyn Ops> {
-        self.bf16_ops.as_ref().filter(|_| blueprint.needs_bf16_range).unwrap_or(&self.ops).clone()
+        match &self.bf16_ops {
+            Some(bf16_ops) if blueprint.needs_bf16_range => bf16_ops.clone(),
+            _ => self.ops.clone(),
+        }
     }
 
     pub fn memory(&self) -> Memory {
@@ -113,23 +160,24 @@ impl Device {
         Memory { used, peak, cap: self.cap }
     }
 
-    /// Bytes that count against the cap so far, and on the CPU room to tokenize a request.
-    pub fn committed_bytes(&self) -> u64 {
-        const PROMPT_BYTES: u64 = 64 << 20;
+    pub fn room(&self) -> Room {
         match &self.store {
-            Store::Host => host::allocated_bytes() + PROMPT_BYTES,
+            Store::Host => {
+                cpu::release_freed_memory();
+                let committed = host::allocated_bytes();
+                Room {
+                    committed,
+                    available: committed.saturating_add(host::available_bytes()),
+                    cap: self.cap,
+                }
+            }
             #[cfg(feature = "cuda")]
-            Store::Gpu(pool) => pool.committed_bytes(),
+            Store::Gpu(pool) => Room {
+                committed: pool.committed_bytes(),
+                available: pool.used_bytes() + pool.free_bytes(),
+                cap: self.cap,
+            },
         }
-    }
-
-    /// The most that `committed_bytes` may come to: the cap, or else what the device has.
-    pub fn ceiling_bytes(&self) -> u64 {
-        self.cap.unwrap_or_else(|| match &self.store {
-            Store::Host => host::allocated_bytes().saturating_add(host::available_bytes()),
-            #[cfg(feature = "cuda")]
-            Store::Gpu(pool) => pool.used_bytes() + pool.free_bytes(),
-        })
     }
 
     /// Call before any weights are loaded.

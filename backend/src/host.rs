@@ -8,6 +8,10 @@ pub fn processor_name() -> String {
     field("/proc/cpuinfo", "model name").unwrap_or_else(|| format!("{} CPU", std::env::consts::ARCH))
 }
 
+pub fn cores() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
+}
+
 pub fn resident_bytes() -> u64 {
     kibibytes("/proc/self/status", "VmRSS").unwrap_or(0)
 }
@@ -30,16 +34,10 @@ pub fn cap_memory(bytes: u64) -> nix::Result<()> {
 /// How much more this process could allocate before the kernel kills something, as far as it can tell.
 pub fn available_bytes() -> u64 {
     let machine = kibibytes("/proc/meminfo", "MemAvailable").unwrap_or(u64::MAX);
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    let group = groups.lines().find_map(|line| line.strip_prefix("0::")).unwrap_or_default();
-    let limits = std::path::Path::new(group).ancestors().filter_map(|group| {
-        fs::read_to_string(format!("/sys/fs/cgroup{}/memory.max", group.display()))
-            .ok()?
-            .trim()
-            .parse::<u64>()
-            .ok()
-    });
-    limits.map(|limit| limit.saturating_sub(resident_bytes())).fold(machine, u64::min)
+    match gavel_cgroup::memory_limit() {
+        Some(limit) => machine.min(limit.saturating_sub(resident_bytes())),
+        None => machine,
+    }
 }
 
 /// When the machine runs out of memory, the backend should die and the front live to restart it.

@@ -1,20 +1,40 @@
 //! The process that owns the model: checkpoints, prompt layouts, the prefix tree and the passes.
 //!
-//! This crate knows no HTTP. A layout touches no tensor, and a model no request. Its modules are public
-//! for the benchmarks only; the supported interfaces are the `gavel` command and HTTP.
+//! A request travels one way, and each module uses only those on lower lines:
+//!
+//! ```text
+//! worker
+//! start
+//! planner  engine
+//! memory
+//! family  device
+//! model
+//! layout  ops
+//! source  weights  tree
+//! report
+//! folder  host  progress  row
+//! ```
+//!
+//! This crate knows no HTTP. Its modules are public for the tests and benchmarks only; the supported
+//! interfaces are the `gavel` command and HTTP.
 
-pub mod checkpoint;
 pub mod device;
 pub mod engine;
+pub mod family;
 pub mod folder;
 mod host;
 pub mod layout;
+pub mod memory;
 pub mod model;
 pub mod ops;
-mod progress;
+mod planner;
+pub mod progress;
+mod report;
 pub mod row;
-mod service;
-mod startup;
+mod source;
+mod start;
+pub mod tree;
+pub mod weights;
 mod worker;
 
 pub use worker::{run, run_build};

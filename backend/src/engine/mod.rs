@@ -1,169 +1,156 @@
-//! Runs prefix trees through one model in packed passes.
+//! Runs jobs' trees through their models, in packed passes.
 //!
-//! A pass first takes every job that it can finish, so a short request waits for the pass under way and
-//! no longer. What is left goes to one long job: the oldest and the nearest to done take turns. Nothing
-//! starves, and few jobs hold a cache at once.
+//! A job has one tree for each part of the checkpoint, and runs them one after another. The scheduler
+//! chooses each pass, and the engine only carries it out.
 
+mod scheduler;
+mod task;
 #[cfg(test)]
 mod tests;
-mod tree;
 mod walk;
 
+use std::collections::VecDeque;
 use std::rc::Rc;
 
 use candle_core::Result;
 
-pub use tree::{Tree, TreeBuilder};
+pub use task::Logits;
 
-use crate::model::{Cache, Footprint, Model};
-use crate::ops::{Ops, Pass};
-use walk::Walk;
+use crate::family::Family;
+use crate::memory::Footprint;
+use crate::model::{Head, Model};
+use crate::ops::Ops;
+use crate::tree::Tree;
+use scheduler::{Demand, Scheduler};
+use task::Task;
 
-pub struct Engine {
-    ops: Rc<dyn Ops>,
-    model: Model,
-    budget: Budget,
+/// `T` is whatever the caller knows a job by. It comes back with the job's logits.
+pub struct Engine<T> {
+    parts: Vec<Part>,
+    pass_tokens: usize,
+    scheduler: Scheduler,
     /// Oldest first.
-    jobs: Vec<Job>,
-    oldest_leads: bool,
+    jobs: Vec<Job<T>>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct Budget {
-    pub pass_tokens: usize,
-    pub footprint: Footprint,
-    /// For the caches of all jobs that span passes.
-    pub cache_bytes: u64,
+/// One checkpoint, on the device.
+pub struct Part {
+    model: Model,
+    head: Head,
+    footprint: Footprint,
 }
 
 /// What one pass did.
-#[derive(Debug, Default)]
-pub struct Step {
+pub struct Step<T> {
     pub tokens: usize,
     pub jobs: usize,
-    /// Job ids, each with the logits of its reads.
-    pub finished: Vec<(u64, Vec<Vec<f32>>)>,
+    /// Each with its logits, by part.
+    pub finished: Vec<(T, Vec<Logits>)>,
 }
 
-struct Job {
-    id: u64,
-    tree: Tree,
-    walk: Walk,
-    cache: Cache,
-    cache_bytes: u64,
-    begun: bool,
-    logits: Vec<Vec<f32>>,
+struct Job<T> {
+    ticket: T,
+    /// Of the parts that are done, so that its length is the number of the part that `task` is for.
+    logits: Vec<Logits>,
+    task: Task,
+    later_trees: VecDeque<Tree>,
 }
 
-impl Budget {
-    /// The buffers of the largest ordinary pass.
-    pub fn pass_bytes(&self) -> u64 {
-        (self.pass_tokens + self.trickle()) as u64 * self.footprint.pass_token_bytes
-    }
-
-    /// A long job's tokens in a pass with short ones: only enough to keep moving, since they wait for it.
-    fn trickle(&self) -> usize {
-        self.pass_tokens.div_ceil(8)
-    }
-
-    /// The most that a job of this shape holds, beyond an ordinary pass's buffers.
-    pub fn job_bytes(&self, longest_row: usize, leaves: usize, largest_block: usize) -> u64 {
-        // A pass holds the states that it resumes from together with those that it saves.
-        let states = 2 * (u64::from(leaves.max(1).ilog2()) + 1);
-        longest_row as u64 * self.footprint.past_token_bytes
-            + states * self.footprint.state_bytes
-            + largest_block as u64 * self.footprint.pass_token_bytes
+impl Part {
+    pub fn load(ops: Rc<dyn Ops>, family: &Family, footprint: Footprint) -> anyhow::Result<Self> {
+        let model = Model::load(ops, &family.blueprint, &family.weights)?;
+        Ok(Self { head: Head::load(&family.head, &model)?, model, footprint })
     }
 }
 
-impl Engine {
-    pub fn new(ops: Rc<dyn Ops>, model: Model, budget: Budget) -> Self {
-        Self { ops, model, budget, jobs: Vec::new(), oldest_leads: false }
+impl<T> Engine<T> {
+    /// `jobs_bytes` is the memory for all the jobs that span passes, together.
+    pub fn new(parts: Vec<Part>, pass_tokens: usize, jobs_bytes: u64) -> Self {
+        let scheduler = Scheduler::new(pass_tokens, jobs_bytes, parts.len());
+        Self { parts, pass_tokens, scheduler, jobs: Vec::new() }
     }
 
-    pub fn model(&self) -> &Model {
-        &self.model
+    /// The same parts and limits, for tickets of another type.
+    pub fn for_tickets<U>(self) -> Engine<U> {
+        debug_assert!(self.is_idle());
+        Engine {
+            parts: self.parts,
+            pass_tokens: self.pass_tokens,
+            scheduler: self.scheduler,
+            jobs: Vec::new(),
+        }
     }
 
     pub fn is_idle(&self) -> bool {
         self.jobs.is_empty()
     }
 
-    pub fn submit(&mut self, id: u64, tree: Tree) {
-        self.jobs.push(Job {
-            id,
-            walk: Walk::new(&tree),
-            cache: Cache::new(tree.longest_row()),
-            cache_bytes: self.budget.job_bytes(tree.longest_row(), tree.leaves(), tree.largest_block()),
-            begun: false,
-            logits: vec![Vec::new(); tree.read_count],
-            tree,
-        });
+    /// # Panics
+    /// Unless there is one tree for each part.
+    pub fn submit(&mut self, ticket: T, trees: Vec<Tree>) {
+        assert_eq!(trees.len(), self.parts.len());
+        debug_assert!(trees.iter().all(|tree| tree.token_count() > 0));
+        let mut later_trees = VecDeque::from(trees);
+        let first = later_trees.pop_front().expect("an engine has a part");
+        let task = Task::new(first, &self.parts[0]);
+        self.jobs.push(Job { ticket, logits: Vec::new(), task, later_trees });
     }
 
-    pub fn cancel(&mut self, id: u64) {
-        self.jobs.retain(|job| job.id != id);
+    /// Drops the jobs that are no longer wanted, and gives their tickets.
+    pub fn cancel(&mut self, is_unwanted: impl Fn(&T) -> bool) -> Vec<T> {
+        self.jobs.extract_if(.., |job| is_unwanted(&job.ticket)).map(|job| job.ticket).collect()
     }
 
     /// Runs one pass. After an error the device may be spoilt, and the engine must not be used again.
-    pub fn step(&mut self) -> Result<Step> {
-        let shares = self.share_out();
-        let mut pass = Pass::default();
-        let (mut caches, mut results, mut resume_at) = (Vec::new(), Vec::new(), Vec::new());
-        let (mut probes, mut destinations) = (Vec::new(), Vec::new());
-        for (job, tokens) in self.jobs.iter_mut().zip(shares).filter(|(_, tokens)| *tokens > 0) {
-            let share = job.walk.advance(&job.tree, caches.len(), tokens, &mut pass);
-            for (number, probe) in share.probes {
-                probes.push(probe);
-                destinations.push((results.len(), number));
+    pub fn step(&mut self) -> Result<Step<T>> {
+        let demands = self.demands();
+        let Some(turn) = self.scheduler.next(&demands) else {
+            return Ok(Step { tokens: 0, jobs: 0, finished: Vec::new() });
+        };
+        let part = &self.parts[turn.model];
+        let mut packed = Vec::new();
+        let mut packed_shares = Vec::new();
+        for (job, &share) in self.jobs.iter_mut().zip(&turn.shares).filter(|(_, share)| **share > 0) {
+            if job.task.is_at_long_block(self.pass_tokens) {
+                job.task.advance_long_block(part, share, self.pass_tokens)?;
+            } else {
+                packed.push(&mut job.task);
+                packed_shares.push(share);
             }
-            job.begun = true;
-            caches.push(&mut job.cache);
-            results.push(&mut job.logits);
-            resume_at.push(share.resume_at);
         }
-        if !pass.tokens.is_empty() {
-            let logits = self.model.forward(&*self.ops, &pass, &mut caches, &probes)?;
-            destinations
-                .into_iter()
-                .zip(logits)
-                .for_each(|((job, read), logits)| results[job][read] = logits);
+        if !packed.is_empty() {
+            task::run_together(part, &mut packed, &packed_shares)?;
         }
-        caches.iter_mut().zip(resume_at).for_each(|(cache, positions)| cache.keep_only_states_at(&positions));
-        let jobs = caches.len();
-        let finished =
-            self.jobs.extract_if(.., |job| job.walk.remaining == 0).map(|job| (job.id, job.logits));
-        Ok(Step { tokens: pass.tokens.len(), jobs, finished: finished.collect() })
+
+        let tokens_left = |demands: &[Demand]| demands.iter().map(|demand| demand.tokens_left).sum::<usize>();
+        Ok(Step {
+            tokens: tokens_left(&demands) - tokens_left(&self.demands()),
+            jobs: turn.shares.iter().filter(|&&share| share > 0).count(),
+            finished: self.take_finished(),
+        })
     }
 
-    /// How many tokens each job gets in the next pass.
-    fn share_out(&mut self) -> Vec<usize> {
-        let pass_tokens = self.budget.pass_tokens;
-        let mut room = pass_tokens;
-        let mut shares = vec![0; self.jobs.len()];
-        for (job, share) in self.jobs.iter().zip(&mut shares) {
-            if job.walk.remaining <= room {
-                *share = job.walk.remaining;
-                room -= *share;
+    fn demands(&self) -> Vec<Demand> {
+        let demand = |job: &Job<T>| Demand {
+            model: job.logits.len(),
+            tokens_left: job.task.tokens_left(&self.parts[job.logits.len()]),
+            bytes: job.task.memory.bytes,
+            has_begun: job.task.has_begun,
+        };
+        self.jobs.iter().map(demand).collect()
+    }
+
+    /// Moves each job whose task is done on to its next part, and gives those that have none.
+    fn take_finished(&mut self) -> Vec<(T, Vec<Logits>)> {
+        for job in &mut self.jobs {
+            if job.task.tokens_left(&self.parts[job.logits.len()]) == 0 {
+                job.logits.push(std::mem::take(&mut job.task.logits));
+                if let Some(tree) = job.later_trees.pop_front() {
+                    job.task = Task::new(tree, &self.parts[job.logits.len()]);
+                }
             }
         }
-
-        let held: u64 = self.jobs.iter().filter(|job| job.begun).map(|job| job.cache_bytes).sum();
-        // A job alone is always tried: the start checked that the largest one fits.
-        let fits = |job: &Job| job.begun || held == 0 || held + job.cache_bytes <= self.budget.cache_bytes;
-        let long = || self.jobs.iter().enumerate().filter(|(_, job)| job.walk.remaining > pass_tokens);
-        // While the oldest waits for memory no other may begin, or it could wait for ever.
-        let blocked = long().next().is_some_and(|(_, oldest)| !fits(oldest));
-        let mut candidates = long().filter(|(_, job)| if blocked { job.begun } else { fits(job) });
-        let lead = if self.oldest_leads {
-            candidates.next()
-        } else {
-            candidates.min_by_key(|(_, job)| job.walk.remaining)
-        };
-        if let Some((index, _)) = lead {
-            shares[index] = if room == pass_tokens { pass_tokens } else { self.budget.trickle() };
-        }
-        self.oldest_leads = !self.oldest_leads;
-        shares
+        let finished = self.jobs.extract_if(.., |job| job.logits.len() == self.parts.len());
+        finished.map(|job| (job.ticket, job.logits)).collect()
     }
 }

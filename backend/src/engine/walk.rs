@@ -1,96 +1,107 @@
 //! One job's way through its tree, a pass at a time.
 
-use super::tree::Tree;
-use crate::model::Probe;
-use crate::ops::{Pass, Piece};
+use crate::ops::{Later, Origin, Pass};
+use crate::tree::{Segment, Tree};
 
 #[derive(Debug)]
 pub struct Walk {
     /// The first segment with tokens left, and how many of its tokens are done.
     segment: usize,
     offset: usize,
-    pub remaining: usize,
+    tokens_left: usize,
 }
 
 /// What one job has in a pass, besides its pieces.
-pub struct Share<'a> {
-    /// Each with its read's number.
-    pub probes: Vec<(usize, Probe<'a>)>,
+pub struct Stride {
+    pub reads: Vec<PlacedRead>,
     /// The positions at which later passes resume.
-    pub resume_at: Vec<usize>,
+    pub forks: Vec<usize>,
+}
+
+/// Read number `index` of a segment, and its token's place in the pass.
+#[derive(Clone, Copy, Debug)]
+pub struct PlacedRead {
+    pub segment: usize,
+    pub index: usize,
+    pub token: usize,
 }
 
 impl Walk {
     pub fn new(tree: &Tree) -> Self {
-        Self { segment: 0, offset: 0, remaining: tree.tokens() }
+        Self { segment: 0, offset: 0, tokens_left: tree.token_count() }
     }
 
-    /// Adds the next `budget` tokens to the pass. A bidirectional block cannot be cut, so it waits for the
-    /// next pass, unless it comes first and then is taken whole.
-    pub fn advance<'a>(
-        &mut self,
-        tree: &'a Tree,
-        job: usize,
-        mut budget: usize,
-        pass: &mut Pass,
-    ) -> Share<'a> {
+    pub fn tokens_left(&self) -> usize {
+        self.tokens_left
+    }
+
+    pub fn next_segment<'a>(&self, tree: &'a Tree) -> Option<&'a Segment> {
+        tree.segments.get(self.segment)
+    }
+
+    /// Adds the next `room` tokens to the pass. A bidirectional block cannot be cut, so it waits for the next
+    /// pass, unless it comes first and then is taken whole.
+    pub fn advance(&mut self, tree: &Tree, job: usize, mut room: usize, pass: &mut Pass) -> Stride {
+        debug_assert!(room > 0 && self.tokens_left > 0);
         // Segments are taken in order, so the piece of each is at a fixed distance.
-        let (first_segment, first_piece) = (self.segment, pass.pieces.len());
+        let first_segment = self.segment;
+        let first_piece = pass.pieces().len();
         let piece_of =
             |segment: usize| segment.checked_sub(first_segment).map(|distance| first_piece + distance);
-        let mut probes = Vec::new();
-        while let Some(segment) = tree.segments.get(self.segment).filter(|_| budget > 0) {
-            let left = &segment.tokens[self.offset..];
-            let tokens = match segment.bidirectional {
-                false => &left[..left.len().min(budget)],
-                true if left.len() <= budget || self.segment == first_segment => left,
-                true => break,
-            };
-            let piece = Piece {
-                job,
-                rows: pass.tokens.len()..pass.tokens.len() + tokens.len(),
-                position: segment.position + self.offset,
-                parent: segment.parent.and_then(piece_of),
-                bidirectional: segment.bidirectional,
-                ..Piece::default()
-            };
-            for read in
-                segment.reads.iter().filter(|read| (piece.position..piece.end()).contains(&read.position))
-            {
-                let row = piece.rows.start + read.position - piece.position;
-                probes.push((read.number, Probe { row, labels: &read.labels }));
+        let mut reads = Vec::new();
+        while room > 0
+            && let Some(segment) = self.next_segment(tree)
+        {
+            let left = segment.token_count() - self.offset;
+            if segment.bidirectional && left > room && self.segment != first_segment {
+                break;
             }
-            pass.tokens.extend(tokens);
-            pass.pieces.push(piece);
-            budget = budget.saturating_sub(tokens.len());
-            self.remaining -= tokens.len();
-            (self.segment, self.offset) = if tokens.len() == left.len() {
-                (self.segment + 1, 0)
-            } else {
-                (self.segment, self.offset + tokens.len())
-            };
+            let count = if segment.bidirectional { left } else { left.min(room) };
+            let position = segment.position + self.offset;
+            for (index, read) in segment.reads.iter().enumerate() {
+                if (position..position + count).contains(&read.position) {
+                    let token = pass.tokens().len() + read.position - position;
+                    reads.push(PlacedRead { segment: self.segment, index, token });
+                }
+            }
+            let origin =
+                segment.parent.and_then(piece_of).map_or(Origin::Root { job, position }, Origin::After);
+            pass.push(origin, segment.tokens(self.offset..self.offset + count), segment.bidirectional);
+
+            room = room.saturating_sub(count);
+            self.tokens_left -= count;
+            self.offset += count;
+            if count == left {
+                self.segment += 1;
+                self.offset = 0;
+            }
         }
 
-        // What is left hangs from the path to the next token.
-        let mut resume_at = Vec::new();
-        let begun = self.offset > 0;
-        let nearest = if begun {
-            Some(self.segment)
-        } else {
-            tree.segments.get(self.segment).and_then(|next| next.parent)
-        };
-        for index in std::iter::successors(nearest, |&index| tree.segments[index].parent) {
-            let segment = &tree.segments[index];
-            let cut = index == self.segment;
-            let resumed =
-                cut || segment.last_child.is_some_and(|child| child >= self.segment + usize::from(begun));
-            if resumed {
-                resume_at.push(if cut { segment.position + self.offset } else { segment.end() });
-            }
-            if let Some(piece) = piece_of(index).and_then(|piece| pass.pieces.get_mut(piece)) {
-                (piece.attended_later, piece.resumed_later) = (true, resumed);
+        let mut forks = Vec::new();
+        for (segment, fork) in self.open_path(tree) {
+            forks.extend(fork);
+            if let Some(piece) = piece_of(segment) {
+                pass.keep(piece, if fork.is_some() { Later::Resume } else { Later::Attend });
             }
         }
-        Share { probes, resume_at }
+        Stride { reads, forks }
+    }
+
+    /// All that is left hangs from the path to the next token. Gives that path's segments, as far as they are
+    /// computed, each with the position at which a later pass resumes it, if one does.
+    fn open_path(&self, tree: &Tree) -> Vec<(usize, Option<usize>)> {
+        let mut path = Vec::new();
+        let Some(next) = self.next_segment(tree) else { return path };
+        let mut first_untouched = self.segment;
+        if self.offset > 0 {
+            path.push((self.segment, Some(next.position + self.offset)));
+            first_untouched += 1;
+        }
+        for index in std::iter::successors(next.parent, |&index| tree.segments[index].parent) {
+            let ancestor = &tree.segments[index];
+            let has_children_left = ancestor.last_child >= Some(first_untouched);
+            path.push((index, has_children_left.then(|| ancestor.end())));
+        }
+        path
     }
 }

@@ -1,99 +1,134 @@
 //! Grouped-query attention, up to but not including its output projection.
 
+use std::ops::Range;
+
 use candle_core::{Result, Tensor, bail};
 
-use super::blueprint::{AttentionPlan, MixerPlan, Source};
+use super::blueprint::{AttentionSpec, KeySource};
+use super::forward::Context;
 use super::layer::split;
 use super::loader::Loader;
-use super::{Context, cache};
-use crate::ops::{Activation, KeysAndValues, Matrix, Norm};
+use super::past;
+use crate::ops::{Activation, AttentionShape, History, KeysAndValues, Matrix, Norm};
 
 pub struct Attention {
     layer: usize,
-    plan: AttentionPlan,
+    spec: AttentionSpec,
     /// Queries, gate, keys and values, as far as this layer has them.
     projection: Matrix,
     widths: [usize; 4],
     q_norm: Option<Norm>,
     k_norm: Option<Norm>,
     v_norm: Option<Norm>,
-    /// Later layers use its keys and values.
-    shared: bool,
+    lends_keys: bool,
+}
+
+/// One layer's attention over one pass, whose output can be taken a span at a time.
+pub struct Attending {
+    shape: AttentionShape,
+    queries: Tensor,
+    gate: Option<Tensor>,
+    history: History,
+    /// The layer under which to keep the history for later passes, unless that is done elsewhere.
+    keep_as: Option<usize>,
+}
+
+/// A history that later layers attend to as well.
+pub struct Lent {
+    pub layer: usize,
+    pub window: Option<usize>,
+    pub history: History,
 }
 
 impl Attention {
-    pub fn load(loader: &Loader, layer: usize, plan: AttentionPlan) -> anyhow::Result<Self> {
-        let size = plan.shape.head_size;
-        let (query_width, kv_width) = (plan.shape.heads * size, plan.shape.kv_heads * size);
-        let has_keys = !matches!(plan.source, Source::Layer(_));
+    pub fn load(loader: &Loader, layer: usize, spec: AttentionSpec) -> anyhow::Result<Self> {
+        let size = spec.shape.head_size;
+        let query_width = spec.shape.heads * size;
+        let kv_width = spec.shape.kv_heads * size;
+        let has_keys = !matches!(spec.key_source, KeySource::Layer(_));
         let widths = [
             query_width,
-            if plan.gated { query_width } else { 0 },
+            if spec.gated { query_width } else { 0 },
             if has_keys { kv_width } else { 0 },
-            if plan.source == Source::Own { kv_width } else { 0 },
+            if spec.key_source == KeySource::Own { kv_width } else { 0 },
         ];
 
         let q_proj = loader.projection("q_proj", widths[0] + widths[1])?;
-        let mut parts = vec![q_proj.clone()];
-        if plan.gated {
-            // The checkpoint alternates each head's query and gate.
+        let mut stack = vec![q_proj.clone()];
+        if spec.gated {
+            // The checkpoint alternates each head's query and gate, as `Qwen3_5Attention.forward` splits them.
             let alternate =
                 |first| (first..2 * query_width).step_by(2 * size).map(|row| q_proj.rows(row..row + size));
-            parts = alternate(0).chain(alternate(size)).collect();
+            stack = alternate(0).chain(alternate(size)).collect();
         }
         for (module, width) in [("k_proj", widths[2]), ("v_proj", widths[3])] {
             if width > 0 {
-                parts.push(loader.projection(module, width)?);
+                stack.push(loader.projection(module, width)?);
             }
         }
         let norm = |module, present: bool| present.then(|| loader.norm(module, size)).transpose();
-        let sources = loader.blueprint.layers.iter().filter_map(|other| match other.mixer {
-            MixerPlan::Attention(other) => Some(other.source),
-            MixerPlan::DeltaNet { .. } => None,
-        });
         Ok(Self {
             layer,
-            plan,
-            projection: loader.ops.matrix(&parts)?,
+            spec,
+            projection: loader.ops.matrix(&stack)?,
             widths,
-            q_norm: norm("q_norm", plan.normalizes_queries_and_keys)?,
-            k_norm: norm("k_norm", plan.normalizes_queries_and_keys && has_keys)?,
-            v_norm: plan
+            q_norm: norm("q_norm", spec.normalizes_queries_and_keys)?,
+            k_norm: norm("k_norm", spec.normalizes_queries_and_keys && has_keys)?,
+            v_norm: spec
                 .normalizes_values
                 .then(|| loader.uniform_norm(size, 1.0, loader.blueprint.epsilon))
                 .transpose()?,
-            shared: { sources }.any(|source| source == Source::Layer(layer)),
+            lends_keys: loader.blueprint.lends_keys(layer),
         })
     }
 
-    pub fn forward(&self, context: &mut Context, x: &Tensor) -> Result<Tensor> {
-        let (ops, shape, source) = (context.ops, &self.plan.shape, self.plan.source);
-        let angles = Some(&context.angles[self.plan.rotary]);
+    pub fn begin(&self, context: &mut Context, x: &Tensor) -> Result<Attending> {
+        let AttentionSpec { shape, key_source, .. } = self.spec;
+        let ops = context.ops;
+        let angles = Some(&context.angles[self.spec.rotary]);
         let [queries, gate, keys, values] = split(&ops.linear(x, &self.projection)?, self.widths)?;
         let queries = ops.heads(&queries, shape.head_size, self.q_norm.as_ref(), angles)?;
-        let (provider, present) = match source {
-            Source::Layer(provider) => match context.shared.iter().find(|(layer, _)| *layer == provider) {
-                Some(shared) => shared.clone(),
-                None => bail!("layer {provider} did not share its keys and values"),
+        let history = match key_source {
+            KeySource::Layer(lender) => match context.lent.iter().find(|lent| lent.layer == lender) {
+                Some(lent) => lent.history.clone(),
+                None => bail!("layer {lender} did not lend its keys and values"),
             },
-            Source::Own | Source::KeysAsValues => {
-                let mut values = if source == Source::Own { values } else { keys.clone() };
+            KeySource::Own | KeySource::KeysAsValues => {
+                let mut values = if key_source == KeySource::Own { values } else { keys.clone() };
                 if let Some(norm) = &self.v_norm {
                     values = ops.heads(&values, shape.head_size, Some(norm), None)?;
                 }
                 let keys = ops.heads(&keys, shape.head_size, self.k_norm.as_ref(), angles)?;
-                (self.layer, KeysAndValues { keys, values })
+                past::history(context.pass, context.pasts, self.layer, KeysAndValues { keys, values })?
             }
         };
-
-        let past: Vec<_> = context.caches.iter().map(|cache| cache.past(provider)).collect();
-        let attended = ops.attention(context.pass, shape, &queries, &present, &past)?;
-        if self.shared {
-            // Remembering now would overwrite a past that the sharing layers have yet to read.
-            context.shared.push((self.layer, present));
-        } else if provider == self.layer {
-            cache::remember(context.pass, context.caches, self.layer, &present)?;
+        // Keeping a lent history now would overwrite a past that the borrowers have yet to read.
+        if self.lends_keys {
+            context.lent.push(Lent { layer: self.layer, window: shape.window, history: history.clone() });
         }
-        if self.plan.gated { ops.gate(&gate, &attended, Activation::Sigmoid) } else { Ok(attended) }
+        let keeps = !self.lends_keys && !matches!(key_source, KeySource::Layer(_));
+        let gate = self.spec.gated.then_some(gate);
+        Ok(Attending { shape, queries, gate, history, keep_as: keeps.then_some(self.layer) })
+    }
+}
+
+impl Attending {
+    pub fn output(&self, context: &Context, span: Range<usize>) -> Result<Tensor> {
+        let attended = context.mixers.attention(&self.shape, &self.queries, &self.history, span.clone())?;
+        match &self.gate {
+            Some(gate) => {
+                context.ops.gate(&gate.narrow(0, span.start, span.len())?, &attended, Activation::Sigmoid)
+            }
+            None => Ok(attended),
+        }
+    }
+
+    pub fn end(self, context: &mut Context) -> Result<()> {
+        match self.keep_as {
+            Some(layer) => {
+                past::keep_history(context.pass, context.pasts, layer, self.shape.window, &self.history)
+            }
+            None => Ok(()),
+        }
     }
 }

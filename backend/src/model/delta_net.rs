@@ -2,12 +2,13 @@
 
 use candle_core::{Result, Tensor};
 
-use super::Context;
-use super::cache::State;
+use super::forward::Context;
 use super::layer::{normalize, split};
 use super::loader::Loader;
-use crate::ops::{Activation, DeltaInputs, DeltaRule, DeltaShape, Matrix, Norm, Pass};
+use super::past::Recurrence;
+use crate::ops::{Activation, DeltaInputs, DeltaRule, DeltaShape, Matrix, Norm, Pass, gather};
 
+/// As in transformers' `l2norm`.
 const L2_EPSILON: f32 = 1e-6;
 
 pub struct DeltaNet {
@@ -25,7 +26,7 @@ impl DeltaNet {
     pub fn load(loader: &Loader, layer: usize, shape: DeltaShape, kernel: usize) -> anyhow::Result<Self> {
         let widths = widths(&shape);
         let modules = ["in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"].into_iter().zip(widths);
-        let parts = modules
+        let stack = modules
             .map(|(module, width)| loader.projection(module, width))
             .collect::<anyhow::Result<Vec<_>>>()?;
         // A unit vector is an RMS norm's result over √size, and queries are divided by √size once more.
@@ -38,11 +39,11 @@ impl DeltaNet {
                 rate: loader.vector("A_log", shape.value_heads)?.exp()?,
                 bias: loader.vector("dt_bias", shape.value_heads)?,
             },
-            projection: loader.ops.matrix(&parts)?,
+            projection: loader.ops.matrix(&stack)?,
             taps: loader.floats("conv1d.weight", &[widths[0], 1, kernel])?.t()?.contiguous()?,
             query_norm: unit(size.recip())?,
             key_norm: unit(size.sqrt().recip())?,
-            // Unlike the model's other norms, this one is stored without an offset.
+            // Unlike the model's other norms, `Qwen3_5RMSNormGated` is stored without an offset.
             output_norm: Norm {
                 weight: loader.vector("norm.weight", shape.value_size)?,
                 epsilon: loader.blueprint.epsilon,
@@ -51,32 +52,38 @@ impl DeltaNet {
     }
 
     pub fn forward(&self, context: &mut Context, x: &Tensor) -> Result<Tensor> {
-        let (ops, pass, shape) = (context.ops, context.pass, &self.rule.shape);
-        let (mut inputs_before, mut states_before) = (Vec::new(), Vec::new());
-        for piece in &pass.pieces {
-            let state = piece
-                .resumes()
-                .then(|| context.caches[piece.job].state(self.layer, piece.position))
-                .transpose()?;
-            inputs_before.push(state.map(|state| state.inputs.clone()));
-            states_before.push(state.map(|state| state.memory.clone()));
+        let Context { ops, pass, mixers, .. } = *context;
+        let shape = &self.rule.shape;
+        let mut inputs_before = vec![None; pass.pieces().len()];
+        let mut states_before = vec![None; pass.pieces().len()];
+        for (index, piece) in pass.pieces().iter().enumerate().filter(|(_, piece)| piece.resumes()) {
+            let saved = context.pasts[piece.job].recurrence(self.layer, piece.position)?;
+            inputs_before[index] = Some(saved.inputs.clone());
+            states_before[index] = Some(saved.state.clone());
         }
 
         let [qkv, z, b, a] = split(&ops.linear(x, &self.projection)?, widths(shape))?;
         let key_width = shape.key_heads * shape.key_size;
-        let convolved = ops.convolve(pass, &qkv, &self.taps, &inputs_before)?;
+        let convolved = mixers.convolve(&qkv, &self.taps, &inputs_before)?;
         let [queries, keys, values] =
             split(&convolved, [key_width, key_width, shape.value_heads * shape.value_size])?;
-        let (queries, keys) =
-            (normalize(ops, &queries, &self.query_norm)?, normalize(ops, &keys, &self.key_norm)?);
+        let queries = normalize(ops, &queries, &self.query_norm)?;
+        let keys = normalize(ops, &keys, &self.key_norm)?;
         let inputs = DeltaInputs { queries, keys, values, a, b };
-        let (output, states) = ops.delta_rule(pass, &self.rule, &inputs, &states_before)?;
+        let (output, states) = mixers.delta_rule(&self.rule, &inputs, &states_before)?;
 
-        for (index, (piece, memory)) in pass.pieces.iter().zip(states).enumerate() {
-            if let Some(memory) = memory {
+        for (index, (piece, state)) in pass.pieces().iter().zip(states).enumerate() {
+            if let Some(state) = state {
                 let inputs = self.last_inputs(pass, index, &qkv, &inputs_before)?;
-                context.caches[piece.job].save_state(self.layer, piece.end(), State { inputs, memory });
+                context.pasts[piece.job].save_recurrence(
+                    self.layer,
+                    piece.end(),
+                    Recurrence { inputs, state },
+                );
             }
+        }
+        for past in context.pasts.iter_mut() {
+            past.drop_passed(self.layer);
         }
         ops.gate(&z, &normalize(ops, &output, &self.output_norm)?, Activation::Silu)
     }
@@ -89,18 +96,11 @@ impl DeltaNet {
         qkv: &Tensor,
         before: &[Option<Tensor>],
     ) -> Result<Tensor> {
-        let (count, width) = (self.taps.dim(0)? - 1, qkv.dim(1)?);
-        let (rows, root) = pass.last_rows(piece, count);
-        let mut parts = Vec::new();
-        match (count - rows.len(), &before[root]) {
-            (0, _) => {}
-            (missing, Some(before)) => parts.push(before.narrow(0, rows.len(), missing)?),
-            (missing, None) => parts.push(Tensor::zeros((missing, width), qkv.dtype(), qkv.device())?),
-        }
-        for row in rows {
-            parts.push(qkv.narrow(0, row, 1)?.force_contiguous()?);
-        }
-        Tensor::cat(&parts, 0)
+        let count = self.taps.dim(0)? - 1;
+        let end = pass.pieces()[piece].end();
+        let inputs = gather(pass, piece, end.saturating_sub(count), qkv, |piece| before[piece].as_ref())?;
+        // Before a prompt's first token, the convolution sees zeros.
+        inputs.pad_with_zeros(0, count.saturating_sub(end), 0)
     }
 }
 

@@ -1,99 +1,142 @@
 //! Gemma 4's dense text models: sliding and global attention, each with its own heads and rotation.
+//!
+//! The defaults are those of transformers' `Gemma4TextConfig`.
 
 use anyhow::{Context, Result, ensure};
-use serde_json::json;
+use indexmap::IndexMap;
+use serde::Deserialize;
 
-use super::blueprint::{AttentionPlan, Blueprint, LayerPlan, MixerPlan, Source};
-use super::config::Config;
-use super::{llama, rotary};
+use super::blueprint::{AttentionSpec, Blueprint, KeySource, LayerSpec, MixerSpec};
+use super::config::{Config, NamedActivation, Size, Switch, full_attention_layers};
+use super::llama::{Decoder, Heads};
+use super::rotary::Rope;
 use crate::ops::{Activation, AttentionShape};
 
-pub fn blueprint(config: &Config) -> Result<Blueprint> {
-    config.refuse(&["enable_moe_block"], "experts are not implemented, so use a dense Gemma 4")?;
-    ensure!(
-        config.or("hidden_size_per_layer_input", 256)? == 0,
-        "`hidden_size_per_layer_input` is not supported; per-layer embeddings (the E-series) are not implemented"
-    );
-    ensure!(
-        config.optional::<String>("use_bidirectional_attention")?.as_deref() != Some("all"),
-        "`use_bidirectional_attention` is `all`, which is not supported"
-    );
-    let mut global = config.full_attention_layers("sliding_attention", 6)?;
-    // transformers makes the last layer global, whatever the file says.
-    global.last_mut().into_iter().for_each(|last| *last = true);
-    let sharing = config.or("num_kv_shared_layers", 0)?;
-    let first_sharing = global.len().saturating_sub(sharing);
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Settings {
+    enable_moe_block: Switch,
+    hidden_size_per_layer_input: Option<usize>,
+    use_bidirectional_attention: Option<String>,
+    hidden_activation: Option<NamedActivation>,
+    layer_types: Option<Vec<String>>,
+    sliding_window: Option<Size>,
+    num_kv_shared_layers: usize,
+    attention_k_eq_v: bool,
+    use_double_wide_mlp: bool,
+    global_head_dim: Option<Size>,
+    num_global_key_value_heads: Option<Size>,
+    /// By the layer's number.
+    per_layer_config: Option<IndexMap<String, Option<Config>>>,
+    rope_parameters: Option<RopeByKind>,
+}
 
-    let (mut layers, mut rotaries) = (Vec::new(), Vec::new());
-    for (index, &is_global) in global.iter().enumerate() {
-        let base = llama::attention(&layer_config(config, index, is_global)?, 256)?;
-        let rates = rotary::rates(&rotary_settings(config, is_global)?, base.shape.head_size, 1.0)?;
-        let rotary = rotaries.iter().position(|known| *known == rates).unwrap_or_else(|| {
+#[derive(Deserialize)]
+struct RopeByKind {
+    full_attention: Option<Rope>,
+    sliding_attention: Option<Rope>,
+}
+
+pub fn blueprint(config: &Config) -> Result<Blueprint> {
+    let settings: Settings = config.parse()?;
+    settings.refuse_what_is_not_implemented()?;
+    let decoder: Decoder = config.parse()?;
+    let count = decoder.num_hidden_layers.0;
+    let mut are_global =
+        full_attention_layers(settings.layer_types.as_deref(), count, "sliding_attention", 6)?;
+    // `Gemma4TextConfig` makes the last layer global, whatever the file says.
+    are_global[count - 1] = true;
+    let first_borrower = count.saturating_sub(settings.num_kv_shared_layers);
+
+    let mut layers = Vec::new();
+    let mut rotaries = Vec::new();
+    for (index, &is_global) in are_global.iter().enumerate() {
+        let shape = settings.heads(config, index, is_global)?.attention(256).shape;
+        let rates = settings.rates(is_global, shape.head_size)?;
+        let rotary = rotaries.iter().position(|known| *known == rates).unwrap_or(rotaries.len());
+        if rotary == rotaries.len() {
             rotaries.push(rates);
-            rotaries.len() - 1
-        });
-        let source = if index >= first_sharing {
-            let provider = global[..first_sharing].iter().rposition(|&other| other == is_global);
-            Source::Layer(provider.context("`num_kv_shared_layers` leaves a layer with no keys to share")?)
-        } else if is_global && config.or("attention_k_eq_v", false)? {
-            Source::KeysAsValues
+        }
+        let key_source = if index >= first_borrower {
+            // `Gemma4TextAttention` borrows from the last layer of its own kind that has keys.
+            let lender = are_global[..first_borrower].iter().rposition(|&other| other == is_global);
+            KeySource::Layer(lender.context("`num_kv_shared_layers` leaves a layer with no keys to share")?)
+        } else if is_global && settings.attention_k_eq_v {
+            KeySource::KeysAsValues
         } else {
-            Source::Own
+            KeySource::Own
         };
-        let window = if is_global { None } else { Some(config.size_or("sliding_window", 512)?) };
-        let attention = AttentionPlan {
-            shape: AttentionShape { scale: 1.0, window, ..base.shape },
+        let window = if is_global { None } else { Some(Size::or(settings.sliding_window, 512)) };
+        let attention = AttentionSpec {
+            shape: AttentionShape { scale: 1.0, window, ..shape },
             rotary,
             normalizes_queries_and_keys: true,
             normalizes_values: true,
             gated: false,
-            source,
+            key_source,
         };
-        let doubled = index >= first_sharing && config.or("use_double_wide_mlp", false)?;
-        let intermediate = config.size("intermediate_size")? * if doubled { 2 } else { 1 };
-        layers.push(LayerPlan { mixer: MixerPlan::Attention(attention), intermediate });
+        let is_double_wide = index >= first_borrower && settings.use_double_wide_mlp;
+        let intermediate = decoder.intermediate_size.0 * if is_double_wide { 2 } else { 1 };
+        layers.push(LayerSpec { mixer: MixerSpec::Attention(attention), intermediate });
     }
-    let frame = llama::frame(config, "gemma4")?;
+    let base = decoder.without_layers("gemma4");
     Ok(Blueprint {
-        tied: config.or("tie_word_embeddings", true)?,
-        embedding_scale: (frame.hidden as f32).sqrt(),
+        tied: decoder.tie_word_embeddings.unwrap_or(true),
+        embedding_scale: (base.hidden as f32).sqrt(),
         sandwich: true,
         // With a norm after every block, nothing in training keeps the values inside one small.
         needs_bf16_range: true,
-        activation: config.activation("hidden_activation", Activation::Gelu)?,
+        activation: settings.hidden_activation.map_or(Activation::Gelu, |named| named.0),
         rotaries,
         layers,
-        ..frame
+        ..base
     })
 }
 
-/// Newer files list each layer's differences; the released ones give them once for all global layers.
-fn layer_config(config: &Config, index: usize, is_global: bool) -> Result<Config> {
-    if let Some(by_layer) = config.section("per_layer_config")? {
-        let key = by_layer.keys().find(|key| key.parse() == Ok(index));
-        return Ok(
-            config.overlaid(&key.map(|key| by_layer.section(key)).transpose()?.flatten().unwrap_or_default())
+impl Settings {
+    fn refuse_what_is_not_implemented(&self) -> Result<()> {
+        self.enable_moe_block
+            .refuse("enable_moe_block", "experts are not implemented, so use a dense Gemma 4")?;
+        ensure!(
+            self.hidden_size_per_layer_input.unwrap_or(256) == 0,
+            "`hidden_size_per_layer_input` is not supported; per-layer embeddings (the E-series) are not implemented"
         );
+        ensure!(
+            self.use_bidirectional_attention.as_deref() != Some("all"),
+            "`use_bidirectional_attention` is `all`, which is not supported"
+        );
+        Ok(())
     }
-    let mut overrides = serde_json::Map::new();
-    if is_global {
-        overrides.insert("head_dim".into(), config.size_or("global_head_dim", 512)?.into());
-        if let Some(heads) = config.optional::<usize>("num_global_key_value_heads")?
-            && config.or("attention_k_eq_v", false)?
-        {
-            overrides.insert("num_key_value_heads".into(), heads.into());
-        }
-    }
-    Ok(config.overlaid(&Config::new(overrides)?))
-}
 
-fn rotary_settings(config: &Config, is_global: bool) -> Result<Config> {
-    let kind = if is_global { "full_attention" } else { "sliding_attention" };
-    match config.section("rope_parameters")? {
-        Some(by_kind) => by_kind.section(kind)?.with_context(|| format!("`rope_parameters` has no `{kind}`")),
-        None if is_global => Config::new(serde_json::from_value(
-            json!({"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6}),
-        )?),
-        None => Ok(Config::default()),
+    /// Newer files list each layer's differences; the released ones give them once for all global layers.
+    fn heads(&self, config: &Config, index: usize, is_global: bool) -> Result<Heads> {
+        if let Some(by_layer) = &self.per_layer_config {
+            return match by_layer.iter().find(|(number, _)| number.parse() == Ok(index)) {
+                Some((_, Some(differences))) => config.overlaid(differences).parse(),
+                _ => config.parse(),
+            };
+        }
+        let mut heads: Heads = config.parse()?;
+        if is_global {
+            heads.head_dim = Some(self.global_head_dim.unwrap_or(Size(512)));
+            if self.attention_k_eq_v {
+                heads.num_key_value_heads = self.num_global_key_value_heads.or(heads.num_key_value_heads);
+            }
+        }
+        Ok(heads)
+    }
+
+    fn rates(&self, is_global: bool, head_size: usize) -> Result<Vec<f32>> {
+        let rope = match (&self.rope_parameters, is_global) {
+            (Some(by_kind), true) => {
+                by_kind.full_attention.as_ref().context("`rope_parameters` has no `full_attention`")?
+            }
+            (Some(by_kind), false) => {
+                by_kind.sliding_attention.as_ref().context("`rope_parameters` has no `sliding_attention`")?
+            }
+            (None, true) => &Rope::proportional(0.25, 1e6),
+            (None, false) => &Rope::default(),
+        };
+        rope.rates(head_size, 1.0)
     }
 }

@@ -1,11 +1,13 @@
 //! One decoder layer: a mixer across tokens, then an MLP on each.
 
+use std::ops::Range;
+
 use candle_core::{Result, Tensor};
 
-use super::Context;
-use super::attention::Attention;
-use super::blueprint::MixerPlan;
+use super::attention::{Attending, Attention};
+use super::blueprint::MixerSpec;
 use super::delta_net::DeltaNet;
+use super::forward::Context;
 use super::loader::Loader;
 use crate::ops::{Activation, Matrix, Norm, Ops};
 
@@ -27,17 +29,24 @@ enum Mixer {
     DeltaNet(DeltaNet),
 }
 
+/// A layer's mixer, once it has seen all the tokens of a pass.
+pub enum Mixing {
+    Attending(Attending),
+    Mixed(Tensor),
+}
+
 impl Layer {
     pub fn load(model: &Loader, index: usize) -> anyhow::Result<Self> {
-        let (blueprint, loader) = (model.blueprint, model.inside(&format!("layers.{index}")));
-        let plan = blueprint.layers[index];
-        let (mixer, mixer_output) = match plan.mixer {
-            MixerPlan::Attention(plan) => {
+        let blueprint = model.blueprint;
+        let loader = model.inside(&format!("layers.{index}"));
+        let spec = blueprint.layers[index];
+        let (mixer, mixer_output) = match spec.mixer {
+            MixerSpec::Attention(spec) => {
                 let loader = loader.inside("self_attn");
-                let output = loader.projection_back("o_proj", plan.shape.heads * plan.shape.head_size)?;
-                (Mixer::Attention(Attention::load(&loader, index, plan)?), output)
+                let output = loader.projection_back("o_proj", spec.shape.heads * spec.shape.head_size)?;
+                (Mixer::Attention(Attention::load(&loader, index, spec)?), output)
             }
-            MixerPlan::DeltaNet { shape, kernel } => {
+            MixerSpec::DeltaNet { shape, kernel } => {
                 let loader = loader.inside("linear_attn");
                 let output = loader.projection_back("out_proj", shape.value_heads * shape.value_size)?;
                 (Mixer::DeltaNet(DeltaNet::load(&loader, index, shape, kernel)?), output)
@@ -47,7 +56,7 @@ impl Layer {
         let sandwich_norm = |module| blueprint.sandwich.then(|| norm(module)).transpose();
         let mlp = loader.inside("mlp");
         let gate_and_up =
-            [mlp.projection("gate_proj", plan.intermediate)?, mlp.projection("up_proj", plan.intermediate)?];
+            [mlp.projection("gate_proj", spec.intermediate)?, mlp.projection("up_proj", spec.intermediate)?];
         Ok(Self {
             input_norm: norm("input_layernorm")?,
             mixer,
@@ -60,22 +69,22 @@ impl Layer {
             })?,
             gate_and_up: loader.ops.matrix(&gate_and_up)?,
             activation: blueprint.activation,
-            down: mlp.projection_back("down_proj", plan.intermediate)?,
+            down: mlp.projection_back("down_proj", spec.intermediate)?,
             mlp_output_norm: sandwich_norm("post_feedforward_layernorm")?,
             scalar: if blueprint.sandwich { loader.vector("layer_scalar", 1)?.to_vec1()?[0] } else { 1.0 },
         })
     }
 
-    /// The part of the layer in which tokens see each other.
-    pub fn mix(&self, context: &mut Context, x: &Tensor) -> Result<Tensor> {
+    /// The step that needs all the tokens of the pass at once.
+    pub fn begin(&self, context: &mut Context, x: &Tensor) -> Result<Mixing> {
         let x = normalize(context.ops, x, &self.input_norm)?;
         match &self.mixer {
-            Mixer::Attention(attention) => attention.forward(context, &x),
-            Mixer::DeltaNet(delta_net) => delta_net.forward(context, &x),
+            Mixer::Attention(attention) => attention.begin(context, &x).map(Mixing::Attending),
+            Mixer::DeltaNet(delta_net) => delta_net.forward(context, &x).map(Mixing::Mixed),
         }
     }
 
-    /// The rest, which may be given any selection of rows.
+    /// The rest of the layer, which may be given any selection of tokens.
     pub fn finish(&self, ops: &dyn Ops, x: &Tensor, mixed: &Tensor) -> Result<Tensor> {
         let project = |x: &Tensor, matrix, norm: &Option<Norm>| match norm {
             Some(norm) => normalize(ops, &ops.wide_linear(x, matrix)?, norm),
@@ -91,17 +100,35 @@ impl Layer {
     }
 }
 
+impl Mixing {
+    /// The mixer's output for the tokens in `span`.
+    pub fn output(&self, context: &Context, span: Range<usize>) -> Result<Tensor> {
+        match self {
+            Self::Attending(attending) => attending.output(context, span),
+            Self::Mixed(mixed) => mixed.narrow(0, span.start, span.len()),
+        }
+    }
+
+    /// Call when no more output is wanted.
+    pub fn end(self, context: &mut Context) -> Result<()> {
+        match self {
+            Self::Attending(attending) => attending.end(context),
+            Self::Mixed(_) => Ok(()),
+        }
+    }
+}
+
 pub fn normalize(ops: &dyn Ops, x: &Tensor, norm: &Norm) -> Result<Tensor> {
     ops.heads(x, norm.weight.elem_count(), Some(norm), None)
 }
 
 /// Consecutive ranges of columns, without a copy.
 pub fn split<const N: usize>(x: &Tensor, widths: [usize; N]) -> Result<[Tensor; N]> {
-    let mut parts = std::array::from_fn(|_| x.clone());
+    let mut views = std::array::from_fn(|_| x.clone());
     let mut start = 0;
-    for (part, width) in parts.iter_mut().zip(widths) {
-        *part = x.narrow(1, start, width)?;
+    for (view, width) in views.iter_mut().zip(widths) {
+        *view = x.narrow(1, start, width)?;
         start += width;
     }
-    Ok(parts)
+    Ok(views)
 }

@@ -4,8 +4,8 @@ use anyhow::{Context, Result, bail};
 use candle_core::{DType, Tensor};
 
 use super::Blueprint;
-use crate::checkpoint::{Stored, Weights};
 use crate::ops::{Matrix, Norm, Ops};
+use crate::weights::{Stored, Weights};
 
 pub struct Loader<'a> {
     pub ops: &'a dyn Ops,

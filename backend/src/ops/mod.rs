@@ -9,6 +9,8 @@ pub mod cpu;
 #[cfg(any(feature = "cuda", test))]
 #[allow(unsafe_code)]
 pub mod cuda;
+mod fault;
+mod history;
 #[cfg(any(feature = "cuda", test))]
 mod noise;
 mod pass;
@@ -17,19 +19,22 @@ mod plain;
 mod tests;
 
 use std::ops::Range;
+use std::rc::Rc;
 
 use candle_core::{Device, Result, Tensor};
 
-pub use pass::{Pass, Piece, Run};
+pub use fault::Fault;
+pub use history::{History, KeysAndValues, gather};
+pub use pass::{Later, Origin, Pass, Piece, Place, Run};
 pub use plain::Plain;
 
-use crate::checkpoint::Stored;
+use crate::weights::Stored;
 
 pub trait Ops {
     fn device(&self) -> &Device;
 
     /// Loads `[rows, width]` weights, stacked in order, so that one product does the work of several.
-    fn matrix(&self, parts: &[Stored]) -> Result<Matrix>;
+    fn matrix(&self, stack: &[Stored]) -> Result<Matrix>;
 
     /// The given rows of a matrix, in f32.
     fn rows(&self, matrix: &Matrix, rows: &[u32]) -> Result<Tensor>;
@@ -57,28 +62,32 @@ pub trait Ops {
         angles: Option<&Angles>,
     ) -> Result<Tensor>;
 
-    /// Attention of each token over its piece's ancestors. `past` is by job; see [`Pass::runs`].
+    /// Does what all layers of a pass share, such as uploading its trees, once.
+    fn prepare(&self, pass: Rc<Pass>) -> Result<Box<dyn Mixers>>;
+}
+
+/// The ops in which tokens see each other, for the one pass that they were prepared for.
+pub trait Mixers {
+    /// Attention of the tokens in `span` over their pieces' ancestors. `queries` are of the whole pass.
     fn attention(
         &self,
-        pass: &Pass,
         shape: &AttentionShape,
         queries: &Tensor,
-        present: &KeysAndValues,
-        past: &[Option<KeysAndValues>],
+        history: &History,
+        span: Range<usize>,
     ) -> Result<Tensor>;
 
     /// SiLU of a causal convolution of each column with `taps`, f32 `[kernel, width]`, oldest first.
     ///
     /// `before` is by piece: the `kernel - 1` inputs ahead of a piece that resumes an earlier pass.
-    fn convolve(&self, pass: &Pass, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor>;
+    fn convolve(&self, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor>;
 
     /// The gated delta rule, each piece starting from the state at its parent's end.
     ///
     /// States are f32 `[value heads, key size, value size]`, by piece: `before` for those that resume an
-    /// earlier pass, and the result for those marked [`Piece::resumed_later`].
+    /// earlier pass, and the result for those marked [`Later::Resume`].
     fn delta_rule(
         &self,
-        pass: &Pass,
         rule: &DeltaRule,
         inputs: &DeltaInputs,
         before: &[Option<Tensor>],
@@ -121,13 +130,6 @@ pub struct AttentionShape {
     pub scale: f32,
     /// How many positions back a token sees, its own included.
     pub window: Option<usize>,
-}
-
-/// Each `[tokens, kv heads · head size]`.
-#[derive(Clone, Debug)]
-pub struct KeysAndValues {
-    pub keys: Tensor,
-    pub values: Tensor,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

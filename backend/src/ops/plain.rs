@@ -1,36 +1,57 @@
 //! Every op in ordinary candle, on any device. These forms are the definitions: clear before fast.
 
+use std::ops::Range;
+use std::rc::Rc;
+
 use candle_core::{D, DType, Device, Result, Tensor, bail};
 
 use super::{
-    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, KeysAndValues, Matrix, Norm, Ops, Pass,
+    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, History, Later, Matrix, Mixers, Norm, Ops,
+    Pass,
 };
-use crate::checkpoint::Stored;
-use crate::progress;
+use crate::progress::Progress;
+use crate::weights::Stored;
 
 /// Queries scored at once, which keeps the scores from growing as tokens by tokens.
 const QUERY_BLOCK: usize = 256;
 
-pub struct Plain(pub Device);
+#[derive(Clone)]
+pub struct Plain {
+    pub device: Device,
+    pub progress: Progress,
+}
+
+struct PlainPass {
+    device: Device,
+    progress: Progress,
+    pass: Rc<Pass>,
+}
+
+impl Plain {
+    /// For comparing another form with, where nobody watches the progress.
+    pub fn on_cpu() -> Self {
+        Self { device: Device::Cpu, progress: Progress::default() }
+    }
+}
 
 impl Ops for Plain {
     fn device(&self) -> &Device {
-        &self.0
+        &self.device
     }
 
-    fn matrix(&self, parts: &[Stored]) -> Result<Matrix> {
-        let dtype = Stored::common_dtype(parts);
-        let parts: Vec<_> =
-            parts.iter().map(|part| part.load(&self.0)?.to_dtype(dtype)).collect::<Result<_>>()?;
-        Ok(Matrix::Dense(Tensor::cat(&parts, 0)?))
+    fn matrix(&self, stack: &[Stored]) -> Result<Matrix> {
+        let dtype = Stored::common_dtype(stack);
+        let stack: Vec<_> =
+            stack.iter().map(|stored| stored.load(&self.device)?.to_dtype(dtype)).collect::<Result<_>>()?;
+        Ok(Matrix::Dense(Tensor::cat(&stack, 0)?))
     }
 
     fn rows(&self, matrix: &Matrix, rows: &[u32]) -> Result<Tensor> {
-        float(&dense(matrix)?.index_select(&Tensor::new(rows, &self.0)?, 0)?)
+        float(&dense(matrix)?.index_select(&Tensor::new(rows, &self.device)?, 0)?)
     }
 
     fn linear(&self, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
-        progress::beat();
+        self.progress.tick();
         float(x)?.matmul(&float(dense(matrix)?)?.t()?)
     }
 
@@ -61,9 +82,11 @@ impl Ops for Plain {
             x = x.broadcast_div(&rms)?.broadcast_mul(&norm.weight)?;
         }
         if let Some(angles) = angles {
-            let (cos, sin) = (angles.cos.unsqueeze(1)?, angles.sin.unsqueeze(1)?);
+            let cos = angles.cos.unsqueeze(1)?;
+            let sin = angles.sin.unsqueeze(1)?;
             let pairs = cos.dim(2)?;
-            let (first, second) = (x.narrow(2, 0, pairs)?, x.narrow(2, pairs, pairs)?);
+            let first = x.narrow(2, 0, pairs)?;
+            let second = x.narrow(2, pairs, pairs)?;
             let mut columns = vec![
                 (first.broadcast_mul(&cos)? - second.broadcast_mul(&sin)?)?,
                 (second.broadcast_mul(&cos)? + first.broadcast_mul(&sin)?)?,
@@ -76,60 +99,65 @@ impl Ops for Plain {
         x.flatten_from(1)?.contiguous()
     }
 
+    fn prepare(&self, pass: Rc<Pass>) -> Result<Box<dyn Mixers>> {
+        Ok(Box::new(PlainPass { device: self.device.clone(), progress: self.progress.clone(), pass }))
+    }
+}
+
+impl Mixers for PlainPass {
     fn attention(
         &self,
-        pass: &Pass,
         shape: &AttentionShape,
         queries: &Tensor,
-        present: &KeysAndValues,
-        past: &[Option<KeysAndValues>],
+        history: &History,
+        span: Range<usize>,
     ) -> Result<Tensor> {
+        let pass = &self.pass;
+        history.check(pass, shape, &span)?;
         let by_query_head =
             |x: &Tensor| share_heads(x, shape.head_size, shape.heads)?.transpose(0, 1)?.contiguous();
         let mut outputs = Vec::new();
-        for (index, piece) in pass.pieces.iter().enumerate() {
-            let (mut keys, mut values) = (Vec::new(), Vec::new());
-            for run in pass.runs(index) {
-                let Some(source) = run.first_row.map_or(past[piece.job].as_ref(), |_| Some(present)) else {
-                    bail!("a piece resumes a job that has no past")
-                };
-                let first_row = run.first_row.unwrap_or(run.positions.start);
-                keys.push(float(&source.keys.narrow(0, first_row, run.positions.len())?)?);
-                values.push(float(&source.values.narrow(0, first_row, run.positions.len())?)?);
+        for (index, piece) in pass.pieces().iter().enumerate() {
+            let offsets = piece.offsets_in(&span);
+            if offsets.is_empty() {
+                continue;
             }
-            let (keys, values) =
-                (by_query_head(&Tensor::cat(&keys, 0)?)?, by_query_head(&Tensor::cat(&values, 0)?)?);
-            for offset in (0..piece.rows.len()).step_by(QUERY_BLOCK) {
-                let count = QUERY_BLOCK.min(piece.rows.len() - offset);
+            let seen = shape.visible(piece, piece.position).start..piece.end();
+            let gathered = history.gather(pass, index, seen.start)?;
+            let keys = by_query_head(&gathered.keys)?;
+            let values = by_query_head(&gathered.values)?;
+            for offset in offsets.clone().step_by(QUERY_BLOCK) {
+                let count = QUERY_BLOCK.min(offsets.end - offset);
                 let mask = (0..count).flat_map(|query| {
                     let visible = shape.visible(piece, piece.position + offset + query);
-                    (0..piece.end())
-                        .map(move |key| if visible.contains(&key) { 0.0 } else { f32::NEG_INFINITY })
+                    seen.clone().map(move |key| if visible.contains(&key) { 0.0 } else { f32::NEG_INFINITY })
                 });
-                let mask = Tensor::from_iter(mask, &self.0)?.reshape((count, piece.end()))?;
-                let block = by_query_head(&queries.narrow(0, piece.rows.start + offset, count)?)?;
+                let mask = Tensor::from_iter(mask, &self.device)?.reshape((count, seen.len()))?;
+                let block = by_query_head(&queries.narrow(0, piece.span.start + offset, count)?)?;
                 let scores = (block.matmul(&keys.t()?)? * f64::from(shape.scale))?.broadcast_add(&mask)?;
                 let weights = scores.broadcast_sub(&scores.max_keepdim(2)?)?.exp()?;
                 let weights = weights.broadcast_div(&weights.sum_keepdim(2)?)?;
                 outputs.push(weights.matmul(&values)?.transpose(0, 1)?.flatten_from(1)?);
-                progress::beat();
+                self.progress.tick();
             }
         }
         Tensor::cat(&outputs, 0)
     }
 
-    fn convolve(&self, pass: &Pass, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor> {
+    fn convolve(&self, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor> {
+        let pass = &self.pass;
         let (kernel, width) = taps.dims2()?;
-        let (mut outputs, mut tails): (Vec<Tensor>, Vec<Tensor>) = Default::default();
-        for (piece, before) in pass.pieces.iter().zip(before) {
+        let mut outputs = Vec::new();
+        let mut tails: Vec<Tensor> = Vec::new();
+        for (piece, before) in pass.pieces().iter().zip(before) {
             let history = match (piece.parent, before) {
                 (Some(parent), _) => tails[parent].clone(),
                 (None, Some(before)) => float(before)?,
-                (None, None) => Tensor::zeros((kernel - 1, width), DType::F32, &self.0)?,
+                (None, None) => Tensor::zeros((kernel - 1, width), DType::F32, &self.device)?,
             };
-            let count = piece.rows.len();
-            let inputs = Tensor::cat(&[history, float(&x.narrow(0, piece.rows.start, count)?)?], 0)?;
-            let mut sum = Tensor::zeros((count, width), DType::F32, &self.0)?;
+            let count = piece.span.len();
+            let inputs = Tensor::cat(&[history, float(&x.narrow(0, piece.span.start, count)?)?], 0)?;
+            let mut sum = Tensor::zeros((count, width), DType::F32, &self.device)?;
             for tap in 0..kernel {
                 sum = (sum + inputs.narrow(0, tap, count)?.broadcast_mul(&taps.get(tap)?)?)?;
             }
@@ -141,11 +169,11 @@ impl Ops for Plain {
 
     fn delta_rule(
         &self,
-        pass: &Pass,
         rule: &DeltaRule,
         inputs: &DeltaInputs,
         before: &[Option<Tensor>],
     ) -> Result<(Tensor, Vec<Option<Tensor>>)> {
+        let pass = &self.pass;
         let shape = rule.shape;
         // One token's slice of each of these broadcasts against a state.
         let queries = share_heads(&inputs.queries, shape.key_size, shape.value_heads)?.unsqueeze(3)?;
@@ -156,27 +184,34 @@ impl Ops for Plain {
         let decay = log_decay.exp()?.unsqueeze(2)?.unsqueeze(3)?;
         let strength = sigmoid(&float(&inputs.b)?)?.unsqueeze(2)?.unsqueeze(3)?;
 
-        let (mut outputs, mut states): (Vec<Tensor>, Vec<Tensor>) = Default::default();
-        for (piece, before) in pass.pieces.iter().zip(before) {
+        let mut outputs = Vec::new();
+        let mut states: Vec<Tensor> = Vec::new();
+        for (piece, before) in pass.pieces().iter().zip(before) {
             let mut state = match (piece.parent, before) {
                 (Some(parent), _) => states[parent].clone(),
                 (None, Some(before)) => before.clone(),
-                (None, None) => {
-                    Tensor::zeros((shape.value_heads, shape.key_size, shape.value_size), DType::F32, &self.0)?
-                }
+                (None, None) => Tensor::zeros(
+                    (shape.value_heads, shape.key_size, shape.value_size),
+                    DType::F32,
+                    &self.device,
+                )?,
             };
-            for row in piece.rows.clone() {
+            for row in piece.span.clone() {
                 let key = keys.get(row)?;
                 state = state.broadcast_mul(&decay.get(row)?)?;
                 let recalled = state.broadcast_mul(&key)?.sum_keepdim(1)?;
                 let correction = (values.get(row)? - recalled)?.broadcast_mul(&strength.get(row)?)?;
                 state = (state + key.broadcast_mul(&correction)?)?;
                 outputs.push(state.broadcast_mul(&queries.get(row)?)?.sum(1)?.flatten_all()?);
-                progress::beat();
+                self.progress.tick();
             }
             states.push(state);
         }
-        let kept = pass.pieces.iter().zip(states).map(|(piece, state)| piece.resumed_later.then_some(state));
+        let kept = pass
+            .pieces()
+            .iter()
+            .zip(states)
+            .map(|(piece, state)| (piece.later == Later::Resume).then_some(state));
         Ok((Tensor::stack(&outputs, 0)?, kept.collect()))
     }
 }
@@ -200,7 +235,8 @@ fn split_heads(x: &Tensor, head_size: usize) -> Result<Tensor> {
 /// Splits heads, and repeats each for its neighbours until there are `heads`.
 fn share_heads(x: &Tensor, head_size: usize, heads: usize) -> Result<Tensor> {
     let x = split_heads(x, head_size)?;
-    let (tokens, own_heads) = (x.dim(0)?, x.dim(D::Minus2)?);
+    let tokens = x.dim(0)?;
+    let own_heads = x.dim(D::Minus2)?;
     x.unsqueeze(2)?
         .expand((tokens, own_heads, heads / own_heads, head_size))?
         .reshape((tokens, heads, head_size))

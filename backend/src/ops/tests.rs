@@ -8,12 +8,10 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::noise::Noise;
 use super::*;
-use crate::checkpoint::Weights;
 use crate::folder::Folder;
+use crate::weights::Weights;
 
-const PLAIN: Plain = Plain(Device::Cpu);
-const TUNED: cpu::Cpu = cpu::Cpu;
-/// Positions that a job's past has room for.
+/// Pieces resume before this position.
 const PAST: usize = 120;
 
 impl Noise {
@@ -23,7 +21,7 @@ impl Noise {
     }
 
     fn for_resuming(&mut self, pass: &Pass, shape: &[usize]) -> Vec<Option<Tensor>> {
-        pass.pieces.iter().map(|piece| piece.resumes().then(|| self.tensor(shape))).collect()
+        pass.pieces().iter().map(|piece| piece.resumes().then(|| self.tensor(shape))).collect()
     }
 }
 
@@ -39,7 +37,7 @@ fn assert_close(tuned: &Tensor, plain: &Tensor) {
 
 #[track_caller]
 fn check(op: impl Fn(&dyn Ops) -> Result<Tensor>) {
-    assert_close(&op(&TUNED).unwrap(), &op(&PLAIN).unwrap());
+    assert_close(&op(&cpu::Cpu::default()).unwrap(), &op(&Plain::on_cpu()).unwrap());
 }
 
 /// Pieces in depth-first order: each hangs from the previous one's lineage, or starts afresh or from a past.
@@ -49,22 +47,14 @@ pub fn ragged_pass() -> impl Strategy<Value = Pass> {
     prop::collection::vec(piece, 1..7).prop_map(|pieces| {
         let mut pass = Pass::default();
         for (length, climb, past, [new_job, bidirectional, resumed_later]) in pieces {
-            let previous = pass.pieces.len().checked_sub(1);
+            let previous = pass.pieces().len().checked_sub(1);
             let parent = previous.and_then(|previous| pass.lineage(previous).nth(climb));
-            let job =
-                pass.pieces.last().map_or(0, |last| last.job + usize::from(new_job && parent.is_none()));
-            let position = parent.map_or(past, |parent| pass.pieces[parent].end());
-            let rows = pass.tokens.len()..pass.tokens.len() + length;
-            pass.tokens.resize(rows.end, 0);
-            pass.pieces.push(Piece {
-                job,
-                rows,
-                position,
-                parent,
-                bidirectional,
-                resumed_later,
-                attended_later: false,
-            });
+            let job = pass.pieces().last().map_or(0, |last| last.job + usize::from(new_job));
+            let origin = parent.map_or(Origin::Root { job, position: past }, Origin::After);
+            let piece = pass.push(origin, vec![0; length], bidirectional);
+            if resumed_later {
+                pass.keep(piece, Later::Resume);
+            }
         }
         pass
     })
@@ -76,18 +66,18 @@ proptest! {
     #[test]
     fn products_and_gathered_rows_equal_the_plain_form(
         seed: u64,
-        parts in prop::collection::vec((1..70usize, prop::sample::select(&[DType::BF16, DType::F16, DType::F32])), 1..4),
+        stack in prop::collection::vec((1..70usize, prop::sample::select(&[DType::BF16, DType::F16, DType::F32])), 1..4),
         height in prop_oneof![1..30usize, 260..280usize],
         width in prop_oneof![1..40usize, 250..530usize],
     ) {
         let mut noise = Noise(seed);
         let folder = tempfile::tempdir().unwrap();
-        let tensors = parts.iter().enumerate().map(|(index, &(rows, dtype))| {
+        let tensors = stack.iter().enumerate().map(|(index, &(rows, dtype))| {
             (index.to_string(), noise.tensor(&[rows, width]).to_dtype(dtype).unwrap())
         });
         candle_core::safetensors::save(&tensors.collect::<HashMap<_, _>>(), folder.path().join("w")).unwrap();
-        let weights = Weights::open(&Folder::new(folder.path()), &["w".into()]).unwrap();
-        let stored = parts.iter().enumerate().map(|(index, &(rows, _))| weights.get(&index.to_string(), &[rows, width]));
+        let weights = Weights::open(&Folder::new(folder.path()), &["w".into()], &Default::default()).unwrap();
+        let stored = stack.iter().enumerate().map(|(index, &(rows, _))| weights.get(&index.to_string(), &[rows, width]));
         let stored: Vec<_> = stored.map(anyhow::Result::unwrap).collect();
         let x = noise.columns(height, width);
         check(|ops| ops.linear(&x, &ops.matrix(&stored)?));
@@ -98,7 +88,8 @@ proptest! {
     #[test]
     fn sums_and_gates_equal_the_plain_form(seed: u64, height in 1..200usize, width in 1..200usize) {
         let mut noise = Noise(seed);
-        let (left, right) = ((noise.columns(height, width) * 60.0).unwrap(), noise.columns(height, width));
+        let left = (noise.columns(height, width) * 60.0).unwrap();
+        let right = noise.columns(height, width);
         check(|ops| ops.add(&left, &right, 0.7));
         for activation in [Activation::Silu, Activation::Gelu, Activation::Sigmoid] {
             check(|ops| ops.gate(&left, &right, activation));
@@ -110,7 +101,8 @@ proptest! {
     fn norms_and_rotations_equal_the_plain_form(
         seed: u64, height in 1..40usize, heads in 1..4usize, pairs in 1..20usize, unturned in 0..30usize,
     ) {
-        let (mut noise, size) = (Noise(seed), 2 * pairs + unturned);
+        let mut noise = Noise(seed);
+        let size = 2 * pairs + unturned;
         let x = noise.columns(height, heads * size);
         let norm = Norm { weight: noise.tensor(&[size]), epsilon: 0.1 };
         let angles = Angles { cos: noise.tensor(&[height, pairs]), sin: noise.tensor(&[height, pairs]) };
@@ -124,24 +116,30 @@ proptest! {
         seed: u64, pass in ragged_pass(), kv_heads in 1..3usize, group in 1..4usize, head_size in 1..40usize,
         window in prop::option::of(1..100usize),
     ) {
-        let (mut noise, height) = (Noise(seed), pass.tokens.len());
+        let mut noise = Noise(seed);
+        let height = pass.tokens().len();
         let shape = AttentionShape { heads: kv_heads * group, kv_heads, head_size, scale: 0.4, window };
         let queries = noise.columns(height, shape.heads * head_size);
         let mut keys_and_values = |height| KeysAndValues {
             keys: noise.columns(height, kv_heads * head_size),
             values: noise.columns(height, kv_heads * head_size),
         };
-        let past: Vec<_> = pass.pieces.iter().map(|_| Some(keys_and_values(PAST))).collect();
-        let present = keys_and_values(height);
-        check(|ops| ops.attention(&pass, &shape, &queries, &present, &past));
+        let past = pass.pieces().iter().map(|piece| {
+            piece.resumes().then(|| keys_and_values(piece.position.min(window.unwrap_or(PAST))))
+        });
+        let history = History { past: past.collect(), present: keys_and_values(height) };
+        for span in [0..height, height / 3..height - height / 4] {
+            check(|ops| ops.prepare(Rc::new(pass.clone()))?.attention(&shape, &queries, &history, span.clone()));
+        }
     }
 
     #[test]
     fn convolution_equals_the_plain_form(seed: u64, pass in ragged_pass(), kernel in 2..6usize, width in 1..50usize) {
         let mut noise = Noise(seed);
-        let (x, taps) = (noise.columns(pass.tokens.len(), width), noise.tensor(&[kernel, width]));
+        let x = noise.columns(pass.tokens().len(), width);
+        let taps = noise.tensor(&[kernel, width]);
         let before = noise.for_resuming(&pass, &[kernel - 1, width]);
-        check(|ops| ops.convolve(&pass, &x, &taps, &before));
+        check(|ops| ops.prepare(Rc::new(pass.clone()))?.convolve(&x, &taps, &before));
     }
 
     #[test]
@@ -149,7 +147,9 @@ proptest! {
         seed: u64, pass in ragged_pass(), key_heads in 1..3usize, group in 1..3usize, key_size in 1..24usize,
         value_size in 1..40usize,
     ) {
-        let (mut noise, height, value_heads) = (Noise(seed), pass.tokens.len(), key_heads * group);
+        let mut noise = Noise(seed);
+        let height = pass.tokens().len();
+        let value_heads = key_heads * group;
         let shape = DeltaShape { key_heads, value_heads, key_size, value_size };
         let rate = (noise.tensor(&[value_heads]) - 2.0).unwrap().exp().unwrap();
         let rule = DeltaRule { shape, rate, bias: noise.tensor(&[value_heads]) };
@@ -162,12 +162,15 @@ proptest! {
             b: noise.columns(height, value_heads),
         };
         let before = noise.for_resuming(&pass, &[value_heads, key_size, value_size]);
-        let (tuned, tuned_states) = TUNED.delta_rule(&pass, &rule, &inputs, &before).unwrap();
-        let (plain, plain_states) = PLAIN.delta_rule(&pass, &rule, &inputs, &before).unwrap();
+        let run = |ops: &dyn Ops| ops.prepare(Rc::new(pass.clone()))?.delta_rule(&rule, &inputs, &before);
+        let (tuned, tuned_states) = run(&cpu::Cpu::default()).unwrap();
+        let (plain, plain_states) = run(&Plain::on_cpu()).unwrap();
         assert_close(&tuned, &plain);
         for (tuned, plain) in tuned_states.iter().zip(&plain_states) {
             prop_assert_eq!(tuned.is_some(), plain.is_some());
-            tuned.iter().zip(plain).for_each(|(tuned, plain)| assert_close(tuned, plain));
+            if let (Some(tuned), Some(plain)) = (tuned, plain) {
+                assert_close(tuned, plain);
+            }
         }
     }
 }

@@ -12,7 +12,8 @@ use super::buffer::{Borrowed, Output, Rows, borrow_rows};
 use super::lanes::{LANES, Lanes, Line, exp, vectorize};
 use super::product::{Factors, accumulate};
 use super::{for_each_task, task_size};
-use crate::ops::{AttentionShape, KeysAndValues, Pass};
+use crate::ops::{AttentionShape, History, Pass, Place};
+use crate::progress::Progress;
 
 /// A whole number of the product's tiles.
 const KEY_BLOCK: usize = 48;
@@ -48,72 +49,89 @@ pub fn attention(
     pass: &Pass,
     shape: &AttentionShape,
     queries: &Tensor,
-    present: &KeysAndValues,
-    past: &[Option<KeysAndValues>],
+    history: &History,
+    span: Range<usize>,
+    progress: &Progress,
 ) -> Result<Tensor> {
+    history.check(pass, shape, &span)?;
+    let History { present, past } = history;
     borrow_rows!(queries = queries, keys = &present.keys, values = &present.values);
     let past_keys = Borrowed::each(past.iter().map(|past| past.as_ref().map(|past| &past.keys)))?;
     let past_values = Borrowed::each(past.iter().map(|past| past.as_ref().map(|past| &past.values)))?;
-    let (past_keys, past_values) =
-        (Borrowed::rows_of_each(&past_keys)?, Borrowed::rows_of_each(&past_values)?);
+    let past_keys = Borrowed::rows_of_each(&past_keys)?;
+    let past_values = Borrowed::rows_of_each(&past_values)?;
 
-    let (group, size) = (shape.heads / shape.kv_heads, shape.head_size);
-    let task_queries = LANES * task_size(pass.tokens.len() * shape.heads / LANES, MAX_LINES);
-    let (mut sources, mut tasks) = (Vec::new(), Vec::new());
-    for (index, piece) in pass.pieces.iter().enumerate() {
-        let runs = pass.runs(index).into_iter().map(|run| {
-            let (first_row, keys, values) =
-                match (run.first_row, past_keys[piece.job], past_values[piece.job]) {
-                    (Some(first_row), ..) => (first_row, keys, values),
-                    (None, Some(keys), Some(values)) => (run.positions.start, keys, values),
-                    _ => bail!("a piece resumes a job that has no past"),
-                };
-            Ok(Source { positions: run.positions, first_row, keys, values })
-        });
-        sources.push(runs.collect::<Result<Vec<_>>>()?);
+    let group = shape.heads / shape.kv_heads;
+    let size = shape.head_size;
+    let task_queries = LANES * task_size(span.len() * shape.heads / LANES, MAX_LINES);
+    let mut sources = Vec::new();
+    let mut tasks = Vec::new();
+    for (index, piece) in pass.pieces().iter().enumerate() {
+        let mut own_sources = Vec::new();
+        for run in pass.runs(index, shape.visible(piece, piece.position).start) {
+            let positions = run.positions;
+            own_sources.push(match run.place {
+                Place::Present { first } => Source { positions, first_row: first, keys, values },
+                Place::Past { piece } => {
+                    let (Some(keys), Some(values)) = (past_keys[piece], past_values[piece]) else {
+                        bail!("a piece resumes a job that has no past")
+                    };
+                    Source { first_row: keys.height - positions.len(), positions, keys, values }
+                }
+            });
+        }
+        sources.push(own_sources);
         // A key head's queries are numbered by token, then by head within its group.
-        let count = piece.rows.len() * group;
+        let offsets = piece.offsets_in(&span);
+        let numbers = offsets.start * group..offsets.end * group;
         for kv_head in 0..shape.kv_heads {
-            let firsts = (0..count).step_by(task_queries).rev();
-            tasks.extend(firsts.map(|first| (index, kv_head, first..count.min(first + task_queries))));
+            let firsts = numbers.clone().step_by(task_queries).rev();
+            tasks.extend(firsts.map(|first| (index, kv_head, first..numbers.end.min(first + task_queries))));
         }
     }
 
-    let output = Output::new(pass.tokens.len(), shape.heads * size);
+    let output = Output::new(span.len(), shape.heads * size);
     let scratch = || {
         let lines: Vec<_> = (0..task_queries / LANES).map(|_| Queries::new(size)).collect();
         (lines, Block::new(size), vec![0.0; size])
     };
     for_each_task(tasks.len(), scratch, |(lines, block, result), task| {
         let (index, kv_head, numbers) = tasks[task].clone();
-        let piece = &pass.pieces[index];
-        let place = |number: usize| (piece.rows.start + number / group, kv_head * group + number % group);
+        let piece = &pass.pieces()[index];
+        let place = |number: usize| (piece.span.start + number / group, kv_head * group + number % group);
         let visible = |number: usize| shape.visible(piece, piece.position + number / group);
         let lines = &mut lines[..numbers.len().div_ceil(LANES)];
-        lines.iter_mut().for_each(Queries::clear);
+        for line in lines.iter_mut() {
+            line.clear();
+        }
         for (slot, number) in numbers.clone().enumerate() {
             let (row, head) = place(number);
             lines[slot / LANES].push(queries.head(row, head, size), shape.scale, visible(number));
         }
 
-        let (start, end) = (visible(numbers.start).start, visible(numbers.end - 1).end);
+        let start = visible(numbers.start).start;
+        let end = visible(numbers.end - 1).end;
         for first in (start - start % KEY_BLOCK..end).step_by(KEY_BLOCK) {
-            block.fill(&sources[index], first..end.min(first + KEY_BLOCK), kv_head, size);
+            block.fill(&sources[index], first.max(start)..end.min(first + KEY_BLOCK), kv_head, size);
             for line in lines.iter_mut() {
                 vectorize!(|lanes| line.attend(lanes, block));
             }
         }
 
         for (slot, number) in numbers.enumerate() {
-            let (line, lane) = (&lines[slot / LANES], slot % LANES);
+            let line = &lines[slot / LANES];
+            let lane = slot % LANES;
             let share = line.total[lane].recip();
-            result.iter_mut().zip(&line.sums).for_each(|(result, sum)| *result = sum[lane] * share);
+            for (result, sum) in result.iter_mut().zip(&line.sums) {
+                *result = sum[lane] * share;
+            }
             let (row, head) = place(number);
             // SAFETY: each head of each row belongs to one task.
-            unsafe { output.write(row, head * size, result) };
+            unsafe { output.write(row - span.start, head * size, result) };
         }
+        progress.tick();
     });
-    // SAFETY: pieces cover every row, and their tasks every head.
+    // SAFETY: the pieces of a pass cover every row of the span, and their tasks every head.
     unsafe { output.finish() }
 }
 
@@ -160,19 +178,23 @@ impl Queries {
         self.columns.fill(Line::ZERO);
         self.sums.fill(Line::ZERO);
         // Finite, so that a query which sees nothing of its first block does not subtract infinities.
-        (self.largest, self.total) = (Line([f32::MIN; LANES]), Line::ZERO);
+        self.largest = Line([f32::MIN; LANES]);
+        self.total = Line::ZERO;
         self.visible.clear();
     }
 
     fn push(&mut self, query: &[f32], scale: f32, visible: Range<usize>) {
         let lane = self.visible.len();
-        self.columns.iter_mut().zip(query).for_each(|(column, x)| column[lane] = x * scale);
+        for (column, x) in self.columns.iter_mut().zip(query) {
+            column[lane] = x * scale;
+        }
         self.visible.push(visible);
     }
 
     #[inline(always)]
     fn attend<S: Simd, const N: usize>(&mut self, lanes: Lanes<S, N>, block: &Block) {
-        let (earliest, latest) = (&self.visible[0], &self.visible[self.visible.len() - 1]);
+        let earliest = &self.visible[0];
+        let latest = &self.visible[self.visible.len() - 1];
         let positions = block.positions.start..block.positions.end.min(latest.end);
         if positions.is_empty() || positions.end <= earliest.start {
             return;
@@ -207,7 +229,8 @@ impl Queries {
                 *sum = lanes.times(sum, &shrink);
             }
         }
-        (self.largest, self.total) = (largest, total);
+        self.largest = largest;
+        self.total = total;
         let values = Factors { values: &block.values, row_stride: 1, depth_stride: block.stride };
         accumulate(lanes, values, scores, &mut self.sums);
     }

@@ -7,6 +7,7 @@ pub struct Borrowed<'a> {
     storage: StorageRef<'a>,
     start: usize,
     stride: usize,
+    height: usize,
     width: usize,
 }
 
@@ -15,10 +16,11 @@ pub struct Borrowed<'a> {
 pub struct Rows<'a> {
     values: &'a [f32],
     stride: usize,
+    pub height: usize,
     pub width: usize,
 }
 
-/// A result that tasks fill in disjoint parts. It is not zeroed first, which would cost a sweep of memory.
+/// A result that tasks fill in disjoint places. It is not zeroed first, which would cost a sweep of memory.
 pub struct Output {
     values: Vec<f32>,
     start: *mut f32,
@@ -30,12 +32,12 @@ impl<'a> Borrowed<'a> {
     /// Takes a matrix, or a vector as a matrix of one row.
     pub fn new(tensor: &'a Tensor) -> Result<Self> {
         let (storage, layout) = tensor.storage_and_layout();
-        let (width, stride) = match (layout.dims(), layout.stride()) {
-            (&[width], &[1]) => (width, 0),
-            (&[_, width], &[stride, 1]) => (width, stride),
+        let (height, width, stride) = match (layout.dims(), layout.stride()) {
+            (&[width], &[1]) => (1, width, 0),
+            (&[height, width], &[stride, 1]) => (height, width, stride),
             _ => bail!("the CPU ops need contiguous rows, not {layout:?}"),
         };
-        Ok(Self { storage, start: layout.start_offset(), stride, width })
+        Ok(Self { storage, start: layout.start_offset(), stride, height, width })
     }
 
     pub fn each(tensors: impl IntoIterator<Item = Option<&'a Tensor>>) -> Result<Vec<Option<Self>>> {
@@ -44,7 +46,12 @@ impl<'a> Borrowed<'a> {
 
     pub fn rows(&self) -> Result<Rows<'_>> {
         let Storage::Cpu(storage) = &*self.storage else { bail!("the CPU ops were given a tensor on a GPU") };
-        Ok(Rows { values: &storage.as_slice()?[self.start..], stride: self.stride, width: self.width })
+        Ok(Rows {
+            values: &storage.as_slice()?[self.start..],
+            stride: self.stride,
+            height: self.height,
+            width: self.width,
+        })
     }
 
     pub fn rows_of_each(tensors: &[Option<Self>]) -> Result<Vec<Option<Rows<'_>>>> {
@@ -75,7 +82,7 @@ impl<'a> Rows<'a> {
     }
 }
 
-// SAFETY: the only shared access is `write`, whose callers keep to disjoint parts.
+// SAFETY: the only shared access is `write`, whose callers keep to disjoint places.
 unsafe impl Sync for Output {}
 
 impl Output {

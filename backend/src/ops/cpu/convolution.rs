@@ -16,15 +16,15 @@ pub fn convolve(pass: &Pass, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>
     // Each piece's inputs, led by the `kernel - 1` that precede it, and where each token's window starts.
     let mut inputs: Vec<&[f32]> = Vec::new();
     let mut windows: Vec<usize> = Vec::new();
-    for (piece, before) in pass.pieces.iter().zip(before) {
-        windows.extend((inputs.len()..).take(piece.rows.len()));
-        match piece.parent.map(|parent| windows[pass.pieces[parent].rows.end - 1]) {
+    for (piece, before) in pass.pieces().iter().zip(before) {
+        windows.extend((inputs.len()..).take(piece.span.len()));
+        match piece.parent.map(|parent| windows[pass.pieces()[parent].span.end - 1]) {
             Some(last_window) => inputs.extend_from_within(last_window + 1..last_window + kernel),
             None => {
                 inputs.extend((0..kernel - 1).map(|row| before.map_or(&zeros[..], |before| before.row(row))))
             }
         }
-        inputs.extend(piece.rows.clone().map(|row| x.row(row)));
+        inputs.extend(piece.span.clone().map(|row| x.row(row)));
     }
 
     by_rows(windows.len(), width, |row, sums| {

@@ -12,7 +12,8 @@ use pulp::Simd;
 use super::buffer::{Borrowed, Output, Rows, borrow_rows};
 use super::for_each_task;
 use super::lanes::{LANES, Lanes, Line, sigmoid, vectorize};
-use crate::ops::{DeltaInputs, DeltaRule, DeltaShape, Pass};
+use crate::ops::{DeltaInputs, DeltaRule, DeltaShape, Later, Pass};
+use crate::progress::Progress;
 
 /// Tokens that one strip takes before the next strip's turn, while their keys are still in cache.
 const CHUNK: usize = 12;
@@ -32,6 +33,7 @@ pub fn delta_rule(
     rule: &DeltaRule,
     inputs: &DeltaInputs,
     before: &[Option<Tensor>],
+    progress: &Progress,
 ) -> Result<(Tensor, Vec<Option<Tensor>>)> {
     let DeltaShape { key_heads, value_heads, key_size, value_size } = rule.shape;
     borrow_rows!(queries = &inputs.queries, keys = &inputs.keys, values = &inputs.values);
@@ -49,33 +51,31 @@ pub fn delta_rule(
         decay: (-rate.row(0)[head] * softplus(a.row(row)[head] + bias.row(0)[head])).exp(),
         strength: sigmoid(b.row(row)[head]),
     };
-    let output = Output::new(pass.tokens.len(), value_heads * value_size);
+    let output = Output::new(pass.tokens().len(), value_heads * value_size);
     let kept = pass
-        .pieces
+        .pieces()
         .iter()
-        .map(|piece| piece.resumed_later.then(|| Output::new(value_heads * key_size, value_size)));
+        .map(|piece| (piece.later == Later::Resume).then(|| Output::new(value_heads * key_size, value_size)));
     let kept: Vec<_> = kept.collect();
-    let families = families(pass);
-    let mut last_child = vec![None; pass.pieces.len()];
-    for (index, piece) in pass.pieces.iter().enumerate() {
-        piece.parent.inspect(|&parent| last_child[parent] = Some(index));
-    }
+    let lineages = lineages(pass);
+    let last_child = pass.last_children();
 
-    for_each_task(families.len() * value_heads, Vec::new, |steps, task| {
-        let (family, head) = (families[task / value_heads].clone(), task % value_heads);
+    for_each_task(lineages.len() * value_heads, Vec::new, |steps, task| {
+        let lineage = lineages[task / value_heads].clone();
+        let head = task % value_heads;
         // The states of pieces with children still to come. In depth-first order a parent's is on top.
         let mut waiting: Vec<Vec<Line>> = Vec::new();
-        for index in family {
-            let piece = &pass.pieces[index];
+        for index in lineage {
+            let piece = &pass.pieces()[index];
             let inherited = match piece.parent {
                 Some(parent) if last_child[parent] == Some(index) => waiting.pop(),
                 Some(_) => waiting.last().cloned(),
                 None => None,
             };
             let mut state = inherited.unwrap_or_else(|| strips(&rule.shape, before[index], head));
-            for first in piece.rows.clone().step_by(CHUNK) {
+            for first in piece.span.clone().step_by(CHUNK) {
                 steps.clear();
-                steps.extend((first..piece.rows.end).take(CHUNK).map(|row| step(row, head)));
+                steps.extend((first..piece.span.end).take(CHUNK).map(|row| step(row, head)));
                 for (strip, column) in state.chunks_exact_mut(key_size).zip((0..).step_by(LANES)) {
                     let results = vectorize!(|lanes| advance(lanes, strip, steps, column));
                     for (step, result) in steps.iter().zip(&results) {
@@ -87,7 +87,8 @@ pub fn delta_rule(
             }
             if let Some(kept) = &kept[index] {
                 for (at, line) in state.iter().enumerate() {
-                    let (row, column) = (head * key_size + at % key_size, at / key_size * LANES);
+                    let row = head * key_size + at % key_size;
+                    let column = at / key_size * LANES;
                     // SAFETY: each head of a piece's state belongs to one task.
                     unsafe { kept.write(row, column, &line[..LANES.min(value_size - column)]) };
                 }
@@ -95,6 +96,7 @@ pub fn delta_rule(
             if last_child[index].is_some() {
                 waiting.push(state);
             }
+            progress.tick();
         }
     });
 
@@ -105,13 +107,14 @@ pub fn delta_rule(
 }
 
 /// Runs of pieces that descend from the first of the run.
-fn families(pass: &Pass) -> Vec<Range<usize>> {
+fn lineages(pass: &Pass) -> Vec<Range<usize>> {
+    let mut lineages = Vec::new();
     let mut start = 0;
-    let runs = pass.pieces.chunk_by(|_, next| next.parent.is_some()).map(|pieces| {
+    for pieces in pass.pieces().chunk_by(|_, next| next.parent.is_some()) {
+        lineages.push(start..start + pieces.len());
         start += pieces.len();
-        start - pieces.len()..start
-    });
-    runs.collect()
+    }
+    lineages
 }
 
 /// One head of a saved state, or zeros, as strips.
@@ -143,7 +146,8 @@ fn advance<S: Simd, const N: usize>(
     for (index, step) in steps.iter().enumerate() {
         let value = lanes.load(&Line::padded(&step.value[column..]));
         let correction = lanes.mul(step.strength, lanes.mul_add(-step.decay, recalled, value));
-        let (decay, next_key) = (step.decay, steps.get(index + 1).unwrap_or(step).key);
+        let decay = step.decay;
+        let next_key = steps.get(index + 1).unwrap_or(step).key;
         let mut result = zero;
         recalled = zero;
         for (((line, &key), &query), &next_key) in

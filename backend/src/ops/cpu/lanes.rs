@@ -115,7 +115,8 @@ macro_rules! lanewise {
             $(
                 #[inline(always)]
                 pub fn $name(self, left: &Line, right: &Line) -> Line {
-                    let (mut left, right) = (self.load(left), self.load(right));
+                    let mut left = self.load(left);
+                    let right = self.load(right);
                     for i in 0..N {
                         left[i] = self.0.$instruction(left[i], right[i]);
                     }
@@ -184,7 +185,7 @@ pub fn sigmoid(x: f32) -> f32 {
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch of any address has no effect on the program, and SSE is part of x86-64.
+    // SAFETY: a prefetch of any address has no effect on the program, and SSE is stored of x86-64.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T1>(address.cast());

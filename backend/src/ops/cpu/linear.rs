@@ -13,6 +13,7 @@ use super::lanes::{LANES, Lanes, Line, prefetch, vectorize};
 use super::packed::Packed;
 use super::product::{Factors, accumulate};
 use super::{for_each_task, task_size};
+use crate::progress::Progress;
 
 /// Columns of `x` in a block: 16 KiB of widened weights.
 const DEPTH: usize = 256;
@@ -21,7 +22,7 @@ const HEIGHT: usize = 264;
 /// Panels that share one fetch of a block of `x`.
 const MAX_PANELS: usize = 8;
 
-pub fn linear(x: &Tensor, weights: &Packed) -> Result<Tensor> {
+pub fn linear(x: &Tensor, weights: &Packed, progress: &Progress) -> Result<Tensor> {
     let (height, width) = x.dims2()?;
     if width != weights.width {
         bail!("a product of {width} columns with a matrix of {}", weights.width);
@@ -55,6 +56,7 @@ pub fn linear(x: &Tensor, weights: &Packed) -> Result<Tensor> {
                         }
                     }
                 }
+                progress.tick();
             },
         );
     }
@@ -66,10 +68,9 @@ pub fn linear(x: &Tensor, weights: &Packed) -> Result<Tensor> {
 fn tiles(x: Rows, rows: Range<usize>, tile_rows: usize) -> Result<Tensor> {
     by_rows(rows.len().div_ceil(tile_rows), tile_rows * x.width, |tile, values| {
         for (offset, row) in rows.clone().skip(tile * tile_rows).take(tile_rows).enumerate() {
-            values
-                .chunks_exact_mut(tile_rows)
-                .zip(x.row(row))
-                .for_each(|(column, &value)| column[offset] = value);
+            for (column, &value) in values.chunks_exact_mut(tile_rows).zip(x.row(row)) {
+                column[offset] = value;
+            }
         }
     })
 }
@@ -83,7 +84,8 @@ fn multiply<S: Simd, const N: usize>(
     widened: &mut [Line],
     sums: &mut [Line],
 ) {
-    let (height, tile_rows) = (sums.len() / panels.len(), lanes.tile_rows());
+    let height = sums.len() / panels.len();
+    let tile_rows = lanes.tile_rows();
     for first in (0..weights.width).step_by(DEPTH) {
         let depth = DEPTH.min(weights.width - first);
         for (panel, sums) in panels.clone().zip(sums.chunks_exact_mut(height)) {
@@ -96,7 +98,9 @@ fn multiply<S: Simd, const N: usize>(
             // The next block arrives from memory a little with each tile.
             let mut ahead = next.chunks(next.len().div_ceil(height.div_ceil(tile_rows)).max(1));
             for (tile, sums) in sums.chunks_mut(tile_rows).enumerate() {
-                ahead.next().into_iter().flatten().for_each(|words| prefetch(words));
+                for words in ahead.next().unwrap_or_default() {
+                    prefetch(words);
+                }
                 let values = &tiles.row(tile)[first * tile_rows..];
                 accumulate(
                     lanes,

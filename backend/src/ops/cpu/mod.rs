@@ -1,7 +1,7 @@
 //! The ops, tuned for CPUs.
 //!
 //! **A token's result never depends on what else is in the pass.** Every sum runs in an order fixed by
-//! the model and the token's position alone: vector lanes hold different outputs, never parts of one
+//! the model and the token's position alone: vector lanes hold different outputs, never shares of one
 //! token's product, and no sum is split between threads.
 
 mod attention;
@@ -16,6 +16,10 @@ mod peak;
 mod product;
 mod rowwise;
 
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use candle_core::{Device, Result, Tensor, bail};
 use rayon::prelude::*;
 
@@ -25,20 +29,28 @@ pub use packed::Packed;
 pub use peak::fma_peak;
 
 use super::{
-    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, KeysAndValues, Matrix, Norm, Ops, Pass,
+    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, History, Matrix, Mixers, Norm, Ops, Pass,
 };
-use crate::checkpoint::Stored;
-use crate::progress;
+use crate::progress::Progress;
+use crate::weights::Stored;
 
-pub struct Cpu;
+#[derive(Default)]
+pub struct Cpu {
+    pub progress: Progress,
+}
+
+struct CpuPass {
+    pass: Rc<Pass>,
+    progress: Progress,
+}
 
 impl Ops for Cpu {
     fn device(&self) -> &Device {
         &Device::Cpu
     }
 
-    fn matrix(&self, parts: &[Stored]) -> Result<Matrix> {
-        Packed::load(parts).map(Matrix::Packed)
+    fn matrix(&self, stack: &[Stored]) -> Result<Matrix> {
+        Packed::load(stack).map(Matrix::Packed)
     }
 
     fn rows(&self, matrix: &Matrix, rows: &[u32]) -> Result<Tensor> {
@@ -46,7 +58,7 @@ impl Ops for Cpu {
     }
 
     fn linear(&self, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
-        linear::linear(x, packed(matrix)?)
+        linear::linear(x, packed(matrix)?, &self.progress)
     }
 
     fn add(&self, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {
@@ -67,29 +79,33 @@ impl Ops for Cpu {
         rowwise::heads(x, head_size, norm, angles)
     }
 
+    fn prepare(&self, pass: Rc<Pass>) -> Result<Box<dyn Mixers>> {
+        Ok(Box::new(CpuPass { pass, progress: self.progress.clone() }))
+    }
+}
+
+impl Mixers for CpuPass {
     fn attention(
         &self,
-        pass: &Pass,
         shape: &AttentionShape,
         queries: &Tensor,
-        present: &KeysAndValues,
-        past: &[Option<KeysAndValues>],
+        history: &History,
+        span: Range<usize>,
     ) -> Result<Tensor> {
-        attention::attention(pass, shape, queries, present, past)
+        attention::attention(&self.pass, shape, queries, history, span, &self.progress)
     }
 
-    fn convolve(&self, pass: &Pass, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor> {
-        convolution::convolve(pass, x, taps, before)
+    fn convolve(&self, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor> {
+        convolution::convolve(&self.pass, x, taps, before)
     }
 
     fn delta_rule(
         &self,
-        pass: &Pass,
         rule: &DeltaRule,
         inputs: &DeltaInputs,
         before: &[Option<Tensor>],
     ) -> Result<(Tensor, Vec<Option<Tensor>>)> {
-        delta::delta_rule(pass, rule, inputs, before)
+        delta::delta_rule(&self.pass, rule, inputs, before, &self.progress)
     }
 }
 
@@ -102,18 +118,17 @@ fn packed(matrix: &Matrix) -> Result<&Packed> {
 
 /// Runs tasks `0..count` on all threads, each thread with a scratch value of its own.
 ///
-/// Threads take the next task as they come free, so a slow core holds nobody up. The device thread is
-/// one of them, and reports progress between its tasks.
+/// Threads take the next task as they come free, so a slow core holds nobody up.
 fn for_each_task<S>(count: usize, scratch: impl Fn() -> S + Sync, task: impl Fn(&mut S, usize) + Sync) {
-    use std::sync::atomic::{AtomicUsize, Ordering};
     let next = AtomicUsize::new(0);
     (0..count.min(rayon::current_num_threads())).into_par_iter().with_max_len(1).for_each(|_| {
         let mut own = None;
-        for index in
-            std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed)).take_while(|&index| index < count)
-        {
+        loop {
+            let index = next.fetch_add(1, Ordering::Relaxed);
+            if index >= count {
+                return;
+            }
             task(own.get_or_insert_with(&scratch), index);
-            progress::beat();
         }
     });
 }

@@ -9,8 +9,7 @@ use rayon::prelude::*;
 
 use super::buffer::by_rows;
 use super::lanes::{LANES, Line};
-use crate::checkpoint::Stored;
-use crate::progress;
+use crate::weights::Stored;
 
 pub type Words = [u32; LANES];
 
@@ -23,9 +22,10 @@ pub struct Packed {
 
 impl Packed {
     /// Reads through a small buffer, so that the file's pages never count as this process's memory.
-    pub fn load(parts: &[Stored]) -> Result<Self> {
-        let dtype = Stored::common_dtype(parts);
-        let (height, width) = (parts.iter().map(Stored::height).sum::<usize>(), parts[0].width());
+    pub fn load(stack: &[Stored]) -> Result<Self> {
+        let dtype = Stored::common_dtype(stack);
+        let height = stack.iter().map(Stored::height).sum::<usize>();
+        let width = stack[0].width();
         let row_words = (width * dtype.size_in_bytes()).div_ceil(4);
         let mut words = MmapMut::map_anon(height.div_ceil(LANES) * row_words * size_of::<Words>())?;
         // Page faults are most of a load's time. Where huge pages are refused, it is only slower.
@@ -36,9 +36,8 @@ impl Packed {
         panels.enumerate().with_min_len(32).try_for_each_init(
             || vec![0u32; LANES * row_words],
             |rows, (index, panel)| {
-                read_rows(parts, index * LANES, dtype, row_words, rows)?;
+                read_rows(stack, index * LANES, dtype, row_words, rows)?;
                 transpose(rows, panel);
-                progress::beat();
                 Ok::<_, candle_core::Error>(())
             },
         )?;
@@ -81,30 +80,31 @@ impl Packed {
                     DType::F16 => f16_pair(word),
                     _ => [f32::from_bits(word); 2],
                 };
-                values.iter_mut().zip(pair).for_each(|(value, wide)| *value = wide);
+                values.copy_from_slice(&pair[..values.len()]);
             }
         })
     }
 }
 
-/// Fills `rows` with the stacked parts' rows from `first` on, each padded to whole words.
-fn read_rows(parts: &[Stored], first: usize, dtype: DType, row_words: usize, rows: &mut [u32]) -> Result<()> {
+/// Fills `rows` with the stacked stack' rows from `first` on, each padded to whole words.
+fn read_rows(stack: &[Stored], first: usize, dtype: DType, row_words: usize, rows: &mut [u32]) -> Result<()> {
     let mut unfilled: &mut [u8] = bytemuck::cast_slice_mut(rows);
-    let (mut skip, padded) = (first, 4 * row_words);
-    for part in parts {
-        let count = part.height().saturating_sub(skip).min(unfilled.len() / padded);
+    let mut skip = first;
+    let padded = 4 * row_words;
+    for stored in stack {
+        let count = stored.height().saturating_sub(skip).min(unfilled.len() / padded);
         if count > 0 {
             let (target, rest) = unfilled.split_at_mut(count * padded);
-            let row_bytes = part.width() * dtype.size_in_bytes();
-            part.rows(skip..skip + count).read_as(dtype, &mut target[..count * row_bytes])?;
+            let row_bytes = stored.width() * dtype.size_in_bytes();
+            stored.rows(skip..skip + count).read_as(dtype, &mut target[..count * row_bytes])?;
             if row_bytes < padded {
-                (0..count)
-                    .rev()
-                    .for_each(|row| target.copy_within(row * row_bytes..(row + 1) * row_bytes, row * padded));
+                for row in (0..count).rev() {
+                    target.copy_within(row * row_bytes..(row + 1) * row_bytes, row * padded);
+                }
             }
             unfilled = rest;
         }
-        skip = skip.saturating_sub(part.height());
+        skip = skip.saturating_sub(stored.height());
     }
     unfilled.fill(0);
     Ok(())
@@ -115,7 +115,9 @@ fn transpose(rows: &[u32], panel: &mut [Words]) {
     // Square blocks, because sixteen rows a power of two apart would evict each other from the cache.
     for (block, lines) in panel.chunks_mut(LANES).enumerate() {
         for (lane, row) in rows.chunks_exact(row_words).enumerate().take(LANES) {
-            lines.iter_mut().zip(&row[block * LANES..]).for_each(|(line, &word)| line[lane] = word);
+            for (line, &word) in lines.iter_mut().zip(&row[block * LANES..]) {
+                line[lane] = word;
+            }
         }
     }
 }
@@ -158,7 +160,8 @@ mod tests {
     #[test]
     fn every_f16_widens_exactly() {
         for bits in 0..=u16::MAX {
-            let (ours, reference) = (super::f16_to_f32(bits.into()), half::f16::from_bits(bits).to_f32());
+            let ours = super::f16_to_f32(bits.into());
+            let reference = half::f16::from_bits(bits).to_f32();
             assert!(
                 ours.to_bits() == reference.to_bits() || ours.is_nan() && reference.is_nan(),
                 "{bits:#x}"

@@ -11,7 +11,8 @@ pub fn fma_peak() -> f64 {
     let rates = rayon::broadcast(|_| {
         let started = Instant::now();
         let operations = vectorize!(|lanes| {
-            let (factor, x) = (black_box(1e-9), lanes.load(&black_box(Line([1.0; LANES]))));
+            let factor = black_box(1e-9);
+            let x = lanes.load(&black_box(Line([1.0; LANES])));
             let mut sums = black_box([x; 12]);
             for _ in 0..ROUNDS {
                 for sum in &mut sums[..lanes.tile_rows()] {

@@ -40,7 +40,8 @@ pub fn heads(x: &Tensor, head_size: usize, norm: Option<&Norm>, angles: Option<&
     borrow_rows!(x = x);
     let given = Borrowed::each([norm.map(|n| &n.weight), angles.map(|a| &a.cos), angles.map(|a| &a.sin)])?;
     let given = Borrowed::rows_of_each(&given)?;
-    let (norm, angles) = (given[0].zip(norm.map(|norm| norm.epsilon)), given[1].zip(given[2]));
+    let norm = given[0].zip(norm.map(|norm| norm.epsilon));
+    let angles = given[1].zip(given[2]);
     by_rows(height, width, |row, values| {
         values.copy_from_slice(x.row(row));
         vectorize!(|_| {
@@ -91,6 +92,8 @@ fn normalize(head: &mut [f32], weight: &[f32], epsilon: f32) {
 fn rotate(head: &mut [f32], cos: &[f32], sin: &[f32]) {
     let (first, second) = head.split_at_mut(cos.len());
     for ((x, y), (cos, sin)) in first.iter_mut().zip(second).zip(cos.iter().zip(sin)) {
-        (*x, *y) = (*x * cos - *y * sin, *y * cos + *x * sin);
+        let turned = *x * cos - *y * sin;
+        *y = *y * cos + *x * sin;
+        *x = turned;
     }
 }

@@ -1,12 +1,14 @@
 //! Launches the kernels of `attention.cuh`.
 
+use std::ops::Range;
+
 use bytemuck::{Pod, Zeroable, bytes_of};
-use candle_core::{Result, Tensor, bail};
+use candle_core::{Result, Tensor};
 
 use super::launch::Table;
 use super::tables::Tables;
-use super::{Cuda, Launch, View};
-use crate::ops::{AttentionShape, KeysAndValues, Pass};
+use super::{Cuda, CudaPass, Launch, View};
+use crate::ops::{AttentionShape, Fault, History, Pass};
 
 const THREADS: usize = 128;
 const SLOTS: usize = 64;
@@ -41,34 +43,33 @@ struct Attention {
     group: u32,
     window: i32,
     scale: f32,
+    first_row: u32,
+    end_row: u32,
 }
 
 pub fn attention(
-    cuda: &Cuda,
-    pass: &Pass,
+    prepared: &CudaPass,
     shape: &AttentionShape,
     queries: &Tensor,
-    present: &KeysAndValues,
-    past: &[Option<KeysAndValues>],
+    history: &History,
+    span: Range<usize>,
 ) -> Result<Tensor> {
+    let CudaPass { cuda, pass, tables } = prepared;
+    let History { present, past } = history;
+    history.check(pass, shape, &span)?;
     let size = shape.head_size;
     let Some(variant) = VARIANTS.iter().find(|variant| size <= variant.head) else {
-        bail!("the CUDA kernels have no attention for heads of {size}; use --plain-ops")
+        return Err(Fault::Unsupported(format!("attention for heads of {size}")).into());
     };
-    for piece in pass.pieces.iter().filter(|piece| piece.resumes()) {
-        let Some(Some(past)) = past.get(piece.job) else { bail!("a piece resumes a job that has no past") };
-        if past.keys.dim(0)?.min(past.values.dim(0)?) < piece.position {
-            bail!("a piece resumes beyond its job's past");
-        }
-    }
-    let (height, group, kv_width) = (pass.tokens.len(), shape.heads / shape.kv_heads, shape.kv_heads * size);
-    let tables = cuda.tables(pass)?;
-    let (tiles, tile_count) = tiles(cuda, &tables, pass, group)?;
+    let height = pass.tokens().len();
+    let group = shape.heads / shape.kv_heads;
+    let kv_width = shape.kv_heads * size;
+    let (tiles, tile_count) = tiles(cuda, tables, pass, group, &span)?;
     let past_view = |past: &Tensor| cuda.narrow_view(past, past.dim(0)?, kv_width);
     let past_keys = cuda.upload_views(past, |past| past_view(&past.keys))?;
     let past_values = cuda.upload_views(past, |past| past_view(&past.values))?;
 
-    let (result, out) = cuda.output(height, group * kv_width, cuda.gpu.narrow())?;
+    let (result, out) = cuda.output(span.len(), group * kv_width, cuda.gpu.narrow())?;
     let arguments = Attention {
         out,
         queries: cuda.narrow_view(queries, height, group * kv_width)?,
@@ -82,30 +83,41 @@ pub fn attention(
         group: group as u32,
         window: shape.window.and_then(|window| window.try_into().ok()).unwrap_or(i32::MAX),
         scale: shape.scale,
+        first_row: span.start as u32,
+        end_row: span.end as u32,
     };
     let launch = Launch {
         shared_bytes: variant.shared_bytes(),
         ..Launch::new([tile_count, shape.kv_heads, size.div_ceil(variant.outputs)], THREADS)
     };
-    // SAFETY: the matrices have the heads' shapes, and each past reaches the pieces that resume from it.
+    // SAFETY: the matrices have the heads' shapes, and each piece that resumes has a past of its own.
     unsafe { cuda.gpu.launch(variant.kernel, launch, bytes_of(&arguments)) }?;
     Ok(result)
 }
 
 /// Each a piece and its first slot. Those that see most come first, so that the last to start end soon.
-fn tiles(cuda: &Cuda, tables: &Tables, pass: &Pass, group: usize) -> Result<(Table, usize)> {
-    if let Some(known) = tables.tiles.borrow().get(&group) {
+fn tiles(
+    cuda: &Cuda,
+    tables: &Tables,
+    pass: &Pass,
+    group: usize,
+    span: &Range<usize>,
+) -> Result<(Table, usize)> {
+    if let Some(known) = tables.tiles.borrow().get(&(group, span.clone())) {
         return Ok(known.clone());
     }
     let mut tiles = Vec::new();
-    for (piece, index) in pass.pieces.iter().zip(0u32..) {
-        tiles.extend((0..piece.rows.len() * group).step_by(SLOTS).map(|slot| [index, slot as u32]));
+    for (piece, index) in pass.pieces().iter().zip(0u32..) {
+        let offsets = piece.offsets_in(span);
+        tiles.extend(
+            (offsets.start * group..offsets.end * group).step_by(SLOTS).map(|slot| [index, slot as u32]),
+        );
     }
     tiles.sort_by_key(|&[piece, slot]| {
-        std::cmp::Reverse(pass.pieces[piece as usize].position + slot as usize / group)
+        std::cmp::Reverse(pass.pieces()[piece as usize].position + slot as usize / group)
     });
     let uploaded = (cuda.upload(&tiles)?, tiles.len());
-    tables.tiles.borrow_mut().insert(group, uploaded.clone());
+    tables.tiles.borrow_mut().insert((group, span.clone()), uploaded.clone());
     Ok(uploaded)
 }
 

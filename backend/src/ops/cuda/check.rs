@@ -1,16 +1,17 @@
 //! Each kernel against its plain form on the CPU. Every start runs one small case; tests run many.
 
-use candle_core::{DType, Device, Result, Tensor, bail};
+use std::rc::Rc;
+
+use candle_core::{DType, Device, Result, Tensor};
 use half::{bf16, f16};
 
 use super::Cuda;
 use super::attention::VARIANTS;
 use crate::ops::noise::Noise;
 use crate::ops::{
-    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, DeltaShape, KeysAndValues, Matrix, Norm, Ops,
-    Pass, Piece, Plain,
+    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, DeltaShape, Fault, History, KeysAndValues,
+    Later, Matrix, Norm, Ops, Origin, Pass, Plain,
 };
-use crate::progress;
 
 impl Cuda {
     /// Fails with the name of the first kernel that is wrong.
@@ -24,10 +25,12 @@ impl Cuda {
             case.sums_and_gates(19, width)?;
             case.heads(19, 3, width, 32 - shortfall)?;
             case.convolution(&pass, 4, width)?;
-            let (key_size, value_size) = (128 - shortfall, 64 - shortfall);
+            let key_size = 128 - shortfall;
+            let value_size = 64 - shortfall;
             case.delta_rule(&pass, DeltaShape { key_heads: 1, value_heads: 2, key_size, value_size })?;
             for variant in &VARIANTS {
-                let (head_size, window) = (variant.head - shortfall, (shortfall > 0).then_some(20));
+                let head_size = variant.head - shortfall;
+                let window = (shortfall > 0).then_some(20);
                 let scale = (head_size as f32).sqrt().recip();
                 case.attention(&pass, &AttentionShape { heads: 4, kv_heads: 2, head_size, scale, window })?;
             }
@@ -38,13 +41,13 @@ impl Cuda {
 
 /// A tree with a fork, and a job that comes from one pass and goes on to another.
 fn sample_pass() -> Pass {
-    let pieces = vec![
-        Piece { rows: 0..66, ..Piece::default() },
-        Piece { rows: 66..68, position: 66, parent: Some(0), ..Piece::default() },
-        Piece { rows: 68..73, position: 66, parent: Some(0), bidirectional: true, ..Piece::default() },
-        Piece { job: 1, rows: 73..80, position: 30, resumed_later: true, ..Piece::default() },
-    ];
-    Pass { tokens: vec![0; 80], pieces }
+    let mut pass = Pass::default();
+    let root = pass.push(Origin::Root { job: 0, position: 0 }, [0; 66], false);
+    pass.push(Origin::After(root), [0; 2], false);
+    pass.push(Origin::After(root), [0; 5], true);
+    let resuming = pass.push(Origin::Root { job: 1, position: 30 }, [0; 7], false);
+    pass.keep(resuming, Later::Resume);
+    pass
 }
 
 pub struct Case<'a> {
@@ -66,7 +69,8 @@ impl Case<'_> {
     pub fn products(&self, height: usize, width: usize, outputs: usize) -> Result<()> {
         let matrix = |inputs: &mut Inputs| inputs.columns(outputs, width)?.contiguous();
         self.compare("cublasGemmEx", |ops, inputs| {
-            let (x, matrix) = (inputs.columns(height, width)?, Matrix::Dense(matrix(inputs)?));
+            let x = inputs.columns(height, width)?;
+            let matrix = Matrix::Dense(matrix(inputs)?);
             Ok(vec![ops.linear(&x, &matrix)?, ops.wide_linear(&x, &matrix)?])
         })?;
         let rows: Vec<_> = (0..outputs as u32).rev().collect();
@@ -91,8 +95,8 @@ impl Case<'_> {
 
     pub fn heads(&self, height: usize, heads: usize, size: usize, pairs: usize) -> Result<()> {
         self.compare("heads", |ops, inputs| {
-            let (x, residual) =
-                (inputs.columns(height, heads * size)?, inputs.wide(&[height, heads * size])?);
+            let x = inputs.columns(height, heads * size)?;
+            let residual = inputs.wide(&[height, heads * size])?;
             let norm = Norm { weight: inputs.wide(&[size])?, epsilon: 0.1 };
             let angles = Angles { cos: inputs.wide(&[height, pairs])?, sin: inputs.wide(&[height, pairs])? };
             Ok(vec![
@@ -105,7 +109,7 @@ impl Case<'_> {
 
     pub fn attention(&self, pass: &Pass, shape: &AttentionShape) -> Result<()> {
         self.compare("attention", |ops, inputs| {
-            let queries = inputs.columns(pass.tokens.len(), shape.heads * shape.head_size)?;
+            let queries = inputs.columns(pass.tokens().len(), shape.heads * shape.head_size)?;
             let width = shape.kv_heads * shape.head_size;
             let mut keys_and_values = |height| -> Result<_> {
                 Ok(KeysAndValues {
@@ -114,26 +118,31 @@ impl Case<'_> {
                 })
             };
             let mut past = Vec::new();
-            for pieces in pass.pieces.chunk_by(|left, right| left.job == right.job) {
-                let reach = pieces.iter().filter(|piece| piece.resumes()).map(|piece| piece.position).max();
-                past.push(reach.map(&mut keys_and_values).transpose()?);
+            for piece in pass.pieces() {
+                let kept = piece.position.min(shape.window.unwrap_or(usize::MAX));
+                past.push(if piece.resumes() { Some(keys_and_values(kept)?) } else { None });
             }
-            Ok(vec![ops.attention(pass, shape, &queries, &keys_and_values(pass.tokens.len())?, &past)?])
+            let history = History { present: keys_and_values(pass.tokens().len())?, past };
+            let mixers = ops.prepare(Rc::new(pass.clone()))?;
+            let count = pass.tokens().len();
+            let spans = [0..count, count / 3..count - count / 4];
+            spans.into_iter().map(|span| mixers.attention(shape, &queries, &history, span)).collect()
         })
     }
 
     pub fn convolution(&self, pass: &Pass, kernel: usize, width: usize) -> Result<()> {
         self.compare("convolve", |ops, inputs| {
-            let (x, taps) = (inputs.columns(pass.tokens.len(), width)?, inputs.wide(&[kernel, width])?);
+            let x = inputs.columns(pass.tokens().len(), width)?;
+            let taps = inputs.wide(&[kernel, width])?;
             let before = for_resuming(pass, || inputs.columns(kernel - 1, width))?;
-            Ok(vec![ops.convolve(pass, &x, &taps, &before)?])
+            Ok(vec![ops.prepare(Rc::new(pass.clone()))?.convolve(&x, &taps, &before)?])
         })
     }
 
     pub fn delta_rule(&self, pass: &Pass, shape: DeltaShape) -> Result<()> {
         let DeltaShape { key_heads, value_heads, key_size, value_size } = shape;
         self.compare("delta_rule", |ops, inputs| {
-            let height = pass.tokens.len();
+            let height = pass.tokens().len();
             let rate = (inputs.wide(&[value_heads])? - 3.0)?.exp()?;
             let rule = DeltaRule { shape, rate, bias: inputs.wide(&[value_heads])? };
             let before = for_resuming(pass, || inputs.wide(&[value_heads, key_size, value_size]))?;
@@ -145,13 +154,13 @@ impl Case<'_> {
                 a: inputs.columns(height, value_heads)?,
                 b: inputs.columns(height, value_heads)?,
             };
-            let (output, states) = ops.delta_rule(pass, &rule, &inputs, &before)?;
+            let (output, states) = ops.prepare(Rc::new(pass.clone()))?.delta_rule(&rule, &inputs, &before)?;
             Ok(states.into_iter().flatten().chain([output]).collect())
         })
     }
 
     fn compare(&self, kernel: &str, op: impl Fn(&dyn Ops, &mut Inputs) -> Result<Vec<Tensor>>) -> Result<()> {
-        progress::beat();
+        self.cuda.progress.tick();
         let narrow = self.cuda.gpu.narrow();
         let run = |ops: &dyn Ops| {
             let mut inputs =
@@ -159,20 +168,18 @@ impl Case<'_> {
             let results = op(ops, &mut inputs)?;
             results.iter().map(|result| result.to_device(&Device::Cpu)).collect::<Result<Vec<_>>>()
         };
-        let results = run(self.cuda).or_else(|error| bail!("the CUDA kernel `{kernel}` failed: {error}"))?;
-        let expected = run(&Plain(Device::Cpu))?;
+        let disagreement = |difference| Err(Fault::Disagrees { kernel: kernel.into(), difference }.into());
+        let results =
+            run(self.cuda).map_err(|error| error.context(format!("the CUDA kernel `{kernel}` failed")))?;
+        let expected = run(&Plain::on_cpu())?;
         if !results.iter().map(Tensor::dims).eq(expected.iter().map(Tensor::dims)) {
-            bail!("the CUDA kernel `{kernel}` gave results of the wrong shapes");
+            return disagreement("its results have the wrong shapes".into());
         }
         for (result, expected) in results.iter().zip(&expected) {
             // Attention rounds its weights too, so its error is not in proportion to each result.
             let floor = if kernel == "attention" { step(narrow) / 2.0 } else { 1e-4 };
             if let Some((at, value, expected)) = first_difference(result, expected, floor)? {
-                bail!(
-                    "the CUDA kernel `{kernel}` disagrees with its plain form: value {at} of {:?} is {value}, \
-                     not {expected}; --plain-ops runs without Gavel's kernels",
-                    result.dims()
-                );
+                return disagreement(format!("value {at} of {:?} is {value}, not {expected}", result.dims()));
             }
         }
         Ok(())
@@ -183,7 +190,8 @@ impl Case<'_> {
 fn first_difference(result: &Tensor, expected: &Tensor, floor: f32) -> Result<Option<(usize, f32, f32)>> {
     let step = step(result.dtype());
     let values = |tensor: &Tensor| tensor.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>();
-    let (result, expected) = (values(result)?, values(expected)?);
+    let result = values(result)?;
+    let expected = values(expected)?;
     let slack = floor * expected.iter().fold(1.0f32, |largest, x| largest.max(x.abs()));
     let close = |at: usize| (result[at] - expected[at]).abs() <= slack + step * expected[at].abs();
     Ok((0..result.len()).find(|&at| !close(at)).map(|at| (at, result[at], expected[at])))
@@ -199,7 +207,7 @@ fn step(dtype: DType) -> f32 {
 }
 
 fn for_resuming(pass: &Pass, mut make: impl FnMut() -> Result<Tensor>) -> Result<Vec<Option<Tensor>>> {
-    pass.pieces.iter().map(|piece| piece.resumes().then(&mut make).transpose()).collect()
+    pass.pieces().iter().map(|piece| piece.resumes().then(&mut make).transpose()).collect()
 }
 
 impl Inputs<'_> {

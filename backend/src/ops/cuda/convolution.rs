@@ -3,8 +3,7 @@
 use bytemuck::{Pod, Zeroable, bytes_of};
 use candle_core::{Result, Tensor};
 
-use super::{Cuda, Launch, View};
-use crate::ops::Pass;
+use super::{CudaPass, Launch, View};
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
@@ -16,15 +15,11 @@ struct Convolve {
     before: u64,
 }
 
-pub fn convolve(
-    cuda: &Cuda,
-    pass: &Pass,
-    x: &Tensor,
-    taps: &Tensor,
-    before: &[Option<Tensor>],
-) -> Result<Tensor> {
-    let (tables, height, (kernel, width)) = (cuda.tables(pass)?, pass.tokens.len(), taps.dims2()?);
-    let before = &before[..pass.pieces.len()];
+pub fn convolve(prepared: &CudaPass, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor> {
+    let CudaPass { cuda, pass, tables } = prepared;
+    let height = pass.tokens().len();
+    let (kernel, width) = taps.dims2()?;
+    let before = &before[..pass.pieces().len()];
     let before = cuda.upload_views(before, |inputs| cuda.view(inputs, kernel - 1, width))?;
     let (result, out) = cuda.output(height, width, cuda.gpu.narrow())?;
     let arguments = Convolve {

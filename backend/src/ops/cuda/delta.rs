@@ -1,10 +1,10 @@
 //! Launches the kernel of `delta.cuh`.
 
 use bytemuck::{Pod, Zeroable, bytes_of};
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Result, Tensor};
 
-use super::{Cuda, Launch, View};
-use crate::ops::{DeltaInputs, DeltaRule, DeltaShape, Pass};
+use super::{CudaPass, Launch, View};
+use crate::ops::{DeltaInputs, DeltaRule, DeltaShape, Fault, Later};
 
 const THREADS: usize = 128;
 const COLUMNS: usize = 32;
@@ -33,24 +33,27 @@ struct Delta {
 }
 
 pub fn delta_rule(
-    cuda: &Cuda,
-    pass: &Pass,
+    prepared: &CudaPass,
     rule: &DeltaRule,
     inputs: &DeltaInputs,
     before: &[Option<Tensor>],
 ) -> Result<(Tensor, Vec<Option<Tensor>>)> {
     let DeltaShape { key_heads, value_heads, key_size, value_size } = rule.shape;
     if key_size > LARGEST_KEY || value_heads % key_heads != 0 {
-        bail!("the CUDA kernels cannot run {:?}, with keys over {LARGEST_KEY}; use --plain-ops", rule.shape);
+        return Err(Fault::Unsupported(format!("{:?}, with keys over {LARGEST_KEY}", rule.shape)).into());
     }
-    let (tables, height, state_height) = (cuda.tables(pass)?, pass.tokens.len(), value_heads * key_size);
+    let CudaPass { cuda, pass, tables } = prepared;
+    let height = pass.tokens().len();
+    let state_height = value_heads * key_size;
     let states = |count: usize| cuda.output(count * state_height, value_size, DType::F32);
     let state_view = |state: &Tensor| cuda.wide_view(state, state_height, value_size);
-    let kept = pass.pieces.iter().map(|piece| {
-        piece.resumed_later.then(|| states(1)?.0.reshape((value_heads, key_size, value_size))).transpose()
+    let kept = pass.pieces().iter().map(|piece| {
+        (piece.later == Later::Resume)
+            .then(|| states(1)?.0.reshape((value_heads, key_size, value_size)))
+            .transpose()
     });
     let kept = kept.collect::<Result<Vec<_>>>()?;
-    let before = cuda.upload_views(&before[..pass.pieces.len()], state_view)?;
+    let before = cuda.upload_views(&before[..pass.pieces().len()], state_view)?;
     let after = cuda.upload_views(&kept, state_view)?;
     let slots = (tables.slot_count > 0).then(|| states(tables.slot_count)).transpose()?;
 

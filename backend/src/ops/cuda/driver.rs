@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow, ensure};
 use candle_core::cuda::cudarc::cublas::{self, sys as blas};
 use candle_core::cuda::cudarc::driver::sys::{CUfunction_attribute, CUresult};
 use candle_core::cuda::cudarc::driver::{CudaContext, CudaFunction, DevicePtr, DriverError, result};
-use candle_core::cuda::{CudaDevice, CudaStorageSlice, WrapErr};
+use candle_core::cuda::{CudaDevice, CudaError, CudaStorageSlice, WrapErr};
 use candle_core::{DType, Device, Result, Storage, Tensor, bail};
 
 use super::{Gpu, Launch, View};
@@ -33,7 +33,8 @@ impl Driver {
             "there is no GPU {ordinal}: the driver shows {count}, counted from 0"
         );
         let context = CudaContext::new(ordinal).map_err(explain)?;
-        let (name, (major, minor)) = (context.name()?, context.compute_capability()?);
+        let name = context.name()?;
+        let (major, minor) = context.compute_capability()?;
         ensure!(major >= 8, "{name} has compute capability {major}.{minor}, and Gavel needs 8.0 or later");
         ensure!(context.has_async_alloc(), "the driver has no memory pools on {name}, and Gavel needs one");
 
@@ -41,7 +42,7 @@ impl Driver {
         let cuda = device.as_cuda_device()?;
         // SAFETY: all work goes to the one stream, which orders it. Tracking costs two events a tensor.
         unsafe { cuda.disable_event_tracking() };
-        // Otherwise cuBLAS may add up the parts of a split product in 16 bits.
+        // Otherwise cuBLAS may add up the shares of a split product in 16 bits.
         let mode = blas::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
         // SAFETY: the device keeps the handle alive.
         unsafe { blas::cublasSetMathMode(*cuda.cublas_handle().handle(), mode) }.result().w()?;
@@ -61,6 +62,17 @@ impl Driver {
         };
         let cuda = device.as_cuda_device()?.clone();
         Ok(Self { device: device.clone(), cuda, narrow, module, kernels: RefCell::default() })
+    }
+}
+
+/// Whether the driver or cuBLAS refused for lack of memory.
+pub fn is_out_of_memory(error: &(dyn std::error::Error + 'static)) -> bool {
+    match error.downcast_ref() {
+        Some(CudaError::Cuda(cuda) | CudaError::Load { cuda, .. }) => {
+            cuda.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY
+        }
+        Some(CudaError::Cublas(cublas)) => cublas.0 == blas::cublasStatus_t::CUBLAS_STATUS_ALLOC_FAILED,
+        _ => false,
     }
 }
 
@@ -122,7 +134,8 @@ impl Gpu for Driver {
                 place.insert(function).cu_function()
             }
         };
-        let (stream, block) = (self.cuda.cuda_stream().cu_stream(), (launch.threads, 1, 1));
+        let stream = self.cuda.cuda_stream().cu_stream();
+        let block = (launch.threads, 1, 1);
         let parameters = &mut [arguments.as_ptr().cast_mut().cast()];
         // SAFETY: the caller's. The driver copies the one parameter before it returns.
         unsafe {
@@ -144,7 +157,8 @@ impl Gpu for Driver {
             DType::BF16 => blas::cudaDataType::CUDA_R_16BF,
             _ => blas::cudaDataType::CUDA_R_16F,
         };
-        let (one, zero) = (1f32, 0f32);
+        let one = 1f32;
+        let zero = 0f32;
         // cuBLAS reads each matrix by columns, and so as its transpose: this is outᵀ = weights · xᵀ.
         // SAFETY: the caller's. The factors are read from the host before it returns.
         unsafe {

@@ -20,39 +20,49 @@ mod tables;
 #[cfg(test)]
 mod tests;
 
-use std::cell::RefCell;
+use std::ops::Range;
 use std::rc::Rc;
 
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 #[cfg(feature = "cuda")]
-pub use driver::Driver;
+pub use driver::{Driver, is_out_of_memory};
 pub use launch::{Gpu, Launch, View};
 #[cfg(feature = "cuda")]
 pub use pool::Pool;
 
 use super::{
-    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, KeysAndValues, Matrix, Norm, Ops, Pass,
+    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, History, Matrix, Mixers, Norm, Ops, Pass,
 };
-use crate::checkpoint::Stored;
-use crate::progress;
+use crate::progress::Progress;
+use crate::weights::Stored;
 use tables::Tables;
 
+#[derive(Clone)]
 pub struct Cuda {
-    gpu: Box<dyn Gpu>,
-    /// Of the latest pass, so that its layers share one upload.
-    tables: RefCell<Option<Rc<Tables>>>,
+    gpu: Rc<dyn Gpu>,
+    progress: Progress,
+}
+
+/// A pass whose trees are on the device.
+struct CudaPass {
+    cuda: Cuda,
+    pass: Rc<Pass>,
+    tables: Tables,
 }
 
 impl Cuda {
-    pub fn new(gpu: impl Gpu + 'static) -> Self {
-        Self { gpu: Box::new(gpu), tables: RefCell::default() }
+    pub fn new(gpu: impl Gpu + 'static, progress: Progress) -> Self {
+        Self { gpu: Rc::new(gpu), progress }
     }
 
     fn product(&self, x: &Tensor, weights: &Tensor, dtype: DType) -> Result<Tensor> {
-        progress::beat();
-        let (height, (outputs, width)) = (x.dim(0)?, weights.dims2()?);
-        let (x, weights) = (self.narrow_view(x, height, width)?, self.narrow_view(weights, outputs, width)?);
+        // A launch is not finished work, but the stream holds only so many, so this stops soon after the device.
+        self.progress.tick();
+        let height = x.dim(0)?;
+        let (outputs, width) = weights.dims2()?;
+        let x = self.narrow_view(x, height, width)?;
+        let weights = self.narrow_view(weights, outputs, width)?;
         let (result, out) = self.output(height, outputs, dtype)?;
         // SAFETY: the inputs are narrow, the shapes agree, and the tensors outlive the call.
         unsafe { self.gpu.multiply(&out, &x, &weights) }?;
@@ -66,21 +76,23 @@ impl Ops for Cuda {
     }
 
     /// Fills the matrix a slice at a time, so that loading takes little more memory than the weights.
-    fn matrix(&self, parts: &[Stored]) -> Result<Matrix> {
+    fn matrix(&self, stack: &[Stored]) -> Result<Matrix> {
         const SLICE_VALUES: usize = 8 << 20;
-        let (height, width) = (parts.iter().map(Stored::height).sum::<usize>(), parts[0].width());
+        let height = stack.iter().map(Stored::height).sum::<usize>();
+        let width = stack[0].width();
         let matrix = Tensor::zeros((height, width), self.gpu.narrow(), self.device())?;
-        let (step, mut filled) = (SLICE_VALUES.div_ceil(width), 0);
-        for part in parts {
-            for first in (0..part.height()).step_by(step) {
-                let slice = part.rows(first..part.height().min(first + step)).load(&Device::Cpu)?;
+        let step = SLICE_VALUES.div_ceil(width);
+        let mut filled = 0;
+        for stored in stack {
+            for first in (0..stored.height()).step_by(step) {
+                let slice = stored.rows(first..stored.height().min(first + step)).load(&Device::Cpu)?;
                 matrix.slice_set(
                     &slice.to_device(self.device())?.to_dtype(matrix.dtype())?,
                     0,
                     filled + first,
                 )?;
             }
-            filled += part.height();
+            filled += stored.height();
         }
         Ok(Matrix::Dense(matrix))
     }
@@ -115,29 +127,33 @@ impl Ops for Cuda {
         rowwise::heads(self, x, head_size, norm, angles)
     }
 
+    fn prepare(&self, pass: Rc<Pass>) -> Result<Box<dyn Mixers>> {
+        Ok(Box::new(CudaPass { cuda: self.clone(), tables: Tables::upload(self, &pass)?, pass }))
+    }
+}
+
+impl Mixers for CudaPass {
     fn attention(
         &self,
-        pass: &Pass,
         shape: &AttentionShape,
         queries: &Tensor,
-        present: &KeysAndValues,
-        past: &[Option<KeysAndValues>],
+        history: &History,
+        span: Range<usize>,
     ) -> Result<Tensor> {
-        attention::attention(self, pass, shape, queries, present, past)
+        attention::attention(self, shape, queries, history, span)
     }
 
-    fn convolve(&self, pass: &Pass, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor> {
-        convolution::convolve(self, pass, x, taps, before)
+    fn convolve(&self, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor> {
+        convolution::convolve(self, x, taps, before)
     }
 
     fn delta_rule(
         &self,
-        pass: &Pass,
         rule: &DeltaRule,
         inputs: &DeltaInputs,
         before: &[Option<Tensor>],
     ) -> Result<(Tensor, Vec<Option<Tensor>>)> {
-        delta::delta_rule(self, pass, rule, inputs, before)
+        delta::delta_rule(self, rule, inputs, before)
     }
 }
 

@@ -46,7 +46,8 @@ impl Pool {
         if size < GRANULE {
             bail!("it leaves no room beside the CUDA context");
         }
-        let (ordinal, size) = (self.context.ordinal() as i32, (size / GRANULE * GRANULE) as usize);
+        let ordinal = self.context.ordinal() as i32;
+        let size = (size / GRANULE * GRANULE) as usize;
         let mut properties = MaybeUninit::<sys::CUmemPoolProps>::zeroed();
         let mut keep_everything = u64::MAX;
         // SAFETY: zeros are the C struct's defaults, and its other fields vary with the toolkit. In all of

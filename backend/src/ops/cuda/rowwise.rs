@@ -98,10 +98,12 @@ pub fn heads(
     let x = cuda.view(x, height, width)?;
     let mut arguments = Heads { out, x, head_size: head_size as u32, team: team as u32, ..Heads::default() };
     if let Some(norm) = norm {
-        (arguments.weight, arguments.epsilon) = (cuda.view(&norm.weight, 1, head_size)?, norm.epsilon);
+        arguments.weight = cuda.view(&norm.weight, 1, head_size)?;
+        arguments.epsilon = norm.epsilon;
     }
     if let Some(Angles { cos, sin }) = angles {
-        (arguments.cos, arguments.sin) = (cuda.view(cos, height, pairs)?, cuda.view(sin, height, pairs)?);
+        arguments.cos = cuda.view(cos, height, pairs)?;
+        arguments.sin = cuda.view(sin, height, pairs)?;
     }
     let blocks = (height * width / head_size).div_ceil(THREADS / team);
     // SAFETY: rows are whole heads, the weight is as wide as one, and each row has angles that fit in one.

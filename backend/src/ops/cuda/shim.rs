@@ -23,7 +23,7 @@ pub struct Shim {
 }
 
 pub fn ops(narrow: DType) -> Cuda {
-    Cuda::new(Shim { narrow, broken: None })
+    Cuda::new(Shim { narrow, broken: None }, Default::default())
 }
 
 /// Gives the library's handle.
@@ -72,7 +72,8 @@ impl Gpu for Shim {
             *launch.grid.iter_mut().rfind(|blocks| **blocks > 1).unwrap() -= 1;
         }
         let library = if self.narrow == DType::BF16 { &BF16_LIBRARY } else { &F16_LIBRARY };
-        let (library, name) = (library.lock().unwrap(), CString::new(format!("run_{kernel}")).unwrap());
+        let library = library.lock().unwrap();
+        let name = CString::new(format!("run_{kernel}")).unwrap();
         // SAFETY: the shim exports each kernel with this type, and a failure is a string literal.
         unsafe {
             let symbol = libc::dlsym(*library as *mut c_void, name.as_ptr());

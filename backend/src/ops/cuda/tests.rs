@@ -7,7 +7,7 @@ use super::check::Case;
 use super::shim::Shim;
 use super::*;
 use crate::ops::tests::ragged_pass;
-use crate::ops::{DeltaShape, Piece};
+use crate::ops::{DeltaShape, Fault, Origin};
 
 #[track_caller]
 fn check((seed, margin, narrow): (u64, usize, DType), run: impl FnOnce(Case) -> Result<()>) {
@@ -25,13 +25,12 @@ fn inputs() -> impl Strategy<Value = (u64, usize, DType)> {
 fn forest(jobs: usize, depth: usize) -> Pass {
     let mut pass = Pass::default();
     for job in 0..jobs {
-        let mut pending = vec![(None, 0)];
-        while let Some((parent, position)) = pending.pop() {
-            let row = pass.pieces.len();
-            pass.tokens.push(0);
-            pass.pieces.push(Piece { job, rows: row..row + 1, position, parent, ..Piece::default() });
-            pending
-                .extend(std::iter::repeat_n((Some(row), position + 1), if position < depth { 2 } else { 0 }));
+        let mut pending = vec![(Origin::Root { job, position: 0 }, 0)];
+        while let Some((origin, level)) = pending.pop() {
+            let piece = pass.push(origin, [0], false);
+            if level < depth {
+                pending.extend([(Origin::After(piece), level + 1); 2]);
+            }
         }
     }
     pass
@@ -47,26 +46,22 @@ fn the_check_at_the_start_passes() {
 #[test]
 fn the_check_at_the_start_names_a_wrong_kernel() {
     for broken in ["gather", "add", "gate", "heads", "convolve", "delta_rule", "attention_64"] {
-        let message = Cuda::new(Shim { narrow: DType::F16, broken: Some(broken) })
-            .check_kernels()
-            .unwrap_err()
-            .to_string();
-        let name = broken.trim_end_matches("_64");
-        assert!(
-            message.contains(&format!("`{name}` disagrees")) && message.contains("--plain-ops"),
-            "{message}"
-        );
+        let cuda = Cuda::new(Shim { narrow: DType::F16, broken: Some(broken) }, Progress::default());
+        let error = cuda.check_kernels().unwrap_err();
+        let Some(Fault::Disagrees { kernel, .. }) = Fault::of(&error) else { panic!("{error}") };
+        assert_eq!(kernel, broken.trim_end_matches("_64"));
     }
 }
 
 #[test]
-fn sizes_beyond_the_kernels_are_refused_with_the_way_round() {
-    let (cuda, pass) = (shim::ops(DType::F16), forest(1, 0));
+fn sizes_beyond_the_kernels_are_refused_as_unsupported() {
+    let cuda = shim::ops(DType::F16);
+    let pass = forest(1, 0);
     let case = Case { cuda: &cuda, seed: 0, margin: 0 };
     let attention = AttentionShape { heads: 1, kv_heads: 1, head_size: 513, scale: 1.0, window: None };
     let delta = DeltaShape { key_heads: 1, value_heads: 1, key_size: 129, value_size: 8 };
     for refusal in [case.attention(&pass, &attention), case.delta_rule(&pass, delta)] {
-        assert!(refusal.unwrap_err().to_string().contains("use --plain-ops"));
+        assert!(matches!(Fault::of(&refusal.unwrap_err()), Some(Fault::Unsupported(_))));
     }
 }
 
@@ -81,28 +76,13 @@ fn a_value_beyond_f16_is_kept_for_the_residual_stream_and_elsewhere_is_not_finit
 }
 
 #[test]
-fn many_deep_trees_share_few_slots_and_one_upload() {
-    let (cuda, pass) = (shim::ops(DType::F16), forest(32, 3));
-    let tables = cuda.tables(&pass).unwrap();
+fn many_deep_trees_share_few_slots() {
+    let cuda = shim::ops(DType::F16);
+    let pass = forest(32, 3);
+    let tables = Tables::upload(&cuda, &pass).unwrap();
     assert_eq!((tables.walk_count, tables.slot_count), (16, 16 * 3));
     let shape = DeltaShape { key_heads: 1, value_heads: 2, key_size: 8, value_size: 8 };
     Case { cuda: &cuda, seed: 0, margin: 0 }.delta_rule(&pass, shape).unwrap();
-    assert!(Rc::ptr_eq(&tables, &cuda.tables(&pass).unwrap()));
-}
-
-#[test]
-fn a_pass_that_would_lead_a_kernel_astray_is_refused() {
-    let faults: [fn(&mut Pass); 4] = [
-        |pass| pass.pieces[1].position += 1,
-        |pass| pass.pieces[1].parent = Some(2),
-        |pass| pass.pieces[2].rows.start -= 1,
-        |pass| pass.tokens.truncate(2),
-    ];
-    for fault in faults {
-        let mut pass = forest(1, 1);
-        fault(&mut pass);
-        assert!(shim::ops(DType::F16).tables(&pass).is_err());
-    }
 }
 
 proptest! {

@@ -15,10 +15,12 @@ struct Attention {
     View out, queries, keys, values;
     const Piece* pieces;
     const Tile* tiles;
-    // By job, or null. A row is a position.
+    // By piece, or null. Each holds the positions just before its piece.
     const View *past_keys, *past_values;
     int head_size, group, window;
     float scale;
+    // The rows of the pass that `out` is for.
+    int first_row, end_row;
 };
 
 namespace attention {
@@ -47,8 +49,10 @@ struct Cursor {
             key = in.keys.at<Narrow>(row, column, size);
             value = in.values.at<Narrow>(row, column, size);
         } else {
-            key = in.past_keys[holder.job].at<Narrow>(position, column, size);
-            value = in.past_values[holder.job].at<Narrow>(position, column, size);
+            // A step may begin before a sliding layer's past. Those keys are hidden, so any row will do.
+            const int row = max(0, (int)in.past_keys[piece].height - (holder.position - position));
+            key = in.past_keys[piece].at<Narrow>(row, column, size);
+            value = in.past_values[piece].at<Narrow>(row, column, size);
         }
     }
 };
@@ -137,7 +141,7 @@ INLINE void attend(const Attention& in) {
     const Tile tile = in.tiles[blockIdx.x];
     const Piece piece = in.pieces[tile.piece];
     const int size = in.head_size, first_output = blockIdx.z * OUTPUTS;
-    const int slots = min(SLOTS, piece.length * in.group - tile.first_slot);
+    const int slots = min(SLOTS, min(piece.length, in.end_row - piece.first_row) * in.group - tile.first_slot);
     const auto token = [&](int slot) { return (tile.first_slot + slot) / in.group; };
     const auto head = [&](int slot) {
         return (int)blockIdx.y * in.group + (tile.first_slot + slot) % in.group;
@@ -207,7 +211,8 @@ INLINE void attend(const Attention& in) {
                   column = first_output + offset;
         if (column >= size) continue;
         const Span span = unpack(*(const uint4*)&shared.queries[slot][offset]);
-        store(in.out, piece.first_row + token(slot), head(slot) * size + column, size - column, span);
+        const int row = piece.first_row + token(slot) - in.first_row;
+        store(in.out, row, head(slot) * size + column, size - column, span);
     }
 }
 

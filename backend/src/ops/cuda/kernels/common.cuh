@@ -26,7 +26,7 @@ struct View {
 
 // An index of -1 is none.
 struct Piece {
-    int job, first_row, length, position, parent, bidirectional;
+    int first_row, length, position, parent, bidirectional;
     // Where the delta rule finds the parent's state, and leaves this piece's for later children.
     int restore_slot, save_slot;
 };

@@ -1,19 +1,22 @@
 //! A checkpoint's safetensors files: which are needed, and where each tensor lies in them.
 
+mod stored;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use candle_core::{DType, Device, Tensor};
+use candle_core::DType;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
+pub use stored::Stored;
+
 use crate::folder::Folder;
-use crate::progress;
+use crate::progress::Progress;
 
 pub const INDEX: &str = "model.safetensors.index.json";
 const SINGLE_FILE: &str = "model.safetensors";
@@ -22,6 +25,7 @@ const MAX_HEADER_BYTES: u64 = 100 << 20;
 /// Tensors by name. Only their headers have been read.
 pub struct Weights {
     tensors: BTreeMap<String, Entry>,
+    progress: Progress,
 }
 
 struct Entry {
@@ -29,16 +33,6 @@ struct Entry {
     offset: u64,
     dtype: safetensors::Dtype,
     shape: Vec<usize>,
-}
-
-/// Rows of a tensor on disk, its trailing dimensions flattened.
-#[derive(Clone, Debug)]
-pub struct Stored {
-    file: Arc<File>,
-    offset: u64,
-    dtype: DType,
-    height: usize,
-    width: usize,
 }
 
 /// The weight files that hold any of the text model.
@@ -57,6 +51,10 @@ pub fn weight_files(folder: &Folder) -> Result<Vec<String>> {
     Ok(files.into_iter().collect())
 }
 
+pub fn is_language_head(name: &str) -> bool {
+    name.ends_with("lm_head.weight")
+}
+
 fn is_text_tensor(name: &str) -> bool {
     let name = name.strip_prefix("model.").unwrap_or(name);
     let others =
@@ -65,7 +63,8 @@ fn is_text_tensor(name: &str) -> bool {
 }
 
 impl Weights {
-    pub fn open(folder: &Folder, files: &[String]) -> Result<Self> {
+    /// Reading the tensors will count towards `progress`.
+    pub fn open(folder: &Folder, files: &[String], progress: &Progress) -> Result<Self> {
         let mut tensors = BTreeMap::new();
         for name in files {
             ensure!(
@@ -86,22 +85,18 @@ impl Weights {
                 );
             }
         }
-        Ok(Self { tensors })
+        Ok(Self { tensors, progress: progress.clone() })
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().map(String::as_str)
     }
 
-    pub fn bytes(&self) -> u64 {
+    /// Each tensor's name and shape, and the bytes that one of its values takes on disk.
+    pub fn sizes(&self) -> impl Iterator<Item = (&str, &[usize], usize)> {
         self.tensors
-            .values()
-            .map(|entry| (entry.shape.iter().product::<usize>() * entry.dtype.bitsize() / 8) as u64)
-            .sum()
-    }
-
-    pub fn shape(&self, name: &str) -> Option<&[usize]> {
-        self.tensors.get(name).map(|entry| &entry.shape[..])
+            .iter()
+            .map(|(name, entry)| (name.as_str(), &entry.shape[..], entry.dtype.bitsize().div_ceil(8)))
     }
 
     pub fn get(&self, name: &str, shape: &[usize]) -> Result<Stored> {
@@ -118,8 +113,16 @@ impl Weights {
             safetensors::Dtype::F32 => DType::F32,
             other => bail!("`{name}` is stored as {other}; use a bf16, f16 or f32 checkpoint"),
         };
-        let (height, width) = (shape.first().copied().unwrap_or(1), shape.iter().skip(1).product());
-        Ok(Stored { file: entry.file.clone(), offset: entry.offset, dtype, height, width })
+        let height = shape.first().copied().unwrap_or(1);
+        let width = shape.iter().skip(1).product();
+        Ok(Stored {
+            file: entry.file.clone(),
+            offset: entry.offset,
+            dtype,
+            height,
+            width,
+            progress: self.progress.clone(),
+        })
     }
 }
 
@@ -140,47 +143,4 @@ fn read_header(file: &File) -> Result<(u64, Metadata)> {
     let expected = 8 + length + header.data_len() as u64;
     ensure!(actual >= expected, "is truncated: it has {actual} of {expected} bytes");
     Ok((8 + length, header))
-}
-
-impl Stored {
-    pub fn height(&self) -> usize {
-        self.height
-    }
-
-    pub fn width(&self) -> usize {
-        self.width
-    }
-
-    /// The narrowest type that holds every part exactly.
-    pub fn common_dtype(parts: &[Self]) -> DType {
-        if parts.iter().all(|part| part.dtype == parts[0].dtype) { parts[0].dtype } else { DType::F32 }
-    }
-
-    pub fn rows(&self, rows: Range<usize>) -> Self {
-        assert!(rows.end <= self.height);
-        let offset = self.offset + (rows.start * self.width * self.dtype.size_in_bytes()) as u64;
-        Self { offset, height: rows.len(), ..self.clone() }
-    }
-
-    /// `[height, width]`, in the stored type.
-    pub fn load(&self, device: &Device) -> candle_core::Result<Tensor> {
-        let mut bytes = vec![0; self.height * self.width * self.dtype.size_in_bytes()];
-        self.read_as(self.dtype, &mut bytes)?;
-        Tensor::from_raw_buffer(&bytes, self.dtype, &[self.height, self.width], device)
-    }
-
-    /// Fills `bytes` with the values in `dtype`, which is the stored type or f32.
-    pub fn read_as(&self, dtype: DType, bytes: &mut [u8]) -> candle_core::Result<()> {
-        const CHUNK_BYTES: usize = 16 << 20;
-        if dtype != self.dtype {
-            let wide = self.load(&Device::Cpu)?.to_dtype(dtype)?.flatten_all()?.to_vec1::<f32>()?;
-            bytes.copy_from_slice(bytemuck::cast_slice(&wide));
-            return Ok(());
-        }
-        for (chunk, offset) in bytes.chunks_mut(CHUNK_BYTES).zip((self.offset..).step_by(CHUNK_BYTES)) {
-            self.file.read_exact_at(chunk, offset)?;
-            progress::beat();
-        }
-        Ok(())
-    }
 }

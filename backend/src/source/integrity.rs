@@ -7,27 +7,28 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
+use gavel_protocol::link::Level;
 use sha2::{Digest, Sha256};
 
 use crate::folder::Folder;
-use crate::progress;
+use crate::report::Reporter;
 
 const SUMS: &str = "SHA256SUMS";
 
 /// Checks each file that has a published hash, and gives one hash of them all.
-pub fn verify(root: &Path, files: &[String]) -> Result<String> {
-    let listed = listed_hashes(root)?;
+pub fn verify(root: &Path, files: &[String], subfolders: &[String], reporter: &Reporter) -> Result<String> {
+    let listed = listed_hashes(root, subfolders)?;
     let mut digest = Sha256::new();
     for name in files {
         let path = root.join(name);
-        let actual = sha256(&path, name).with_context(|| format!("{name} cannot be read"))?;
+        let actual = sha256(&path, name, reporter).with_context(|| format!("{name} cannot be read"))?;
         if let Some(expected) = listed.get(name) {
             ensure!(
                 *expected == actual,
                 "{name} does not match its SHA-256 in {SUMS} (it has {actual}, not {expected}); copy it again"
             );
         } else if !listed.is_empty() && name.ends_with(".safetensors") {
-            eprintln!("{SUMS} does not list {name}, so it was not checked");
+            reporter.log(Level::Warn, format!("{SUMS} does not list {name}, so it was not checked"));
         }
         // The hub's cache names each large file by its hash.
         let target = path.canonicalize()?;
@@ -53,10 +54,12 @@ pub fn stamp(root: &Path, files: &[String]) -> Result<String> {
     Ok(hex(&stamp.finalize()))
 }
 
-pub fn sha256(path: &Path, name: &str) -> std::io::Result<String> {
+pub fn sha256(path: &Path, name: &str, reporter: &Reporter) -> std::io::Result<String> {
     let mut file = File::open(path)?;
-    let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 256 << 10]);
-    let (mut done, total) = (0, file.metadata()?.len());
+    let mut hasher = Sha256::new();
+    let mut buffer = vec![0; 256 << 10];
+    let mut done = 0;
+    let total = file.metadata()?.len();
     loop {
         let count = file.read(&mut buffer)?;
         if count == 0 {
@@ -64,7 +67,7 @@ pub fn sha256(path: &Path, name: &str) -> std::io::Result<String> {
         }
         hasher.update(&buffer[..count]);
         done += count as u64;
-        progress::file(name, done, total);
+        reporter.advance_file(name, done, total);
     }
 }
 
@@ -76,14 +79,16 @@ fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// By path from the root, from the root's list and each part's own.
-fn listed_hashes(root: &Path) -> Result<HashMap<String, String>> {
+/// By path from the root, from the root's list and each subfolder's own.
+fn listed_hashes(root: &Path, subfolders: &[String]) -> Result<HashMap<String, String>> {
     let mut listed = HashMap::new();
-    for prefix in std::iter::once(String::new()).chain(super::PARTS.map(|part| format!("{part}/"))) {
+    for prefix in std::iter::once("").chain(subfolders.iter().map(String::as_str)) {
         let text = Folder::new(root).optional_text(&format!("{prefix}{SUMS}"))?.unwrap_or_default();
         for (line, number) in text.lines().map(str::trim).zip(1..) {
             match parse_line(line) {
-                Some((hash, name)) => drop(listed.insert(format!("{prefix}{name}"), hash)),
+                Some((hash, name)) => {
+                    listed.insert(format!("{prefix}{name}"), hash);
+                }
                 None if line.is_empty() || line.starts_with('#') => {}
                 None => bail!(
                     "line {number} of {prefix}{SUMS} is not a SHA-256 and a file name; write it with sha256sum"

@@ -1,0 +1,128 @@
+//! One tree on its way through one model, and the passes that carry such tasks.
+
+use candle_core::Result;
+
+use super::Part;
+use super::walk::{PlacedRead, Walk};
+use crate::memory::JobMemory;
+use crate::model::{Forward, Past, Query};
+use crate::ops::Pass;
+use crate::tree::Tree;
+
+/// For each read of a tree, one logit a label.
+pub type Logits = Vec<Vec<f32>>;
+
+pub struct Task {
+    pub tree: Tree,
+    pub memory: JobMemory,
+    pub has_begun: bool,
+    pub past: Past,
+    pub logits: Logits,
+    walk: Walk,
+    /// A block that is longer than a pass, part of the way through the layers.
+    block: Option<Underway>,
+}
+
+/// A pass that has begun.
+struct Underway {
+    forward: Forward,
+    /// By task.
+    reads: Vec<Vec<PlacedRead>>,
+    /// The tokens that are read, each once and in rising order.
+    wanted: Vec<usize>,
+}
+
+impl Task {
+    pub fn new(tree: Tree, part: &Part) -> Self {
+        let extent = tree.extent();
+        let memory = part.footprint.job(extent);
+        Self {
+            memory,
+            has_begun: false,
+            past: Past::new(extent.longest_row, memory.sliding),
+            logits: vec![Vec::new(); tree.read_count],
+            walk: Walk::new(&tree),
+            block: None,
+            tree,
+        }
+    }
+
+    pub fn tokens_left(&self, part: &Part) -> usize {
+        let in_block = self.block.as_ref().map_or(0, |block| block.forward.tokens_left(&part.model));
+        self.walk.tokens_left() + in_block
+    }
+
+    /// Whether its next tokens are a block that would hold everyone up as one pass.
+    pub fn is_at_long_block(&self, pass_tokens: usize) -> bool {
+        let next = self.walk.next_segment(&self.tree);
+        self.block.is_some()
+            || next.is_some_and(|next| next.bidirectional && next.token_count() > pass_tokens)
+    }
+
+    /// Does about `share` tokens' worth of work on the long block, in slices of `slice_tokens`.
+    pub fn advance_long_block(&mut self, part: &Part, share: usize, slice_tokens: usize) -> Result<()> {
+        let mut block = match self.block.take() {
+            Some(block) => block,
+            None => Underway::begin(part, &mut [&mut *self], &[share])?,
+        };
+        let goal = block.forward.tokens_left(&part.model).saturating_sub(share);
+        while block.forward.tokens_left(&part.model) > goal {
+            block.forward.advance(&part.model, &mut [&mut self.past], slice_tokens)?;
+        }
+        if block.forward.tokens_left(&part.model) == 0 {
+            return block.finish(part, &mut [self]);
+        }
+        self.block = Some(block);
+        part.model.synchronize()
+    }
+}
+
+/// Runs the next `shares` tokens of `tasks` as one pass.
+pub fn run_together(part: &Part, tasks: &mut [&mut Task], shares: &[usize]) -> Result<()> {
+    let mut pass = Underway::begin(part, tasks, shares)?;
+    let mut pasts: Vec<_> = tasks.iter_mut().map(|task| &mut task.past).collect();
+    while pass.forward.tokens_left(&part.model) > 0 {
+        pass.forward.advance(&part.model, &mut pasts, usize::MAX)?;
+    }
+    pass.finish(part, tasks)
+}
+
+impl Underway {
+    fn begin(part: &Part, tasks: &mut [&mut Task], shares: &[usize]) -> Result<Self> {
+        let mut pass = Pass::default();
+        let mut reads = Vec::new();
+        for (number, (task, &share)) in tasks.iter_mut().zip(shares).enumerate() {
+            let stride = task.walk.advance(&task.tree, number, share, &mut pass);
+            task.past.expect_forks(stride.forks);
+            task.has_begun = true;
+            reads.push(stride.reads);
+        }
+        let mut wanted: Vec<_> = reads.iter().flatten().map(|read| read.token).collect();
+        wanted.sort_unstable();
+        wanted.dedup();
+        Ok(Self { forward: Forward::new(&part.model, pass, wanted.clone())?, reads, wanted })
+    }
+
+    /// Gives each read of the pass its logits.
+    fn finish(self, part: &Part, tasks: &mut [&mut Task]) -> Result<()> {
+        let Some(states) = self.forward.hidden_states(&part.model)? else {
+            // With nothing to fetch, a device would go on computing behind a report that the pass is over.
+            return part.model.synchronize();
+        };
+        let mut queries = Vec::new();
+        let mut destinations = Vec::new();
+        for (owner, (task, reads)) in tasks.iter().zip(&self.reads).enumerate() {
+            for placed in reads {
+                let read = &task.tree.segments[placed.segment].reads[placed.index];
+                let state = self.wanted.partition_point(|&token| token < placed.token);
+                queries.push(Query { state, labels: &read.labels });
+                destinations.push((owner, read.number));
+            }
+        }
+        let logits = part.head.logits(&states, &queries)?;
+        for ((owner, number), logits) in destinations.into_iter().zip(logits) {
+            tasks[owner].logits[number] = logits;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,144 @@
+//! The memory that one model takes on one kind of device, by what it grows with.
+
+use crate::device::Profile;
+use crate::family::Family;
+use crate::model::{AttentionSpec, Blueprint, KeySource, LOGITS_AT_ONCE, MixerSpec, Sliding};
+use crate::tree::Extent;
+use crate::weights::is_language_head;
+
+const F32_BYTES: u64 = 4;
+const NARROW_BYTES: u64 = 2;
+
+/// Upper bounds on what running takes, beyond the weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Footprint {
+    /// For each token of a pass that is under way.
+    pub token_bytes: u64,
+    /// For each position that a job keeps, in the layers that see every position.
+    global_position_bytes: u64,
+    /// The same in the sliding layers, and the longest of their windows.
+    sliding_position_bytes: u64,
+    window: usize,
+    /// For each fork, in the recurrent layers.
+    recurrence_bytes: u64,
+    /// A layer holds a job's old forks beside its new ones until it is done. These are the most that one
+    /// fork can so take twice, in windows and in recurrent states.
+    doubled_window_bytes: u64,
+    doubled_recurrence_bytes: u64,
+}
+
+/// What a job that spans passes holds, and how.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct JobMemory {
+    pub bytes: u64,
+    pub sliding: Sliding,
+}
+
+impl Footprint {
+    pub fn of(blueprint: &Blueprint, profile: &Profile) -> Self {
+        let value_bytes = if profile.is_narrow() { NARROW_BYTES } else { F32_BYTES };
+        let mut footprint = Self::default();
+        // The most activations that one token has at once, in any layer.
+        let mut widest = 0;
+        let mut largest_window_bytes = 0;
+        for (index, layer) in blueprint.layers.iter().enumerate() {
+            widest = widest.max(4 * layer.intermediate);
+            match layer.mixer {
+                MixerSpec::Attention(AttentionSpec { shape, key_source, .. }) => {
+                    widest = widest.max(6 * (shape.heads + shape.kv_heads) * shape.head_size);
+                    if matches!(key_source, KeySource::Layer(_)) {
+                        continue;
+                    }
+                    let position_bytes = 2 * (shape.kv_heads * shape.head_size) as u64 * value_bytes;
+                    let Some(window) = shape.window else {
+                        footprint.global_position_bytes += position_bytes;
+                        continue;
+                    };
+                    footprint.sliding_position_bytes += position_bytes;
+                    footprint.window = footprint.window.max(window);
+                    largest_window_bytes = largest_window_bytes.max(window as u64 * position_bytes);
+                    // A layer that lends its keys is done only when the whole pass is.
+                    if blueprint.lends_keys(index) {
+                        footprint.doubled_window_bytes += window as u64 * position_bytes;
+                    }
+                }
+                MixerSpec::DeltaNet { shape, kernel } => {
+                    let keys = shape.key_heads * shape.key_size;
+                    let values = shape.value_heads * shape.value_size;
+                    widest = widest.max(6 * (keys + values));
+                    let state_bytes = (values * shape.key_size) as u64 * F32_BYTES;
+                    let bytes = state_bytes + ((kernel - 1) * (2 * keys + values)) as u64 * value_bytes;
+                    footprint.recurrence_bytes += bytes;
+                    footprint.doubled_recurrence_bytes = footprint.doubled_recurrence_bytes.max(bytes);
+                }
+            }
+        }
+        footprint.doubled_window_bytes += largest_window_bytes;
+        // The residual stream is f32 everywhere. Half as much again is for the gaps between buffers.
+        footprint.token_bytes =
+            (widest as u64 * value_bytes + 6 * blueprint.hidden as u64 * F32_BYTES) * 3 / 2;
+        footprint
+    }
+
+    /// The most that a job holds, beyond an ordinary pass's buffers. It grows with every field of `extent`.
+    pub fn job(&self, extent: Extent) -> JobMemory {
+        let forks = u64::from(extent.leaves.max(1).ilog2()) + 1;
+        let positions = extent.longest_row as u64;
+        let as_windows =
+            forks * (self.window as u64 * self.sliding_position_bytes + self.doubled_window_bytes);
+        let by_position = positions * self.sliding_position_bytes;
+        let bytes = positions * self.global_position_bytes
+            + as_windows.min(by_position)
+            + forks * (self.recurrence_bytes + self.doubled_recurrence_bytes)
+            + extent.largest_block as u64 * self.token_bytes;
+        JobMemory {
+            bytes,
+            sliding: if as_windows < by_position { Sliding::Windows } else { Sliding::ByPosition },
+        }
+    }
+}
+
+/// The weights as the device holds them.
+pub fn weight_bytes(family: &Family, profile: &Profile) -> u64 {
+    let matrix_bytes = |values: usize, stored_bytes: usize| {
+        values as u64 * if profile.is_narrow() { NARROW_BYTES } else { stored_bytes as u64 }
+    };
+    let mut total = 0;
+    // The language head is counted below, and only if it is the head in use.
+    for (_, shape, stored_bytes) in family.weights.sizes().filter(|(name, ..)| !is_language_head(name)) {
+        total += matrix_bytes(shape.iter().product(), stored_bytes);
+    }
+    if let Some(head) = &family.head.weight {
+        total += matrix_bytes(head.height() * head.width(), head.dtype().size_in_bytes());
+    }
+    total
+}
+
+/// What single ops take for themselves in the largest request, beyond the buffers of its tokens.
+pub fn scratch_bytes(family: &Family, profile: &Profile) -> u64 {
+    let blueprint = &family.blueprint;
+    let pass_tokens = profile.pass_tokens;
+    // The head holds states, weights, rounded weights and products. It runs when the pass's buffers are free.
+    let head = (4 * LOGITS_AT_ONCE * blueprint.hidden) as u64 * F32_BYTES;
+    let mut most = head.saturating_sub(pass_tokens as u64 * Footprint::of(blueprint, profile).token_bytes);
+    for layer in &blueprint.layers {
+        let values = match layer.mixer {
+            // Keys and values are copied for every query head, and each step of softmax is a new tensor.
+            MixerSpec::Attention(AttentionSpec { shape, .. }) if profile.plain_ops => {
+                shape.heads * family.max_tokens * (6 * shape.head_size + 6 * pass_tokens)
+            }
+            MixerSpec::DeltaNet { shape, .. } if profile.plain_ops => {
+                2 * pass_tokens * shape.value_heads * shape.key_size * shape.value_size
+            }
+            // The kernel walks up to 16 trees side by side, and each has up to 8 forks waiting.
+            MixerSpec::DeltaNet { shape, .. } if profile.is_narrow() => {
+                16 * 8 * shape.value_heads * shape.key_size * shape.value_size
+            }
+            _ => 0,
+        };
+        // A plain product first widens its matrix.
+        let widened = if profile.plain_ops { 2 * layer.intermediate * blueprint.hidden } else { 0 };
+        most = most.max(values.max(widened) as u64 * F32_BYTES);
+    }
+    most
+}

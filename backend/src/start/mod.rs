@@ -1,0 +1,119 @@
+//! From settings to warmed-up models: sources, families, the memory plan, loading, and a trial.
+//!
+//! Each step is cheaper than the next, so a start fails as early as its fault allows.
+
+mod checkpoints;
+mod trial;
+
+use anyhow::{Context, Result, bail};
+use bytesize::ByteSize;
+use gavel_protocol::link::{self, DeviceId, Level, Phase, Ready, Settings};
+
+use crate::device::{self, Device};
+use crate::engine::{self, Engine};
+use crate::family::Family;
+use crate::memory::{self, Plan, Verdict};
+use crate::planner::Planner;
+use crate::report::Reporter;
+use checkpoints::Checkpoints;
+
+pub struct Started {
+    pub device: Device,
+    pub plan: Plan,
+    pub engine: Engine<()>,
+    pub planner: Planner,
+    pub ready: Ready,
+}
+
+pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
+    let options = device::Options {
+        id: settings.device,
+        threads: settings.threads,
+        plain_ops: settings.plain_ops,
+        bf16: settings.bf16,
+        memory_cap: settings.memory_cap,
+    };
+    let mut device = Device::open(&options, &reporter.progress)?;
+    let checkpoints = Checkpoints::read(settings, reporter)?;
+    let families = &checkpoints.families;
+    let plan = Plan::new(families, &device.profile, device.room(), settings.max_rows);
+    judge(&plan, families, reporter)?;
+    device.enforce_cap()?;
+
+    let mut parts = Vec::new();
+    for ((family, name), footprint) in families.iter().zip(&checkpoints.names).zip(&plan.footprints) {
+        let part = engine::Part::load(device.ops_for(&family.blueprint), family, *footprint);
+        parts.push(part.with_context(|| format!("cannot load {name}"))?);
+    }
+    let mut engine = Engine::new(parts, plan.pass_tokens, plan.jobs_bytes);
+
+    reporter.enter(Phase::WarmingUp);
+    // On a CPU this would take minutes, and the plan has to do.
+    if device.profile.id != DeviceId::Cpu {
+        let extents: Vec<_> =
+            families.iter().map(|family| memory::largest_extent(family, settings.max_rows)).collect();
+        trial::rehearse(&mut engine, &extents, &device, reporter)?;
+    }
+    let mut ready = describe(&checkpoints, &device, &plan);
+    let planner = Planner::new(checkpoints.families, settings.max_rows);
+    trial::warm_up(&mut engine, &planner, &device)?;
+    ready.memory = device.memory();
+    Ok(Started { device, plan, engine, planner, ready })
+}
+
+/// Stops a start whose cap is too small, and warns of one that may run short.
+fn judge(plan: &Plan, families: &[Family], reporter: &Reporter) -> Result<()> {
+    let tokens = families.iter().map(|family| family.max_tokens).max().unwrap_or(0);
+    let needed = ByteSize(plan.needs.total());
+    let weights = ByteSize(plan.needs.weights);
+    let need = format!("one request of --max-tokens {tokens} needs {needed}, of which {weights} is weights");
+    let supply = match plan.room.cap {
+        Some(cap) if cap < plan.needs.total() => format!("--memory-cap is {}", ByteSize(cap)),
+        _ => format!("about {} of memory is free", ByteSize(plan.room.available)),
+    };
+    match plan.verdict() {
+        Verdict::Fits => {}
+        Verdict::Risky => {
+            reporter.log(Level::Warn, format!("{supply}, but {need}; a long request may end the backend"))
+        }
+        Verdict::OverTheCap => bail!("{supply}, but {need}; raise the cap or lower --max-tokens"),
+    }
+    Ok(())
+}
+
+fn describe(checkpoints: &Checkpoints, device: &Device, plan: &Plan) -> Ready {
+    let mut parts = Vec::new();
+    let mut descriptions = Vec::new();
+    for (family, name) in checkpoints.families.iter().zip(&checkpoints.names) {
+        let architecture = family.blueprint.architecture;
+        let surface = family.prompter.surface();
+        descriptions.push(format!("{architecture} checkpoint read in the {} layout", surface.layout));
+        parts.push(link::Part {
+            model: name.clone(),
+            architecture: architecture.into(),
+            layout: surface.layout.into(),
+            max_tokens: family.max_tokens,
+            max_questions: surface.max_questions,
+            max_options: surface.max_options,
+            depends_on_siblings: surface.depends_on_siblings,
+            temperatures: surface.temperatures.clone(),
+        });
+    }
+    Ready {
+        model: checkpoints.names.join("+"),
+        description: descriptions.join(" and "),
+        release_date: checkpoints
+            .families
+            .iter()
+            .map(|family| family.release_date.clone())
+            .max()
+            .unwrap_or_default(),
+        device: device.profile.id,
+        device_name: device.name.clone(),
+        parts,
+        window: device.profile.window,
+        window_bytes: plan.planning.window_bytes,
+        memory: device.memory(),
+        pin: checkpoints.pin.clone(),
+    }
+}

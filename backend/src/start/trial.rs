@@ -1,0 +1,54 @@
+//! The requests that a start puts to its own models before it says that it is ready.
+
+use anyhow::{Context, Result, bail, ensure};
+use bytesize::ByteSize;
+use gavel_protocol::link::{DeviceId, Level};
+use gavel_protocol::{Request, Route};
+
+use crate::device::Device;
+use crate::engine::{Engine, Logits};
+use crate::planner::Planner;
+use crate::report::Reporter;
+use crate::tree::{Extent, Tree};
+
+/// Runs the largest request that will be accepted, so that too little memory shows now. `extents` are by part.
+pub fn rehearse(
+    engine: &mut Engine<()>,
+    extents: &[Extent],
+    device: &Device,
+    reporter: &Reporter,
+) -> Result<()> {
+    run_alone(engine, extents.iter().copied().map(Tree::largest).collect())
+        .context("a trial request as large as --max-tokens and --max-rows allow failed")?;
+    let memory = device.memory();
+    let peak = ByteSize(memory.peak);
+    if let Some(cap) = memory.cap.map(ByteSize) {
+        ensure!(peak <= cap, "--memory-cap is {cap}, but the driver let the largest request take {peak}");
+    }
+    reporter.log(Level::Info, format!("the largest request peaks at {peak} of device memory"));
+    Ok(())
+}
+
+/// Answers one small request, which proves the whole path from text to probabilities.
+pub fn warm_up(engine: &mut Engine<()>, planner: &Planner, device: &Device) -> Result<()> {
+    const FAILURE: &str = "the warm-up request failed";
+    let body = br#"{"state": "", "questions": {"q": {"type": "noul", "instructions": "Ready?"}}}"#;
+    let request = Request::parse(Route::SystemOne, body, usize::MAX)?;
+    let planned = planner.plan_unlimited(&request).context(FAILURE)?;
+    let logits = run_alone(engine, planned.trees).context(FAILURE)?;
+    if request.respond("", &planned.key.outcome(&logits)).is_err() {
+        let otherwise =
+            if device.profile.id == DeviceId::Cpu { "" } else { ", or it overflows f16 and needs --bf16" };
+        bail!("the model's answer to the warm-up request is not finite; its weights are damaged{otherwise}");
+    }
+    Ok(())
+}
+
+fn run_alone(engine: &mut Engine<()>, trees: Vec<Tree>) -> candle_core::Result<Vec<Logits>> {
+    engine.submit((), trees);
+    loop {
+        if let Some(((), logits)) = engine.step()?.finished.pop() {
+            return Ok(logits);
+        }
+    }
+}

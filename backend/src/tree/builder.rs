@@ -1,0 +1,241 @@
+//! Grows a tree a row at a time. Rows that share a prefix's memory go straight to its end.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::{NumberedRead, Segment, Tree};
+use crate::row::Row;
+
+const ROOT: usize = 0;
+const TOKEN_BYTES: u64 = size_of::<u32>() as u64;
+/// A node, with the room that growing lists leave spare, and the segment that it becomes.
+const NODE_BYTES: u64 = 4 * size_of::<Node>() as u64;
+/// A read's place in its segment and among the results.
+const READ_BYTES: u64 = 320;
+/// A label and its logit.
+const LABEL_BYTES: u64 = 8;
+
+pub struct TreeBuilder {
+    /// The root is empty. A segment's `parent` is a node here, until `finish` numbers the segments.
+    nodes: Vec<Node>,
+    latest_prefix: Arc<[u32]>,
+    /// The node that ends where the latest prefix does, once a causal row has gone that way.
+    latest_prefix_end: Option<usize>,
+    first_row: Option<Row>,
+    /// How many of the first row's tokens every row begins with.
+    common_length: usize,
+    row_count: usize,
+    row_tokens: usize,
+    read_count: usize,
+    heap_bytes: u64,
+}
+
+#[derive(Default)]
+struct Node {
+    segment: Segment,
+    children: Vec<usize>,
+}
+
+impl Default for TreeBuilder {
+    fn default() -> Self {
+        Self {
+            nodes: vec![Node::default()],
+            latest_prefix: Arc::default(),
+            latest_prefix_end: None,
+            first_row: None,
+            common_length: 0,
+            row_count: 0,
+            row_tokens: 0,
+            read_count: 0,
+            heap_bytes: 0,
+        }
+    }
+}
+
+impl TreeBuilder {
+    /// # Panics
+    /// If a read or a block's end lies outside the row.
+    pub fn insert(&mut self, row: Row) {
+        self.count(&row);
+        if !Arc::ptr_eq(&self.latest_prefix, &row.prefix) {
+            self.latest_prefix = row.prefix.clone();
+            self.latest_prefix_end = None;
+            self.heap_bytes += TOKEN_BYTES * row.prefix.len() as u64;
+        }
+        let leaf = if row.block_ends.is_empty() { self.add_causal(&row) } else { self.add_blocks(&row) };
+        for read in row.reads {
+            assert!(read.position < self.nodes[leaf].segment.end(), "a read lies inside its row");
+            let mut holder = leaf;
+            while read.position < self.nodes[holder].segment.position {
+                holder = self.parent_of(holder);
+            }
+            self.heap_bytes += READ_BYTES + LABEL_BYTES * read.labels.len() as u64;
+            let read = NumberedRead { number: self.read_count, position: read.position, labels: read.labels };
+            self.nodes[holder].segment.reads.push(read);
+            self.read_count += 1;
+        }
+    }
+
+    /// See [`Tree::heap_bytes`].
+    pub fn heap_bytes(&self) -> u64 {
+        self.heap_bytes
+    }
+
+    pub fn finish(mut self) -> Tree {
+        self.put_leafiest_children_last();
+        let mut segments: Vec<Segment> = Vec::with_capacity(self.nodes.len());
+        let mut pending: Vec<(usize, Option<usize>)> =
+            self.nodes[ROOT].children.iter().rev().map(|&node| (node, None)).collect();
+        while let Some((node, parent)) = pending.pop() {
+            let Node { segment, children } = std::mem::take(&mut self.nodes[node]);
+            let index = segments.len();
+            if let Some(parent) = parent {
+                segments[parent].last_child = Some(index);
+            }
+            segments.push(Segment { parent, ..segment });
+            pending.extend(children.into_iter().rev().map(|child| (child, Some(index))));
+        }
+        Tree {
+            segments,
+            read_count: self.read_count,
+            row_tokens: self.row_tokens,
+            input_tokens: self.row_tokens - self.common_length * self.row_count.saturating_sub(1),
+            heap_bytes: self.heap_bytes,
+        }
+    }
+
+    fn count(&mut self, row: &Row) {
+        self.row_count += 1;
+        self.row_tokens += row.token_count();
+        let Some(first) = &self.first_row else {
+            self.common_length = row.token_count();
+            self.first_row = Some(row.clone());
+            return;
+        };
+        let common = if Arc::ptr_eq(&first.prefix, &row.prefix) {
+            row.prefix.len() + shared_length(&first.suffix, &row.suffix)
+        } else {
+            shared_length(first.tokens(), row.tokens())
+        };
+        self.common_length = self.common_length.min(common);
+    }
+
+    /// Gives the node that ends with the last token that is read. No read can see what follows that.
+    fn add_causal(&mut self, row: &Row) -> usize {
+        let end = row.reads.iter().map(|read| read.position + 1).max().unwrap_or(0);
+        let Some(suffix_length) = end.checked_sub(row.prefix.len()) else {
+            return self.descend(ROOT, &row.prefix[..end]);
+        };
+        let prefix_end = match self.latest_prefix_end {
+            Some(node) => node,
+            None => self.descend(ROOT, &row.prefix),
+        };
+        self.latest_prefix_end = Some(prefix_end);
+        self.descend(prefix_end, &row.suffix[..suffix_length])
+    }
+
+    /// Gives the node that ends with `tokens`, which follow `node`. It splits and adds nodes as needed.
+    fn descend(&mut self, mut node: usize, mut tokens: &[u32]) -> usize {
+        while let Some(&first) = tokens.first() {
+            let Some(child) = self.child(node, |segment| !segment.bidirectional && segment.own[0] == first)
+            else {
+                return self.add_child(node, Segment { own: tokens.to_vec(), ..Segment::default() });
+            };
+            let shared = shared_length(&self.nodes[child].segment.own, tokens);
+            node = self.split(child, shared);
+            tokens = &tokens[shared..];
+        }
+        node
+    }
+
+    /// Gives the node of the row's last block.
+    fn add_blocks(&mut self, row: &Row) -> usize {
+        assert_eq!(row.block_ends.last(), Some(&row.token_count()), "blocks end with their row");
+        let mut node = ROOT;
+        let mut start = 0;
+        for &end in &row.block_ends {
+            if end > start {
+                let block = block_of(row, start..end);
+                let is_same = |other: &Segment| {
+                    other.bidirectional && other.own == block.own && other.opening == block.opening
+                };
+                node = match self.child(node, is_same) {
+                    Some(child) => child,
+                    None => self.add_child(node, block),
+                };
+            }
+            start = end;
+        }
+        node
+    }
+
+    fn child(&self, parent: usize, matches: impl Fn(&Segment) -> bool) -> Option<usize> {
+        self.nodes[parent].children.iter().copied().find(|&child| matches(&self.nodes[child].segment))
+    }
+
+    fn parent_of(&self, node: usize) -> usize {
+        self.nodes[node].segment.parent.expect("only the root has no parent")
+    }
+
+    fn add_child(&mut self, parent: usize, segment: Segment) -> usize {
+        let index = self.nodes.len();
+        let position = self.nodes[parent].segment.end();
+        self.heap_bytes += NODE_BYTES + TOKEN_BYTES * segment.own.len() as u64;
+        self.nodes.push(Node {
+            segment: Segment { position, parent: Some(parent), ..segment },
+            children: Vec::new(),
+        });
+        self.nodes[parent].children.push(index);
+        index
+    }
+
+    /// Gives a node that ends after the first `length` tokens of `node`. If that is a new one, it becomes
+    /// the parent, so that every node goes on ending where it did.
+    fn split(&mut self, node: usize, length: usize) -> usize {
+        if length == self.nodes[node].segment.own.len() {
+            return node;
+        }
+        let parent = self.parent_of(node);
+        let upper = self.nodes.len();
+        let lower = &mut self.nodes[node].segment;
+        let position = lower.position;
+        let own = lower.own.drain(..length).collect();
+        let reads = lower.reads.extract_if(.., |read| read.position < position + length).collect();
+        lower.own.shrink_to_fit();
+        lower.position += length;
+        lower.parent = Some(upper);
+
+        let segment = Segment { own, position, parent: Some(parent), reads, ..Segment::default() };
+        self.nodes.push(Node { segment, children: vec![node] });
+        self.heap_bytes += NODE_BYTES;
+        let place = self.nodes[parent].children.iter_mut().find(|child| **child == node);
+        *place.expect("a node is among its parent's children") = upper;
+        upper
+    }
+
+    fn put_leafiest_children_last(&mut self) {
+        let mut parents_first = vec![ROOT];
+        for at in 0..self.nodes.len() {
+            parents_first.extend(&self.nodes[parents_first[at]].children);
+        }
+        let mut leaves = vec![1; self.nodes.len()];
+        for &node in parents_first.iter().rev() {
+            leaves[node] = self.nodes[node].children.iter().map(|&child| leaves[child]).sum::<usize>().max(1);
+            self.nodes[node].children.sort_by_key(|&child| leaves[child]);
+        }
+    }
+}
+
+fn block_of(row: &Row, positions: Range<usize>) -> Segment {
+    let holds_prefix = positions.start == 0 && positions.end >= row.prefix.len();
+    let opening = if holds_prefix { row.prefix.clone() } else { Arc::default() };
+    let own = row.tokens().take(positions.end).skip(positions.start + opening.len()).collect();
+    Segment { opening, own, bidirectional: true, ..Segment::default() }
+}
+
+fn shared_length<T: PartialEq>(
+    left: impl IntoIterator<Item = T>,
+    right: impl IntoIterator<Item = T>,
+) -> usize {
+    left.into_iter().zip(right).take_while(|(left, right)| left == right).count()
+}

@@ -1,0 +1,155 @@
+//! A request's rows, merged so that no token is computed twice.
+
+mod builder;
+
+use std::ops::Range;
+use std::sync::Arc;
+
+pub use builder::TreeBuilder;
+
+use crate::row::Row;
+
+/// Segments in depth-first order.
+///
+/// Of a segment's children, the one with most leaves comes last. What was saved at a parent's end is dropped
+/// on entering its last child, so at most log₂(leaves) + 1 places wait to be resumed at once.
+#[derive(Debug, Default)]
+pub struct Tree {
+    pub segments: Vec<Segment>,
+    pub read_count: usize,
+    /// Tokens of all rows, each counted in full.
+    pub row_tokens: usize,
+    /// The same, but with the prefix common to all rows counted once.
+    pub input_tokens: usize,
+    /// An upper bound on the memory of this tree and of its reads' logits.
+    pub heap_bytes: u64,
+}
+
+/// Tokens with no branch between them.
+#[derive(Debug, Default)]
+pub struct Segment {
+    /// Blocks that begin alike and end differently cannot be merged, so they share their opening's memory.
+    /// Every other segment has an empty opening.
+    opening: Arc<[u32]>,
+    own: Vec<u32>,
+    /// Of its first token, in its rows.
+    pub position: usize,
+    pub parent: Option<usize>,
+    pub last_child: Option<usize>,
+    /// A block whose tokens all see each other: it is shared, and computed, only whole.
+    pub bidirectional: bool,
+    pub reads: Vec<NumberedRead>,
+}
+
+#[derive(Debug)]
+pub struct NumberedRead {
+    /// Its place among the request's reads.
+    pub number: usize,
+    pub position: usize,
+    pub labels: Vec<u32>,
+}
+
+/// What decides the memory that a tree takes while it runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Extent {
+    pub longest_row: usize,
+    pub leaves: usize,
+    /// The most tokens in one bidirectional block, or 0.
+    pub largest_block: usize,
+}
+
+impl Tree {
+    /// A tree of this extent whose rows share a long start and then fork evenly, which keeps most places
+    /// waiting to be resumed.
+    pub fn largest(extent: Extent) -> Self {
+        // Each row has enough tokens of its own for passes to end among the forks.
+        const OWN_TOKENS: usize = 24;
+        let shared = extent.longest_row.saturating_sub(OWN_TOKENS);
+        let prefix: Arc<[u32]> = vec![0; shared].into();
+        let block_ends = if extent.largest_block > 0 { vec![shared, extent.longest_row] } else { Vec::new() };
+        let mut builder = TreeBuilder::default();
+        for number in 0..extent.leaves {
+            let bits = (0..extent.longest_row - shared).map(|bit| (number >> bit) as u32 & 1);
+            let row = Row::read_at_end(prefix.clone(), bits.collect(), vec![0, 1]);
+            builder.insert(Row { block_ends: block_ends.clone(), ..row });
+        }
+        builder.finish()
+    }
+
+    pub fn token_count(&self) -> usize {
+        self.segments.iter().map(Segment::token_count).sum()
+    }
+
+    pub fn extent(&self) -> Extent {
+        let blocks = self.segments.iter().filter(|segment| segment.bidirectional);
+        Extent {
+            longest_row: self.segments.iter().map(Segment::end).max().unwrap_or(0),
+            leaves: self.segments.iter().filter(|segment| segment.last_child.is_none()).count(),
+            largest_block: blocks.map(Segment::token_count).max().unwrap_or(0),
+        }
+    }
+}
+
+impl Segment {
+    pub fn token_count(&self) -> usize {
+        self.opening.len() + self.own.len()
+    }
+
+    pub fn end(&self) -> usize {
+        self.position + self.token_count()
+    }
+
+    /// `offsets` count from the segment's first token.
+    pub fn tokens(&self, offsets: Range<usize>) -> impl Iterator<Item = u32> {
+        self.opening.iter().chain(&self.own).copied().skip(offsets.start).take(offsets.len())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tree_of(rows: impl IntoIterator<Item = Row>) -> Tree {
+        let mut builder = TreeBuilder::default();
+        for row in rows {
+            builder.insert(row);
+        }
+        builder.finish()
+    }
+
+    #[test]
+    fn the_largest_tree_reaches_both_limits() {
+        for (longest_row, leaves, largest_block) in [(1000, 100, 0), (1000, 100, 976), (8, 3, 0), (8, 3, 8)] {
+            let extent = Extent { longest_row, leaves, largest_block };
+            assert_eq!(Tree::largest(extent).extent(), extent);
+        }
+    }
+
+    #[test]
+    fn usage_counts_the_common_prefix_once_wherever_the_rows_divide_it() {
+        for divide in 0..=3 {
+            let row =
+                |tokens: &[u32]| Row::read_at_end(tokens[..divide].into(), tokens[divide..].into(), vec![0]);
+            let tree = tree_of([row(&[1, 2, 3, 4]), row(&[1, 2, 3, 5]), row(&[1, 2, 6])]);
+            assert_eq!((tree.row_tokens, tree.input_tokens, tree.token_count()), (11, 7, 6));
+        }
+    }
+
+    #[test]
+    fn a_state_block_is_computed_once() {
+        let prefix: Arc<[u32]> = [1, 2, 3, 4].into();
+        let row =
+            |last| Row { block_ends: vec![3, 5], ..Row::read_at_end(prefix.clone(), vec![last], vec![0]) };
+        assert_eq!(tree_of([row(5), row(6)]).token_count(), 3 + 2 + 2);
+    }
+
+    #[test]
+    fn blocks_that_begin_with_one_state_hold_it_once() {
+        let prefix: Arc<[u32]> = vec![7; 30_000].into();
+        let row =
+            |last| Row { block_ends: vec![30_001], ..Row::read_at_end(prefix.clone(), vec![last], vec![0]) };
+        let tree = tree_of((0..100).map(row));
+        assert_eq!(tree.token_count(), 100 * 30_001);
+        assert!(tree.heap_bytes < 3 * 4 * 30_000, "{}", tree.heap_bytes);
+    }
+}

@@ -1,0 +1,92 @@
+//! The thread that reads every frame. It ends the process when the link closes, whatever the others are doing.
+
+use std::collections::HashMap;
+use std::io::{self, BufRead, BufReader};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, Weak};
+use std::thread;
+
+use anyhow::{Context, Result, bail};
+use crossbeam_channel::{Receiver, bounded};
+use gavel_protocol::link::{Settings, ToBackend};
+use serde::de::IgnoredAny;
+
+use super::LINK_STACK_BYTES;
+use super::compute::{Order, Orders};
+use crate::planner::{Pool, Ticket};
+
+pub struct Inbox {
+    first_frame: Receiver<Result<Settings>>,
+    planners: Arc<OnceLock<Pool>>,
+}
+
+/// Sends each frame after the first to the thread that it is for.
+struct Router {
+    planners: Arc<OnceLock<Pool>>,
+    orders: Orders,
+    /// The flag of each job in flight, by its id.
+    cancellations: HashMap<u64, Weak<AtomicBool>>,
+}
+
+impl Inbox {
+    pub fn read_in_background(socket: Arc<UnixStream>, orders: Orders) -> io::Result<Self> {
+        let (first_sender, first_frame) = bounded(1);
+        let planners = Arc::<OnceLock<Pool>>::default();
+        let mut router = Router { planners: planners.clone(), orders, cancellations: HashMap::new() };
+        thread::Builder::new().name("inbox".into()).stack_size(LINK_STACK_BYTES).spawn(move || {
+            let mut lines = BufReader::new(&*socket).lines().map_while(Result::ok);
+            if let Some(line) = lines.next() {
+                let _ = first_sender.send(settings(&line));
+            }
+            for line in lines {
+                if let Err(error) = router.route(line) {
+                    router.orders.send(Order::Fail(error));
+                }
+            }
+            std::process::exit(0);
+        })?;
+        Ok(Self { first_frame, planners })
+    }
+
+    /// Waits for the front's first frame.
+    pub fn settings(&self) -> Result<Settings> {
+        self.first_frame.recv()?
+    }
+
+    /// Lets jobs in. Call it before saying that the backend is ready.
+    pub fn open(self, planners: Pool) {
+        self.planners.get_or_init(|| planners);
+    }
+}
+
+impl Router {
+    fn route(&mut self, mut line: String) -> Result<()> {
+        // A request is only skipped here. Parsing it takes time and memory, which are the planners' to spend.
+        match serde_json::from_str::<ToBackend<IgnoredAny>>(&line)? {
+            ToBackend::Job { id, .. } => {
+                let planners = self.planners.get().context("the front sent a job before `ready`")?;
+                let ticket = Ticket::new(id);
+                self.cancellations.retain(|_, flag| flag.strong_count() > 0);
+                self.cancellations.insert(id, Arc::downgrade(&ticket.cancelled));
+                line.shrink_to_fit();
+                planners.submit(ticket, line);
+            }
+            ToBackend::Cancel { id } => {
+                if let Some(flag) = self.cancellations.get(&id).and_then(Weak::upgrade) {
+                    flag.store(true, Ordering::Relaxed);
+                }
+            }
+            ToBackend::Ping {} => self.orders.send(Order::Ping),
+            ToBackend::Start(_) => bail!("the front sent `start` twice"),
+        }
+        Ok(())
+    }
+}
+
+fn settings(line: &str) -> Result<Settings> {
+    match serde_json::from_str::<ToBackend<IgnoredAny>>(line)? {
+        ToBackend::Start(settings) => Ok(*settings),
+        _ => bail!("the front's first frame was not `start`"),
+    }
+}

@@ -1,0 +1,99 @@
+//! The backend's threads, and its end of the link.
+//!
+//! ```text
+//! link ─▶ inbox ─▶ planners ─▶ device ─▶ outbox ─▶ link
+//! ```
+//!
+//! The main thread loads the models and then drives the device. It never touches the socket or a tokenizer.
+
+mod advice;
+mod compute;
+mod inbox;
+mod outbox;
+mod pulse;
+
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::Result;
+use gavel_protocol::link::{self, FromBackend, Phase};
+
+use crate::host;
+use crate::planner::Pool;
+use crate::report::Reporter;
+use crate::start::{Started, start};
+use inbox::Inbox;
+use outbox::Outbox;
+use pulse::Activity;
+
+/// The link's threads call nothing deep, and every stack counts against a memory cap.
+const LINK_STACK_BYTES: usize = 256 << 10;
+
+/// The `main` of a backend that does not know its build.
+pub fn run() -> ExitCode {
+    run_as(None)
+}
+
+/// The `main` of `gavel-backend`. The front refuses a `build` other than its own.
+pub fn run_build(build: &str) -> ExitCode {
+    run_as(Some(build.into()))
+}
+
+fn run_as(build: Option<String>) -> ExitCode {
+    let Some(socket) = socket_on_stdin() else {
+        eprintln!("gavel-backend is started by `gavel serve`; run that instead");
+        return ExitCode::from(2);
+    };
+    host::volunteer_for_the_oom_killer();
+    let socket = Arc::new(socket);
+    let (outbox, messages) = Outbox::new();
+    let reporter = Arc::new(Reporter::new({
+        let outbox = outbox.clone();
+        move |frame| outbox.send(frame)
+    }));
+    let activity = Activity::new(reporter.progress.clone());
+    let writer =
+        match outbox::write_in_background(socket.clone(), messages, activity.clone(), reporter.clone()) {
+            Ok(writer) => writer,
+            Err(error) => {
+                eprintln!("gavel-backend cannot start a thread: {error}");
+                return ExitCode::FAILURE;
+            }
+        };
+
+    outbox.send(FromBackend::Hello { protocol: link::VERSION, build });
+    let Err(error) = serve(socket, &outbox, &activity, &reporter);
+    outbox.send(advice::last_frame(&error));
+    let _ = writer.join();
+    ExitCode::FAILURE
+}
+
+/// Returns only on a fault. When the link closes, the inbox ends the process.
+fn serve(
+    socket: Arc<UnixStream>,
+    outbox: &Outbox,
+    activity: &Activity,
+    reporter: &Reporter,
+) -> Result<std::convert::Infallible> {
+    let (orders, order_queue) = compute::Orders::new(activity.clone());
+    let inbox = Inbox::read_in_background(socket, orders.clone())?;
+    let Started { device, plan, engine, planner, ready } = start(&inbox.settings()?, reporter)?;
+
+    let planners = Pool::start(
+        plan.planning,
+        activity.planners.clone(),
+        move |line, memory, after_row| planner.plan_line(line, memory, after_row),
+        orders.deliverer(outbox.clone()),
+    )?;
+    inbox.open(planners);
+    outbox.send(FromBackend::Ready(Box::new(ready)));
+    reporter.enter(Phase::Computing);
+    compute::drive(&device, engine.for_tickets(), &order_queue, outbox, activity)
+}
+
+fn socket_on_stdin() -> Option<UnixStream> {
+    let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().ok()?);
+    socket.local_addr().is_ok().then_some(socket)
+}

@@ -1,0 +1,79 @@
+//! Whether the backend has shown life since it was last asked.
+//!
+//! While the device has anything to do, only its own work counts. Otherwise busy planners would hide a stuck
+//! kernel. While it has nothing, the planners' work counts, so that a long plan is no stall.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crate::progress::Progress;
+
+#[derive(Clone)]
+pub struct Activity {
+    device: Progress,
+    pub planners: Progress,
+    /// Jobs and pings that were handed to the device thread, and that it has not finished.
+    owed: Arc<AtomicUsize>,
+}
+
+pub struct Pulse {
+    activity: Activity,
+    device_count: u64,
+    planner_count: u64,
+}
+
+impl Activity {
+    pub fn new(device: Progress) -> Self {
+        Self { device, planners: Progress::default(), owed: Arc::default() }
+    }
+
+    /// Called by whoever hands the work over, since a stuck device thread could not count it.
+    pub fn owe(&self) {
+        self.owed.fetch_add(1, Ordering::Relaxed);
+    }
+
+    pub fn settle(&self) {
+        let owed = self.owed.fetch_sub(1, Ordering::Relaxed);
+        debug_assert!(owed > 0);
+        self.device.tick();
+    }
+}
+
+impl Pulse {
+    pub fn new(activity: Activity) -> Self {
+        Self { activity, device_count: 0, planner_count: 0 }
+    }
+
+    pub fn has_moved(&mut self) -> bool {
+        let device_count = self.activity.device.count();
+        let planner_count = self.activity.planners.count();
+        let is_device_idle = self.activity.owed.load(Ordering::Relaxed) == 0;
+        let has_moved =
+            device_count != self.device_count || is_device_idle && planner_count != self.planner_count;
+        self.device_count = device_count;
+        self.planner_count = planner_count;
+        has_moved
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn planners_count_only_while_the_device_owes_nothing() {
+        let device = Progress::default();
+        let activity = Activity::new(device.clone());
+        let mut pulse = Pulse::new(activity.clone());
+        assert!(!pulse.has_moved());
+        activity.planners.tick();
+        assert!(pulse.has_moved());
+
+        activity.owe();
+        activity.planners.tick();
+        assert!(!pulse.has_moved());
+        device.tick();
+        assert!(pulse.has_moved());
+        assert!(!pulse.has_moved());
+    }
+}
