@@ -12,7 +12,7 @@ use gavel_backend::device::{Device, Options};
 use gavel_backend::engine::{Engine, Part};
 use gavel_backend::family::Family;
 use gavel_backend::folder::Folder;
-use gavel_backend::memory::Footprint;
+use gavel_backend::memory::{EngineLimits, Footprint};
 use gavel_backend::ops::cpu::fma_peak;
 use gavel_backend::row::Row;
 use gavel_backend::tree::TreeBuilder;
@@ -32,7 +32,7 @@ fn main() -> Result<()> {
     let started = Instant::now();
     let part = Part::load(device.ops_for(blueprint), &family, Footprint::of(blueprint, &device.profile))?;
     println!("{}; weights loaded in {:.2} s", device.name, started.elapsed().as_secs_f64());
-    let mut engine = Engine::new(vec![part], device.profile.pass_tokens, u64::MAX);
+    let mut engine = Engine::new(vec![part], EngineLimits::unbounded(device.profile.pass_tokens));
 
     let mut speeds = Vec::new();
     let mut peaks = Vec::new();

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
-use gavel_protocol::link::{DeviceId, Memory};
+use gavel_protocol::link::{DeviceId, Memory, Settings};
 
 use crate::host;
 use crate::model::Blueprint;
@@ -12,7 +12,7 @@ use crate::ops::cuda;
 use crate::ops::{Ops, Plain, cpu};
 use crate::progress::Progress;
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Options {
     pub id: Option<DeviceId>,
     pub threads: Option<usize>,
@@ -57,6 +57,18 @@ enum Store {
     Host,
     #[cfg(feature = "cuda")]
     Gpu(cuda::Pool),
+}
+
+impl Options {
+    pub fn of(settings: &Settings) -> Self {
+        Self {
+            id: settings.device,
+            threads: settings.threads,
+            plain_ops: settings.plain_ops,
+            bf16: settings.bf16,
+            memory_cap: settings.memory_cap,
+        }
+    }
 }
 
 impl Profile {

@@ -14,10 +14,11 @@ use std::rc::Rc;
 
 use candle_core::Result;
 
+pub use scheduler::Turn;
 pub use task::Logits;
 
 use crate::family::Family;
-use crate::memory::Footprint;
+use crate::memory::{EngineLimits, Footprint};
 use crate::model::{Head, Model};
 use crate::ops::Ops;
 use crate::tree::Tree;
@@ -64,8 +65,8 @@ impl Part {
 }
 
 impl<T> Engine<T> {
-    /// `jobs_bytes` is the memory for all the jobs that span passes, together.
-    pub fn new(parts: Vec<Part>, pass_tokens: usize, jobs_bytes: u64) -> Self {
+    pub fn new(parts: Vec<Part>, limits: EngineLimits) -> Self {
+        let EngineLimits { pass_tokens, jobs_bytes } = limits;
         let scheduler = Scheduler::new(pass_tokens, jobs_bytes, parts.len());
         Self { parts, pass_tokens, scheduler, jobs: Vec::new() }
     }
@@ -101,12 +102,33 @@ impl<T> Engine<T> {
         self.jobs.extract_if(.., |job| is_unwanted(&job.ticket)).map(|job| job.ticket).collect()
     }
 
-    /// Runs one pass. After an error the device may be spoilt, and the engine must not be used again.
-    pub fn step(&mut self) -> Result<Step<T>> {
+    /// Each job's ticket and the tokens that it has left, oldest first, as a [`Turn`] numbers them.
+    pub fn jobs(&mut self) -> impl Iterator<Item = (&mut T, usize)> {
         let demands = self.demands();
-        let Some(turn) = self.scheduler.next(&demands) else {
-            return Ok(Step { tokens: 0, jobs: 0, finished: Vec::new() });
-        };
+        self.jobs.iter_mut().zip(demands).map(|(job, demand)| {
+            (
+                &mut job.ticket,
+                demand.tokens_left + job.later_trees.iter().map(Tree::token_count).sum::<usize>(),
+            )
+        })
+    }
+
+    /// Chooses the next pass, if there is any job. Nothing may be submitted or cancelled before it is run.
+    pub fn next_turn(&mut self) -> Option<Turn> {
+        self.scheduler.next(&self.demands())
+    }
+
+    /// Chooses a pass and runs it.
+    pub fn step(&mut self) -> Result<Step<T>> {
+        match self.next_turn() {
+            Some(turn) => self.run(&turn),
+            None => Ok(Step { tokens: 0, jobs: 0, finished: Vec::new() }),
+        }
+    }
+
+    /// Runs one pass. After an error the device may be spoilt, and the engine must not be used again.
+    pub fn run(&mut self, turn: &Turn) -> Result<Step<T>> {
+        let demands = self.demands();
         let part = &self.parts[turn.model];
         let mut packed = Vec::new();
         let mut packed_shares = Vec::new();

@@ -41,7 +41,7 @@ fn engine_with(ops: impl Ops + 'static, name: &str, pass_tokens: usize) -> Engin
         Profile::of(&Options { id: Some(gavel_protocol::link::DeviceId::Cpu), ..Options::default() });
     let family = family(name);
     let part = Part::load(Rc::new(ops), family, Footprint::of(&family.blueprint, &profile)).unwrap();
-    Engine::new(vec![part], pass_tokens, u64::MAX)
+    Engine::new(vec![part], EngineLimits::unbounded(pass_tokens))
 }
 
 fn engine(name: &str, pass_tokens: usize) -> Engine {

@@ -8,7 +8,7 @@ mod planning;
 #[cfg(test)]
 mod tests;
 
-use gavel_protocol::link::DeviceId;
+use gavel_protocol::link::{DeviceId, Settings};
 
 pub use footprint::{Footprint, JobMemory};
 pub use planning::{PlannerMemory, Planning};
@@ -24,12 +24,23 @@ const SPARE_PER_PLANNING_BYTE: u64 = 4;
 pub struct Plan {
     pub needs: Needs,
     pub room: Room,
-    pub pass_tokens: usize,
     /// By part.
     pub footprints: Vec<Footprint>,
+    pub engine: EngineLimits,
+    pub planning: Planning,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options {
+    pub max_rows: usize,
+}
+
+/// The engine's share of the plan.
+#[derive(Clone, Copy, Debug)]
+pub struct EngineLimits {
+    pub pass_tokens: usize,
     /// For all the jobs that span passes, together.
     pub jobs_bytes: u64,
-    pub planning: Planning,
 }
 
 /// What it takes to answer the largest request that will be accepted, alone.
@@ -55,7 +66,8 @@ pub enum Verdict {
 }
 
 impl Plan {
-    pub fn new(families: &[Family], profile: &Profile, room: Room, max_rows: usize) -> Self {
+    pub fn new(families: &[Family], profile: &Profile, room: Room, options: Options) -> Self {
+        let Options { max_rows } = options;
         let footprints: Vec<_> =
             families.iter().map(|family| Footprint::of(&family.blueprint, profile)).collect();
         let is_on_host = profile.id == DeviceId::Cpu;
@@ -85,9 +97,8 @@ impl Plan {
         Self {
             needs,
             room,
-            pass_tokens: profile.pass_tokens,
             footprints,
-            jobs_bytes: needs.largest_job + spare,
+            engine: EngineLimits { pass_tokens: profile.pass_tokens, jobs_bytes: needs.largest_job + spare },
             planning,
         }
     }
@@ -100,6 +111,19 @@ impl Plan {
         } else {
             Verdict::Fits
         }
+    }
+}
+
+impl Options {
+    pub fn of(settings: &Settings) -> Self {
+        Self { max_rows: settings.max_rows }
+    }
+}
+
+impl EngineLimits {
+    /// With no bound on memory.
+    pub fn unbounded(pass_tokens: usize) -> Self {
+        Self { pass_tokens, jobs_bytes: u64::MAX }
     }
 }
 

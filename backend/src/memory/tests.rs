@@ -16,7 +16,12 @@ fn profile(id: DeviceId) -> Profile {
 fn plan(fixture: &str, id: DeviceId, available: u64, cap: Option<u64>) -> Plan {
     let folder = Folder::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(fixture));
     let family = Family::read_folder(folder, &Default::default()).unwrap();
-    Plan::new(&[family], &profile(id), Room { committed: 0, available, cap }, 1024)
+    Plan::new(
+        &[family],
+        &profile(id),
+        Room { committed: 0, available, cap },
+        super::Options::of(&Settings::default()),
+    )
 }
 
 fn gemma_31b() -> Blueprint {
@@ -35,8 +40,8 @@ fn gemma_31b() -> Blueprint {
 fn a_cap_above_the_free_memory_counts_as_the_free_memory() {
     for id in [DeviceId::Cpu, DeviceId::Cuda(0)] {
         let beyond = plan("decider", id, GIB, Some(80 * GIB));
-        assert_eq!(beyond.jobs_bytes, plan("decider", id, 80 * GIB, Some(GIB)).jobs_bytes);
-        assert!(beyond.jobs_bytes < GIB);
+        assert_eq!(beyond.engine.jobs_bytes, plan("decider", id, 80 * GIB, Some(GIB)).engine.jobs_bytes);
+        assert!(beyond.engine.jobs_bytes < GIB);
         assert_eq!(plan("decider", id, 1 << 20, Some(80 * GIB)).verdict(), Verdict::Risky);
     }
 }
@@ -52,7 +57,7 @@ fn a_cap_is_refused_below_the_needs_and_every_share_fits_above_them() {
         let planner = |memory: PlannerMemory| memory.scratch_bytes + memory.tree_bytes + memory.waiting_bytes;
         let planning = window_bytes + quick_planners as u64 * planner(quick) + planner(large);
         assert_eq!(plan.verdict(), Verdict::Fits);
-        assert!(needs.weights + needs.pass + needs.scratch + plan.jobs_bytes + planning < cap);
+        assert!(needs.weights + needs.pass + needs.scratch + plan.engine.jobs_bytes + planning < cap);
     }
 }
 

@@ -1,7 +1,7 @@
 //! The threads that plan, and the memory that each may use.
 //!
-//! A quick planner tries every request within a small allowance. One that needs more goes to the one large
-//! planner, so a stream of huge requests delays no small one. A planner whose trees still fill its share
+//! Quick planners try short requests within a small allowance. Those that need more, and long ones, go to the
+//! one large planner, so a stream of huge requests delays no small one. A planner whose trees still fill its share
 //! takes no new request until the engine has finished some.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,9 +18,13 @@ use crate::layout::PromptError;
 use crate::memory::{PlannerMemory, Planning};
 use crate::progress::Progress;
 
+/// A longer line takes more than a few milliseconds to plan.
+const QUICK_LINE_BYTES: usize = 32 << 10;
+
 /// Its queues hold no more than the front's window of jobs.
 pub struct Pool {
     quick: Sender<Unplanned>,
+    large: Sender<Unplanned>,
 }
 
 /// A job's id, and whether its caller still wants it. Whoever holds the job looks, and sends its `done`.
@@ -79,11 +83,12 @@ impl Pool {
         thread::Builder::new()
             .name("large-planner".into())
             .spawn(move || work.serve(&large_jobs, memory.large, None))?;
-        Ok(Self { quick })
+        Ok(Self { quick, large })
     }
 
     pub fn submit(&self, ticket: Ticket, line: String) {
-        self.quick.send(Unplanned { ticket, line }).expect("planners outlive their pool");
+        let queue = if line.len() > QUICK_LINE_BYTES { &self.large } else { &self.quick };
+        queue.send(Unplanned { ticket, line }).expect("planners outlive their pool");
     }
 }
 

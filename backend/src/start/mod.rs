@@ -26,17 +26,10 @@ pub struct Started {
 }
 
 pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
-    let options = device::Options {
-        id: settings.device,
-        threads: settings.threads,
-        plain_ops: settings.plain_ops,
-        bf16: settings.bf16,
-        memory_cap: settings.memory_cap,
-    };
-    let mut device = Device::open(&options, &reporter.progress)?;
+    let mut device = Device::open(&device::Options::of(settings), &reporter.progress)?;
     let checkpoints = Checkpoints::read(settings, reporter)?;
     let families = &checkpoints.families;
-    let plan = Plan::new(families, &device.profile, device.room(), settings.max_rows);
+    let plan = Plan::new(families, &device.profile, device.room(), memory::Options::of(settings));
     judge(&plan, families, reporter)?;
     device.enforce_cap()?;
 
@@ -45,7 +38,7 @@ pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
         let part = engine::Part::load(device.ops_for(&family.blueprint), family, *footprint);
         parts.push(part.with_context(|| format!("cannot load {name}"))?);
     }
-    let mut engine = Engine::new(parts, plan.pass_tokens, plan.jobs_bytes);
+    let mut engine = Engine::new(parts, plan.engine);
 
     reporter.enter(Phase::WarmingUp);
     // On a CPU this would take minutes, and the plan has to do.
