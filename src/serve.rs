@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::BoolishValueParser;
 use gavel_protocol::QuestionType;
+use gavel_protocol::link::Precision;
 use gavel_protocol::link::Settings;
 use gavel_supervisor::{Config, REBUILD_ADVICE};
 use tracing_subscriber::filter::LevelFilter;
@@ -45,6 +46,14 @@ pub struct Args {
     #[arg(long = "temperature", env = "GAVEL_TEMPERATURE", value_name = "[TYPE=]T", value_delimiter = ',')]
     #[arg(value_parser = values::temperature, help_heading = "Model")]
     temperatures: Vec<(Option<QuestionType>, f64)>,
+    /// full, or on a CPU int16 (faster, and nearly the same answers) or int8 (fastest and smallest)
+    #[arg(long, env = "GAVEL_PRECISION", default_value = "full", value_parser = values::precision)]
+    #[arg(help_heading = "Model")]
+    precision: Precision,
+    /// Memory for prefixes kept between requests; 0 keeps none [default: 512MiB, or what the memory plan leaves]
+    #[arg(long, env = "GAVEL_PREFIX_CACHE", value_name = "SIZE", value_parser = values::size_or_zero)]
+    #[arg(help_heading = "Model")]
+    prefix_cache: Option<u64>,
     /// Run every op in its plain candle form: slower, and a check on the tuned ones
     #[arg(long, env = "GAVEL_PLAIN_OPS", value_parser = BoolishValueParser::new(), help_heading = "Model")]
     plain_ops: bool,
@@ -171,6 +180,8 @@ impl Args {
                 memory_cap: limits.memory_cap,
                 plain_ops: self.plain_ops,
                 bf16: self.bf16,
+                precision: self.precision,
+                prefix_cache: self.prefix_cache,
                 ..Settings::default()
             },
             max_body: usize::try_from(limits.max_body)?,

@@ -5,6 +5,7 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use gavel_protocol::QuestionType;
 use gavel_protocol::link::DeviceId;
+use gavel_protocol::link::Precision;
 
 const MAX_DURATION: Duration = Duration::from_secs(365 * 24 * 3600);
 const MAX_COUNT: usize = 1 << 30;
@@ -24,6 +25,17 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 pub fn size(text: &str) -> Result<u64, String> {
     let value = text.parse().ok().map(|ByteSize(bytes)| bytes).filter(|bytes| (1..=MAX_SIZE).contains(bytes));
     value.ok_or_else(|| "give a size above zero, such as 16MiB or 8GiB".into())
+}
+
+/// A size that may be `0`, for none.
+pub fn size_or_zero(text: &str) -> Result<u64, String> {
+    let value = text.parse().ok().map(|ByteSize(bytes)| bytes).filter(|bytes| *bytes <= MAX_SIZE);
+    value.ok_or_else(|| "give a size, such as 512MiB, or 0 for none".into())
+}
+
+pub fn precision(text: &str) -> Result<Precision, String> {
+    let value = Precision::ALL.into_iter().find(|precision| precision.name() == text);
+    value.ok_or_else(|| "give full, int16 or int8".into())
 }
 
 pub fn count(text: &str) -> Result<usize, String> {

@@ -192,8 +192,13 @@ impl Device {
         }
     }
 
+    /// Call when the weights are loaded and have answered.
+    pub fn finish_loading(&mut self) -> Result<()> {
+        Ok(())
+    }
+
     /// Call before any weights are loaded.
-    pub fn enforce_cap(&mut self) -> Result<()> {
+    pub fn begin_loading(&mut self, _digests: &str, _weight_bytes: u64) -> Result<()> {
         const FAILURE: &str = "--memory-cap cannot be applied";
         match &mut self.store {
             Store::Host => self.cap.map_or(Ok(()), host::cap_memory).context(FAILURE),

@@ -13,6 +13,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use schemars::JsonSchema;
@@ -133,6 +134,34 @@ pub struct Settings {
     pub plain_ops: bool,
     /// On CUDA, compute every model in bf16, even one that would get f16.
     pub bf16: bool,
+    pub precision: Precision,
+    /// Bytes for prefixes that are kept between requests. `None` for the default.
+    pub prefix_cache: Option<u64>,
+    /// A memory file that the front holds open. A backend on a CPU packs its weights into it, and a later one
+    /// maps them from it.
+    pub weight_store: Option<PathBuf>,
+}
+
+/// The arithmetic of the products with weights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Precision {
+    #[default]
+    Full,
+    Int16,
+    Int8,
+}
+
+impl Precision {
+    pub const ALL: [Self; 3] = [Self::Full, Self::Int16, Self::Int8];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Full => "full",
+            Self::Int16 => "int16",
+            Self::Int8 => "int8",
+        }
+    }
 }
 
 /// Written `cpu` or `cuda:N`. A bare `cuda` is the first GPU.
@@ -242,6 +271,9 @@ impl Default for Settings {
             memory_cap: None,
             plain_ops: false,
             bf16: false,
+            precision: Precision::Full,
+            prefix_cache: None,
+            weight_store: None,
         }
     }
 }

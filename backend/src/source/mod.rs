@@ -128,6 +128,10 @@ impl<'a> Source<'a> {
 }
 
 impl Verified {
+    pub fn digest(&self) -> &str {
+        &self.digest
+    }
+
     /// `name@revision` for the part in `subfolder`.
     pub fn model_name(&self, subfolder: &str) -> String {
         let revision = &self.place.commit.as_ref().unwrap_or(&self.digest)[..REVISION_DIGITS];

@@ -16,6 +16,8 @@ pub struct Checkpoints {
     /// Each `name@revision`.
     pub names: Vec<String>,
     pub pin: Pin,
+    /// The hash of each `--model`'s files, joined.
+    pub digests: String,
 }
 
 /// One part whose files are all on the disk.
@@ -53,7 +55,8 @@ impl Checkpoints {
             max_tokens: settings.max_tokens,
         };
         let pin = Pin(serde_json::to_value(&verified).context("the model's path is not valid UTF-8")?);
-        let mut checkpoints = Self { families: Vec::new(), names: Vec::new(), pin };
+        let digests = verified.iter().map(Verified::digest).collect();
+        let mut checkpoints = Self { families: Vec::new(), names: Vec::new(), pin, digests };
         for (name, Fetched { outline, weights, .. }) in parts {
             let family = Family::read(outline, weights, &options, &reporter.progress);
             checkpoints.families.push(family.with_context(|| format!("cannot load {name}"))?);

@@ -31,7 +31,7 @@ pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
     let families = &checkpoints.families;
     let plan = Plan::new(families, &device.profile, device.room(), memory::Options::of(settings));
     judge(&plan, families, reporter)?;
-    device.enforce_cap()?;
+    device.begin_loading(&checkpoints.digests, plan.needs.weights)?;
 
     let mut parts = Vec::new();
     for ((family, name), footprint) in families.iter().zip(&checkpoints.names).zip(&plan.footprints) {
@@ -50,6 +50,7 @@ pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
     let mut ready = describe(&checkpoints, &device, &plan);
     let planner = Planner::new(checkpoints.families, settings.max_rows);
     trial::warm_up(&mut engine, &planner, &device)?;
+    device.finish_loading()?;
     ready.memory = device.memory();
     Ok(Started { device, plan, engine, planner, ready })
 }
