@@ -140,6 +140,9 @@ pub struct Settings {
     /// A memory file that the front holds open. A backend on a CPU packs its weights into it, and a later one
     /// maps them from it.
     pub weight_store: Option<PathBuf>,
+    /// The device memory that an earlier start of these very settings found that the largest request takes. That
+    /// start has checked the kernels too, so this one only reserves the memory.
+    pub proven_peak: Option<u64>,
 }
 
 /// The arithmetic of the products with weights.
@@ -274,6 +277,7 @@ impl Default for Settings {
             precision: Precision::Full,
             prefix_cache: None,
             weight_store: None,
+            proven_peak: None,
         }
     }
 }

@@ -11,12 +11,12 @@ use gavel_protocol::{Error, Outcome};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::child::{Child, reap};
-use super::handle::{Answered, Command, Handle, Snapshot};
+use super::handle::{Command, Handle, Snapshot};
 use super::incident::Exit;
 use super::jobs::Jobs;
 use super::machine::Machine;
 use super::relay::printable;
-use super::{Action, Cause, ChildEvent, Event, Incident};
+use super::{Action, Answered, Cause, ChildEvent, Event, Incident};
 use crate::Config;
 use crate::console::Console;
 use crate::metrics::Metrics;
@@ -237,7 +237,7 @@ impl Driver {
     fn answer(&mut self, id: u64, result: Result<Outcome, Error>) {
         let Some(caller) = self.callers.remove(&id) else { return };
         let answer = result.and_then(|outcome| match self.machine.service() {
-            Some(service) => Ok(Answered { outcome, by: service.ready.clone() }),
+            Some(service) => Ok(Answered { outcome, by: service.ready.clone(), timing: super::Timing::default(), computed_tokens: 0, cached_tokens: 0 }),
             None => Err(Error::internal("no model is loaded")),
         });
         // The caller may have hung up.
@@ -285,6 +285,10 @@ fn take_snapshot(
         memory: service.map_or(Memory::default(), |service| service.memory),
         waiting: machine.jobs().waiting(),
         running: machine.jobs().running(),
+        backlog_tokens: 0,
+        backlog: None,
+        tokens_per_second: None,
+        ready_at: None,
         restarts,
         history,
     }

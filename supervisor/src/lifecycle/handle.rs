@@ -5,10 +5,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use gavel_protocol::link::{Memory, Ready};
-use gavel_protocol::{Code, Error, Outcome};
+use gavel_protocol::{Code, Error};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::{Job, State};
+use super::{Answered, Failure, Job, State};
 use crate::status::HistoryEntry;
 
 pub(crate) struct Handle {
@@ -28,12 +28,6 @@ pub(crate) enum Command {
     Reap,
 }
 
-pub(crate) struct Answered {
-    pub outcome: Outcome,
-    /// The backend that answered. It may have been swapped in while the job waited.
-    pub by: Arc<Ready>,
-}
-
 #[derive(Clone)]
 pub(crate) struct Snapshot {
     pub state: State,
@@ -46,9 +40,23 @@ pub(crate) struct Snapshot {
     pub memory: Memory,
     pub waiting: usize,
     pub running: usize,
+    /// The tokens that admitted jobs have left. Those of jobs that the backend has not planned are estimates.
+    pub backlog_tokens: u64,
+    /// How long those will take. This and the rate are `None` until the backend has been busy.
+    pub backlog: Option<Duration>,
+    pub tokens_per_second: Option<f64>,
+    /// When a backend that is missing is expected to be ready.
+    pub(super) ready_at: Option<Instant>,
     pub restarts: u64,
     /// Newest first.
     pub history: Arc<[HistoryEntry]>,
+}
+
+impl Snapshot {
+    /// Zero while a backend serves, and when the next one is overdue.
+    pub fn time_until_ready(&self) -> Duration {
+        self.ready_at.map_or(Duration::ZERO, |ready_at| ready_at.saturating_duration_since(Instant::now()))
+    }
 }
 
 impl Handle {
@@ -58,6 +66,10 @@ impl Handle {
 
     pub fn new_job_id(&self) -> u64 {
         self.last_job_id.fetch_add(1, Ordering::Relaxed) + 1
+    }
+
+    pub async fn submit(&self, job: Job) -> Result<Answered, Failure> {
+        Ok(self.run(job).await?)
     }
 
     /// Dropping this future cancels the job.

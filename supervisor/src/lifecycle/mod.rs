@@ -7,6 +7,7 @@
 mod blame;
 mod child;
 mod driver;
+mod ending;
 mod handle;
 mod incident;
 mod jobs;
@@ -28,6 +29,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use driver::Driver;
+pub(crate) use ending::{Answered, Failure, Shed, Timing};
 pub(crate) use handle::{Command, Handle, Snapshot};
 use incident::Exit;
 pub use incident::{Cause, Incident};
