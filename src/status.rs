@@ -1,17 +1,19 @@
 //! `gavel status`: what `GET /status` holds, for a person or as JSON.
 
+use std::cmp::Reverse;
 use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use gavel_supervisor::status::{HistoryEntry, Status};
+use gavel_supervisor::status::{Account, HistoryEntry, Report};
 use gavel_supervisor::{Cause, State};
 
 use crate::target::Target;
 
 const SHOWN_RESTARTS: usize = 5;
+const SHOWN_KEYS: usize = 5;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -26,7 +28,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let status = args.target.connect()?.status()?;
+    let status = args.target.connect()?.report()?;
     let mut out = io::stdout().lock();
     // The exit code is the answer even if nobody reads the rest.
     let _ = if args.json {
@@ -37,8 +39,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Ok(if status.backend.state == State::Ready { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn describe(out: &mut impl Write, status: &Status) -> io::Result<()> {
-    let Status { backend, queue, requests, .. } = status;
+fn describe(out: &mut impl Write, status: &Report) -> io::Result<()> {
+    let backend = &status.backend;
     match backend.state.name() {
         state if state == backend.phase => writeln!(out, "state     {state}")?,
         state => writeln!(out, "state     {state} ({})", backend.phase)?,
@@ -59,12 +61,7 @@ fn describe(out: &mut impl Write, status: &Status) -> io::Result<()> {
         let cap = backend.memory.cap.map_or("no cap".into(), |cap| format!("cap {}", ByteSize(cap)));
         writeln!(out, "backend   pid {pid}, up {}\nmemory    {used}, peak {peak}, {cap}", span(uptime))?;
     }
-    writeln!(out, "queue     {} waiting, {} running, limit {}", queue.waiting, queue.running, queue.limit)?;
-    writeln!(
-        out,
-        "requests  {} answered, {} refused, {} failed, {} abandoned",
-        requests.answered, requests.refused, requests.failed, requests.abandoned
-    )?;
+    describe_work(out, status)?;
     writeln!(out, "restarts  {}", status.restarts)?;
     for (age, HistoryEntry { incident, time }) in status.history.iter().take(SHOWN_RESTARTS).enumerate() {
         let cause = incident.cause.name();
@@ -75,6 +72,34 @@ fn describe(out: &mut impl Write, status: &Status) -> io::Result<()> {
                 writeln!(out, "    | {line}")?;
             }
         }
+    }
+    Ok(())
+}
+
+fn describe_work(out: &mut impl Write, status: &Report) -> io::Result<()> {
+    let Report { queue, requests, .. } = status;
+    let jobs = queue.jobs;
+    writeln!(out, "queue     {} waiting, {} running, limit {}", jobs.waiting, jobs.running, jobs.limit)?;
+    if let (Some(seconds), Some(speed)) = (queue.backlog_seconds, queue.tokens_per_second) {
+        writeln!(out, "backlog   {} tokens, {seconds:.1} s at {speed:.0} a second", queue.backlog_tokens)?;
+    }
+    writeln!(
+        out,
+        "requests  {} answered, {} refused, {} failed, {} abandoned",
+        requests.answered, requests.refused, requests.failed, requests.abandoned
+    )?;
+    let mut keys: Vec<_> = status.by_key.iter().collect();
+    keys.sort_by_key(|(_, account)| Reverse(account.tokens.input));
+    for (name, Account { requests, tokens, .. }) in keys.into_iter().take(SHOWN_KEYS) {
+        writeln!(
+            out,
+            "  {name}: {} answered of {}, {} tokens",
+            requests.answered, requests.total, tokens.input
+        )?;
+    }
+    let shed: u64 = queue.shed.values().sum();
+    if shed > 0 {
+        writeln!(out, "shed      {shed} of the failed were turned away because the server was busy")?;
     }
     Ok(())
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use gavel_protocol::{Content, Style, excerpt};
+use gavel_protocol::{Content, Style, excerpt, key_lines};
 use indexmap::IndexMap;
 use serde_json::Value;
 
@@ -55,7 +55,7 @@ pub struct ServerArgs {
     /// The server's base URL
     #[arg(long, env = "GAVEL_URL", default_value = "http://127.0.0.1:8080")]
     url: String,
-    /// A file whose first line is the API key. Without it, GAVEL_API_KEY is used if set
+    /// A key file like the server's, whose first key is sent. Without it, GAVEL_API_KEY is used if set
     #[arg(long, env = "GAVEL_API_KEY_FILE", value_name = "FILE")]
     api_key_file: Option<PathBuf>,
     /// Send this as each request's `model`; `name@revision` makes any other model refuse
@@ -240,8 +240,8 @@ fn key(args: &ServerArgs) -> Result<Option<String>> {
     let key = match &args.api_key_file {
         Some(path) => {
             let text = input::read_text(path, None)?;
-            let first = text.lines().map(str::trim).find(|line| !line.is_empty() && !line.starts_with('#'));
-            first.with_context(|| format!("{} holds no key", path.display()))?.to_owned()
+            let first = key_lines(&text).next();
+            first.with_context(|| format!("{} holds no key", path.display()))?.key.to_owned()
         }
         None => std::env::var("GAVEL_API_KEY").unwrap_or_default().trim().to_owned(),
     };

@@ -23,7 +23,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use crate::front::Front;
-use crate::status::Status;
+use crate::status::{Report, Status};
 
 const MAX_REQUEST: u64 = 64 << 10;
 const MAX_CLIENTS: usize = 32;
@@ -59,6 +59,15 @@ impl Client {
     }
 
     pub fn status(self) -> Result<Status> {
+        self.ask_status()
+    }
+
+    /// All that `GET /status` holds.
+    pub fn report(self) -> Result<Report> {
+        self.ask_status()
+    }
+
+    fn ask_status<T: DeserializeOwned>(self) -> Result<T> {
         self.0.set_recv_timeout(Some(LINE_TIMEOUT))?;
         self.ask(&Request::Status {})
     }
@@ -134,7 +143,7 @@ async fn answer(mut stream: AsyncStream, front: Arc<Front>) -> io::Result<()> {
     let mut line = String::new();
     timeout(LINE_TIMEOUT, BufReader::new(&mut stream).take(MAX_REQUEST).read_line(&mut line)).await??;
     let reply = match serde_json::from_str(&line) {
-        Ok(Request::Status {}) => to_line(&Ok::<_, ()>(Status::of(&front))),
+        Ok(Request::Status {}) => to_line(&Ok::<_, ()>(Report::of(&front))),
         Ok(Request::Restart { models }) => to_line(&front.restart(models).await),
         Err(error) => to_line(&Err::<(), _>(format!("not a command that this server knows: {error}"))),
     };

@@ -1,12 +1,14 @@
-//! The numbers behind `GET /metrics`. No label takes a client's text.
+//! The numbers behind `GET /metrics`. No label takes a client's text: a key's name is the operator's.
 //!
-//! Counters and histograms are kept here; gauges are read from the lifecycle's snapshot at each scrape.
+//! Most counters and the histograms are kept here. The [`Ledger`]'s counters, and the gauges from the
+//! lifecycle's snapshot, are read at each scrape.
 
-use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+mod ledger;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gavel_protocol::link::PassReport;
-use prometheus_client::encoding::text::{encode, encode_registry};
+use prometheus_client::encoding::text::encode_registry;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
@@ -14,8 +16,9 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
 use crate::lifecycle::Snapshot;
-use crate::status::{Requests, Tokens};
+use crate::status::Tokens;
 use crate::{Cause, State};
+pub(crate) use ledger::{Decision, Ledger, Work};
 
 /// nginx's code for a caller that hung up.
 pub(crate) const HUNG_UP: u16 = 499;
@@ -31,13 +34,16 @@ pub(crate) struct Metrics {
     errors: Family<Labels<1>, Counter>,
     latency: Family<Labels<1>, Histogram>,
     pub queue_wait: Histogram,
+    wait: Histogram,
+    planning: Histogram,
+    computing: Histogram,
     pass_tokens: Histogram,
     pass_jobs: Histogram,
     computed_tokens: Counter,
     saved_tokens: Counter,
     restarts: Family<Labels<1>, Counter>,
     pub connections: Gauge,
-    decisions: Mutex<Requests>,
+    ledger: Mutex<Ledger>,
 }
 
 impl Metrics {
@@ -60,6 +66,9 @@ impl Metrics {
                 Family::new_with_constructor(seconds),
             ),
             queue_wait: add(r, "queue_wait_seconds", "From admission to the backend", seconds()),
+            wait: add(r, "request_wait_seconds", "All waiting of an answered decision", seconds()),
+            planning: add(r, "request_plan_seconds", "Planning an answered decision", seconds()),
+            computing: add(r, "request_compute_seconds", "The passes of an answered decision", seconds()),
             pass_tokens: add(r, "pass_tokens", "Tokens in one forward pass", doubling(16.0, 12)),
             pass_jobs: add(r, "pass_jobs", "Requests in one forward pass", doubling(1.0, 8)),
             computed_tokens: add(
@@ -71,7 +80,7 @@ impl Metrics {
             saved_tokens: add(r, "tokens_saved", "Tokens that the prefix tree shared", Counter::default()),
             restarts: add(r, "restarts", "Backends replaced, by cause", Family::default()),
             connections: add(r, "connections", "Open client connections", Gauge::default()),
-            decisions: Mutex::default(),
+            ledger: Mutex::new(Ledger::new()),
             registry,
         };
         // A series that first appears at 1 hides that first restart from `increase()`.
@@ -88,18 +97,15 @@ impl Metrics {
         }
     }
 
-    pub fn count_decision(&self, route: &str, status: u16, took: Duration) {
-        let mut decisions = self.decisions.lock().unwrap_or_else(PoisonError::into_inner);
-        decisions.total += 1;
-        match status {
-            HUNG_UP => decisions.abandoned += 1,
-            500.. => decisions.failed += 1,
-            400.. => decisions.refused += 1,
-            _ => {
-                decisions.answered += 1;
-                decisions.answered_seconds += took.as_secs_f64();
-                self.latency.get_or_create(&[("route", route.into())]).observe(took.as_secs_f64());
-            }
+    pub fn count_decision(&self, decision: &Decision) {
+        self.ledger().enter(decision);
+        if let Some(timing) = decision.timing() {
+            self.latency
+                .get_or_create(&[("route", decision.route.into())])
+                .observe(decision.took.as_secs_f64());
+            self.wait.observe(timing.queue.as_secs_f64());
+            self.planning.observe(timing.plan.as_secs_f64());
+            self.computing.observe(timing.compute.as_secs_f64());
         }
     }
 
@@ -117,8 +123,8 @@ impl Metrics {
         self.restarts.get_or_create(&[("cause", cause.name().into())]).inc();
     }
 
-    pub fn decisions(&self) -> Requests {
-        *self.decisions.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
+        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     pub fn tokens(&self) -> Tokens {
@@ -127,18 +133,32 @@ impl Metrics {
 
     /// Prometheus's text format, version 0.0.4.
     pub fn render(&self, now: &Snapshot, max_queue: usize) -> String {
+        let mut present = gauges(now, max_queue);
+        self.ledger().register(&mut present);
         let mut text = String::new();
         encode_registry(&mut text, &self.registry)
-            .and_then(|()| encode(&mut text, &gauges(now, max_queue)))
+            .and_then(|()| encode_registry(&mut text, &present))
             .expect("a string takes any text");
-        // The crate writes OpenMetrics, which differs here only in describing a counter without its `_total`.
-        let counters = text.lines().filter_map(|line| line.strip_prefix("# TYPE ")?.strip_suffix(" counter"));
-        let mut prometheus = text.replace("# EOF\n", "");
-        for name in counters {
-            prometheus = prometheus.replace(&format!(" {name} "), &format!(" {name}_total "));
-        }
-        prometheus
+        as_prometheus(&text)
     }
+}
+
+/// The crate writes OpenMetrics, which differs here only in describing a counter without its `_total`.
+fn as_prometheus(open_metrics: &str) -> String {
+    let counters: Vec<_> = open_metrics
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE ")?.strip_suffix(" counter"))
+        .collect();
+    let mut text = String::with_capacity(open_metrics.len());
+    for line in open_metrics.lines() {
+        let described = line.strip_prefix("# ").and_then(|comment| comment.split(' ').nth(1));
+        match described.filter(|name| counters.contains(name)) {
+            Some(name) => text += &line.replacen(name, &format!("{name}_total"), 1),
+            None => text += line,
+        }
+        text.push('\n');
+    }
+    text
 }
 
 fn gauges(now: &Snapshot, max_queue: usize) -> Registry {
@@ -148,6 +168,11 @@ fn gauges(now: &Snapshot, max_queue: usize) -> Registry {
     gauge("queue_waiting", "Requests waiting in the front", now.waiting as f64);
     gauge("queue_running", "Requests in the backend", now.running as f64);
     gauge("queue_limit", "The most requests admitted at once", max_queue as f64);
+    gauge("backlog_tokens", "Tokens that admitted requests have left", now.backlog_tokens as f64);
+    let backlog = now.backlog.unwrap_or_default();
+    gauge("backlog_seconds", "How long they will take, or 0 before a speed is known", backlog.as_secs_f64());
+    let speed = now.tokens_per_second.unwrap_or_default();
+    gauge("backend_tokens_per_second", "The speed while busy, or 0 before it is known", speed);
     gauge("backend_start_seconds", "How long the last successful start took", now.last_start.as_secs_f64());
     gauge("backend_memory_bytes", "The backend's memory, on the device if CUDA", now.memory.used as f64);
     gauge("backend_memory_peak_bytes", "The most that this backend has used", now.memory.peak as f64);

@@ -1,12 +1,15 @@
 //! The body of `GET /status`, which `gavel status` also reads. Counters only rise, so rates are differences.
 
+mod report;
+
 use gavel_protocol::link::Memory;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::front::Front;
 use crate::{Incident, State};
+pub use report::{Account, AccountTokens, QueueReport, Report, TokensReport};
 
+/// The part of a [`Report`] that every version of the server gives.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Status {
     pub version: String,
@@ -73,32 +76,4 @@ pub struct Tokens {
     pub computed: u64,
     /// Shared between a request's prompts, and so not computed again.
     pub saved: u64,
-}
-
-impl Status {
-    pub(crate) fn of(front: &Front) -> Self {
-        let now = front.backend.snapshot();
-        let ready = now.ready.as_deref();
-        Self {
-            version: env!("CARGO_PKG_VERSION").into(),
-            pid: std::process::id(),
-            uptime_seconds: front.started.elapsed().as_secs_f64(),
-            backend: Backend {
-                state: now.state,
-                phase: now.phase.into(),
-                pid: now.pid,
-                uptime_seconds: now.spawned.map(|spawned| spawned.elapsed().as_secs_f64()),
-                model: ready.map(|ready| ready.model.clone()),
-                device: ready.map(|ready| ready.device.to_string()),
-                device_name: ready.map(|ready| ready.device_name.clone()),
-                last_start_seconds: now.last_start.as_secs_f64(),
-                memory: now.memory,
-            },
-            restarts: now.restarts,
-            history: now.history.to_vec(),
-            queue: Queue { waiting: now.waiting, running: now.running, limit: front.config.max_queue },
-            requests: front.metrics.decisions(),
-            tokens: front.metrics.tokens(),
-        }
-    }
 }

@@ -64,6 +64,27 @@ fn a_restart_rereads_the_key_file_and_a_botched_file_changes_nothing() {
 }
 
 #[test]
+fn a_named_key_passes_alone_or_as_its_whole_line() {
+    let server =
+        Server::scripted().file("keys", "sesame # fraud team\n").flags("--api-key-file keys").start();
+    let status_with = |key| server.call(&Call::get("/status").key(key)).status;
+    let offered = ["sesame", "sesame # fraud team", "fraud team", "sesame #", "sesame # other"];
+    assert_eq!(offered.map(status_with), [200, 200, 401, 401, 401]);
+}
+
+#[test]
+fn ask_sends_the_first_key_of_the_servers_own_file_without_its_name() {
+    let keys = "# keys\nsesame\t# équipe\nother\n";
+    let mut server = Server::scripted().file("keys", keys).flags("--api-key-file keys").start();
+    let mut ask = server.command("ask Urgent? --state Late.");
+    ask.env("GAVEL_URL", server.url()).env("GAVEL_API_KEY_FILE", server.path("keys"));
+    let output = ask.output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    server.key = Some("other".into());
+    assert_eq!(server.status()["by_key"]["équipe"]["requests"]["answered"], 1);
+}
+
+#[test]
 fn a_host_beyond_loopback_needs_a_key_or_no_auth() {
     assert_contains(&Server::scripted().flags("--host 0.0.0.0").fail(), "--no-auth");
     assert_contains(&Server::scripted().flags("--api-key-file absent").fail(), "cannot read --api-key-file");

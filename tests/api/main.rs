@@ -4,6 +4,7 @@ mod answers;
 mod auth;
 mod bodies;
 mod commands;
+mod crowds;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod routes;

@@ -88,7 +88,7 @@ fn status_and_metrics_count_what_happened() {
     let status = server.status();
     let counts = ["total", "answered", "refused", "failed"].map(|name| status["requests"][name].clone());
     assert_eq!(counts, [3, 1, 1, 1]);
-    assert_eq!(status["tokens"], json!({"computed": 100, "saved": 25}));
+    assert_eq!(status["tokens"], json!({"computed": 100, "saved": 25, "cached": 0}));
     assert_eq!(status["backend"]["memory"], json!({"used": 1 << 20, "peak": 2 << 20, "cap": null}));
 
     let metrics = server.get("/metrics");

@@ -11,6 +11,7 @@ use gavel_protocol::{Code, Error, excerpt};
 use http_body_util::BodyExt;
 
 use super::budget::Reservation;
+use super::connections::Activity;
 use crate::front::Front;
 
 /// A body as it was sent.
@@ -33,16 +34,18 @@ impl Upload {
         let encoding = encoding(&head.headers)?;
         let limit = front.config.max_body;
         let patience = front.config.body_timeout;
-        let declared = body.size_hint().lower();
-        if declared > limit as u64 {
+        if body.size_hint().lower() > limit as u64 {
             return Err(too_large("is", limit));
         }
-        let mut reservation = front.budget.reserve(declared as usize)?;
-        let reading = read(body, declared as usize, limit, &mut reservation);
+        let mut reservation = front.budget.reserve()?;
+        let reading = read(body, limit, &mut reservation);
         let bytes = tokio::time::timeout(patience, reading).await.map_err(|_| {
             let patience = humantime::format_duration(patience);
             Error::new(Code::BodyTimeout, format!("the body took over {patience} to arrive; send it again"))
         })??;
+        if let Some(activity) = head.extensions.get::<Activity>() {
+            activity.body_arrived();
+        }
         Ok((Self { bytes, encoding }, reservation))
     }
 
@@ -71,13 +74,9 @@ impl Upload {
     }
 }
 
-async fn read(
-    mut body: Body,
-    declared: usize,
-    limit: usize,
-    reservation: &mut Reservation,
-) -> Result<Vec<u8>, Error> {
-    let mut bytes = Vec::with_capacity(declared);
+async fn read(mut body: Body, limit: usize, reservation: &mut Reservation) -> Result<Vec<u8>, Error> {
+    let longest = body.size_hint().exact().map_or(limit, |declared| declared as usize);
+    let mut bytes = Vec::new();
     while let Some(arrival) = body.frame().await {
         let arrival =
             arrival.map_err(|_| Error::invalid("the body was cut short, or its chunks are malformed"))?;
@@ -86,9 +85,8 @@ async fn read(
         if length > limit {
             return Err(too_large("is", limit));
         }
-        // Only a chunked body grows.
         if length > bytes.capacity() {
-            let capacity = length.next_power_of_two().min(limit);
+            let capacity = length.next_power_of_two().min(longest);
             reservation.resize(capacity)?;
             bytes.reserve_exact(capacity - bytes.len());
         }

@@ -2,6 +2,8 @@
 //!
 //! hyper has one timer for both idle time and slow headers. The first must outlast a proxy's and the second
 //! should be short, so both are kept here. At the cap, the connection that has waited longest gives way.
+//!
+//! One thread serves every connection, so they take turns, a request at a time.
 
 use std::collections::HashMap;
 use std::io::{self, IoSlice};
@@ -11,6 +13,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::Router;
+use hyper::Request;
+use hyper::body::{Body, Incoming};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
@@ -69,11 +73,14 @@ pub(crate) async fn accept(listener: TcpListener, front: Arc<Front>, mut closing
     let _ = timeout(CLOSE_TIMEOUT, async { while tasks.join_next().await.is_some() {} }).await;
 }
 
+/// An upload gives way only when no connection without a request can.
 fn evict_longest_waiting<'a>(open: impl Iterator<Item = &'a (Activity, AbortHandle)>) {
-    let waiting = open.filter_map(|(activity, task)| Some((activity.get().waiting_since()?, task)));
-    if let Some((since, task)) = waiting.min_by_key(|(since, _)| *since)
-        && since.elapsed() >= MIN_WAIT
-    {
+    let waiting = open.filter_map(|(activity, task)| {
+        let phase = activity.get();
+        let since = phase.waiting_since().filter(|since| since.elapsed() >= MIN_WAIT)?;
+        Some(((matches!(phase, Phase::Body(_)), since), task))
+    });
+    if let Some((_, task)) = waiting.min_by_key(|(rank, _)| *rank) {
         task.abort();
     }
 }
@@ -87,11 +94,18 @@ async fn serve(
 ) {
     let _ = stream.set_nodelay(true);
     let router = TowerToHyperService::new(router);
-    let service = service_fn(|request| {
-        activity.set(Phase::Serving);
+    let service = service_fn(|mut request: Request<Incoming>| {
+        activity.set(if request.body().is_end_stream() {
+            Phase::Serving
+        } else {
+            Phase::Body(Instant::now())
+        });
+        request.extensions_mut().insert(activity.clone());
         let response = router.call(request);
         let activity = activity.clone();
         async move {
+            // Without this, hyper would serve many pipelined requests before any other connection's.
+            task::yield_now().await;
             let response = response.await;
             activity.set(Phase::Idle(Instant::now()));
             response
@@ -102,15 +116,15 @@ async fn serve(
         let mut connection =
             pin!(http1::Builder::new().max_buf_size(MAX_BUFFER).serve_connection(io, service));
         tokio::select! {
-                    biased;
-                    _ = &mut connection => {}
-                    () = activity.timed_out(&front.config) => return,
-                    _ = closing.changed() => {
-                        connection.as_mut().graceful_shutdown();
-                        let _ = connection.await;
-        return;
-                    }
-                }
+            biased;
+            _ = &mut connection => {}
+            () = activity.timed_out(&front.config) => return,
+            _ = closing.changed() => {
+                connection.as_mut().graceful_shutdown();
+                let _ = connection.await;
+                return;
+            }
+        }
     }
     activity.set(Phase::Idle(Instant::now()));
     tokio::select! {
@@ -127,15 +141,18 @@ async fn linger(mut stream: TcpStream) {
     while let Ok(Ok(1..)) = timeout(LINGER_SILENCE, stream.read(&mut discarded)).await {}
 }
 
+/// What a connection is doing. Each of its requests carries this as an extension.
 #[derive(Clone)]
-struct Activity(Arc<Mutex<Phase>>);
+pub(super) struct Activity(Arc<Mutex<Phase>>);
 
 #[derive(Clone, Copy)]
 enum Phase {
     /// Between requests, which includes a client that is slow to read its response.
     Idle(Instant),
     Headers(Instant),
-    /// The body's timeout and the request's deadline apply.
+    /// The body's timeout applies.
+    Body(Instant),
+    /// The request's deadline applies.
     Serving,
 }
 
@@ -143,6 +160,10 @@ impl Activity {
     /// A new connection is idle, since browsers and proxies open some ahead of need.
     fn new() -> Self {
         Self(Arc::new(Mutex::new(Phase::Idle(Instant::now()))))
+    }
+
+    pub fn body_arrived(&self) {
+        self.set(Phase::Serving);
     }
 
     fn get(&self) -> Phase {
@@ -160,7 +181,7 @@ impl Activity {
             let left = match self.get() {
                 Phase::Idle(since) => config.idle_timeout.saturating_sub(since.elapsed()),
                 Phase::Headers(since) => config.header_timeout.saturating_sub(since.elapsed()),
-                Phase::Serving => nap,
+                Phase::Body(_) | Phase::Serving => nap,
             };
             if left.is_zero() {
                 return;
@@ -173,7 +194,7 @@ impl Activity {
 impl Phase {
     fn waiting_since(self) -> Option<Instant> {
         match self {
-            Self::Idle(since) | Self::Headers(since) => Some(since),
+            Self::Idle(since) | Self::Headers(since) | Self::Body(since) => Some(since),
             Self::Serving => None,
         }
     }

@@ -7,15 +7,16 @@ use std::sync::Arc;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, extract};
-use gavel_protocol::link::ToBackend;
 use gavel_protocol::{AnswerForm, Code, Error, Request, Route};
-use sha2::{Digest, Sha256};
 
 use super::body::Upload;
 use super::budget::{Reservation, SMALL_BODY};
 use super::envelope::{BodyWasRead, JSON, Refusal};
 use crate::front::Front;
-use crate::lifecycle::Job;
+use crate::keys::Owner;
+use crate::lifecycle::{Answered, Failure, Job};
+use crate::metrics::Work;
+use crate::status::AccountTokens;
 
 /// Every error that these routes give, in order of HTTP status.
 pub(super) const ERRORS: &[Code] = &[
@@ -38,12 +39,16 @@ struct Prepared {
     form: AnswerForm,
 }
 
-pub(super) async fn answer(front: Arc<Front>, route: Route, request: extract::Request) -> Response {
+pub(super) async fn answer(
+    front: Arc<Front>,
+    route: Route,
+    owner: Owner,
+    request: extract::Request,
+) -> Response {
     match Upload::receive(&front, request).await {
         Ok((upload, reservation)) => {
-            let answer = decide(&front, route, upload, reservation).await;
-            let answer = answer.map(|json| ([(header::CONTENT_TYPE, JSON)], json)).map_err(Refusal::from);
-            (Extension(BodyWasRead), answer).into_response()
+            let answer = decide(&front, route, owner, upload, reservation).await;
+            (Extension(BodyWasRead), answer.map_err(Refusal::from)).into_response()
         }
         Err(error) => Refusal::from(error).into_response(),
     }
@@ -52,15 +57,21 @@ pub(super) async fn answer(front: Arc<Front>, route: Route, request: extract::Re
 async fn decide(
     front: &Arc<Front>,
     route: Route,
+    owner: Owner,
     upload: Upload,
     mut reservation: Reservation,
-) -> Result<Vec<u8>, Error> {
+) -> Result<Response, Failure> {
+    let _place = front.budget.place()?;
     let max_body = front.config.max_body;
-    let inline = upload.inflate(SMALL_BODY.min(max_body)).and_then(|json| prepare(front, route, &json));
+    let inline =
+        upload.inflate(SMALL_BODY.min(max_body)).and_then(|json| prepare(front, route, owner, &json));
     let prepared = match inline {
         Err(error) if error.code == Code::BodyTooLarge => {
             let shared = front.clone();
-            front.budget.off_thread(move || prepare(&shared, route, &upload.inflate(max_body)?)).await?
+            front
+                .budget
+                .off_thread(move || prepare(&shared, route, owner, &upload.inflate(max_body)?))
+                .await?
         }
         result => {
             drop(upload);
@@ -70,21 +81,30 @@ async fn decide(
     let Prepared { job, form } = prepared;
     reservation.resize(job.line.len() + form.bytes())?;
 
-    let answered = front.backend.run(job).await?;
+    let answered = front.backend.submit(job).await?;
+    let work = work_of(&answered);
     let is_small = form.bytes() <= SMALL_BODY;
     // The form checks the model's name again, because an operator may have swapped it while the job waited.
     let respond = move || form.respond(&answered.by.model, &answered.outcome);
-    if is_small { respond() } else { front.budget.off_thread(respond).await }
+    let json = if is_small { respond() } else { front.budget.off_thread(respond).await };
+    let answer = json.map(|json| ([(header::CONTENT_TYPE, JSON)], json)).map_err(Refusal::from);
+    Ok((Extension(work), answer).into_response())
 }
 
-fn prepare(front: &Front, route: Route, json: &[u8]) -> Result<Prepared, Error> {
+fn prepare(front: &Front, route: Route, owner: Owner, json: &[u8]) -> Result<Prepared, Error> {
     let request = Request::parse(route, json, front.config.max_input_proxy_tokens)?;
     if let Some(ready) = front.backend.snapshot().ready {
         request.check_model(&ready.model)?;
     }
-    let id = front.backend.new_job_id();
-    let line = ToBackend::Job { id, request: &request }.to_line();
-    // Boxing gives back the vector's spare capacity, which the budget does not count.
-    let job = Job { id, line: line.into_boxed_slice().into(), body_hash: Sha256::digest(json).into() };
+    let job = Job::new(front.backend.new_job_id(), owner, &request);
     Ok(Prepared { job, form: AnswerForm::new(&request) })
+}
+
+fn work_of(answered: &Answered) -> Work {
+    let tokens = AccountTokens {
+        input: answered.outcome.input_tokens as u64,
+        computed: answered.computed_tokens as u64,
+        cached: answered.cached_tokens as u64,
+    };
+    Work { by: answered.by.clone(), timing: answered.timing, tokens }
 }

@@ -1,11 +1,9 @@
-//! What every response gets: a request id, the error envelope, a count and a log line.
-//!
-//! The log has an error's code and never its message, which may quote the body.
+//! What every response gets: a request id, the error envelope, and the headers that go with its outcome.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use axum::body::{Body, HttpBody};
 use axum::extract::{MatchedPath, Request, State};
@@ -16,14 +14,16 @@ use gavel_protocol::{Code, Error};
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::exchange::{Exchange, milliseconds};
 use crate::front::Front;
-use crate::metrics::HUNG_UP;
+use crate::lifecycle::{Failure, Timing};
+use crate::metrics::{HUNG_UP, Work};
 
 const MAX_ID_LENGTH: usize = 128;
 pub(super) const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
 /// An error on its way to the caller.
-pub(super) struct Refusal(Error);
+pub(super) struct Refusal(Failure);
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct ErrorResponse {
@@ -42,23 +42,34 @@ struct ErrorDetail {
 #[derive(Clone)]
 pub(super) struct BodyWasRead;
 
-pub(super) async fn wrap(State(front): State<Arc<Front>>, request: Request, next: Next) -> Response {
+pub(super) async fn wrap(State(front): State<Arc<Front>>, mut request: Request, next: Next) -> Response {
     let route = request.extensions().get::<MatchedPath>().cloned();
     let has_body = !request.body().is_end_stream();
+    let caller = front.keys.identify(request.headers().get(header::AUTHORIZATION).map(HeaderValue::as_bytes));
     let mut exchange = Exchange {
         front: &front,
         id: request_id(request.headers()),
         route: route.as_ref().map_or("other", MatchedPath::as_str),
         is_decision: route.is_some() && request.method() == Method::POST,
+        key: caller.as_ref().map(|caller| caller.name.clone()),
         started: Instant::now(),
         status: HUNG_UP,
         error: None,
+        shed: None,
+        work: None,
     };
+    if let Some(caller) = caller {
+        request.extensions_mut().insert(caller);
+    }
     let mut response = next.run(request).await;
     exchange.status = response.status().as_u16();
+    exchange.work = response.extensions_mut().remove::<Work>();
 
-    if let Some(Error { code, message }) = response.extensions_mut().remove::<Error>() {
+    let failure = response.extensions_mut().remove::<Failure>();
+    let retry_after = failure.as_ref().and_then(|failure| failure.retry_after);
+    if let Some(Failure { error: Error { code, message }, shed, .. }) = failure {
         exchange.error = Some(code);
+        exchange.shed = shed;
         let body = ErrorResponse { error: ErrorDetail { code, message, request_id: exchange.id.clone() } };
         *response.body_mut() =
             Body::from(serde_json::to_vec(&body).expect("the envelope holds only strings"));
@@ -69,9 +80,14 @@ pub(super) async fn wrap(State(front): State<Arc<Front>>, request: Request, next
     let status = response.status();
     let headers = response.headers_mut();
     if status == StatusCode::SERVICE_UNAVAILABLE {
-        headers.insert(header::RETRY_AFTER, retry_after(&front, exchange.error).into());
+        // The lifecycle gives its own estimate. Any other 503 lasts at least until a backend is ready.
+        let wait = retry_after.unwrap_or_else(|| front.backend.snapshot().time_until_ready());
+        headers.insert(header::RETRY_AFTER, whole_seconds(wait).into());
     } else if status == StatusCode::UNAUTHORIZED {
         headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    }
+    if let Some(work) = &exchange.work {
+        headers.insert("server-timing", server_timing(work.timing));
     }
     if leaves_body_unread {
         headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
@@ -82,49 +98,20 @@ pub(super) async fn wrap(State(front): State<Arc<Front>>, request: Request, next
     response
 }
 
-/// Counts and logs a request when dropped, which also covers a caller that hangs up.
-struct Exchange<'a> {
-    front: &'a Front,
-    id: String,
-    route: &'a str,
-    is_decision: bool,
-    started: Instant,
-    status: u16,
-    error: Option<Code>,
-}
-
-impl Drop for Exchange<'_> {
-    fn drop(&mut self) {
-        let Self { front, route, status, .. } = *self;
-        let id = self.id.as_str();
-        let error = self.error.map(name_of);
-        let error = error.as_deref();
-        let took = self.started.elapsed();
-        let ms = took.as_micros() as f64 / 1e3;
-        front.metrics.count_request(route, status, error);
-        if self.is_decision {
-            front.metrics.count_decision(route, status, took);
-        }
-        // Probes and dashboards would drown the rest.
-        if self.is_decision || error.is_some() {
-            tracing::info!(id, route, status, error, ms, "request");
-        } else {
-            tracing::debug!(id, route, status, ms, "request");
-        }
-    }
-}
-
 /// A code as the envelope spells it.
 pub(super) fn name_of(code: Code) -> String {
     serde_json::json!(code).as_str().expect("a code is written as a string").into()
 }
 
-/// The seconds to wait. A missing backend is expected to take as long as the last start took.
-fn retry_after(front: &Front, code: Option<Code>) -> u64 {
-    match code {
-        Some(Code::Overloaded | Code::DeadlineExceeded) => 1,
-        _ => (front.backend.snapshot().last_start.as_secs_f64().ceil() as u64).max(1),
-    }
+/// Never zero, which would have a client retry in a tight loop.
+fn whole_seconds(wait: Duration) -> u64 {
+    (wait.as_secs_f64().ceil() as u64).max(1)
+}
+
+fn server_timing(Timing { queue, plan, compute }: Timing) -> HeaderValue {
+    let [queue, plan, compute] = [queue, plan, compute].map(milliseconds);
+    HeaderValue::try_from(format!("queue;dur={queue}, plan;dur={plan}, compute;dur={compute}"))
+        .expect("numbers are visible ASCII")
 }
 
 fn request_id(headers: &HeaderMap) -> String {
@@ -142,13 +129,20 @@ fn request_id(headers: &HeaderMap) -> String {
 
 impl From<Error> for Refusal {
     fn from(error: Error) -> Self {
-        Self(error)
+        Self(error.into())
+    }
+}
+
+impl From<Failure> for Refusal {
+    fn from(failure: Failure) -> Self {
+        Self(failure)
     }
 }
 
 impl IntoResponse for Refusal {
     fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(self.0.code.http_status()).expect("every code has a valid status");
+        let status =
+            StatusCode::from_u16(self.0.error.code.http_status()).expect("every code has a valid status");
         (status, axum::Extension(self.0)).into_response()
     }
 }

@@ -9,6 +9,7 @@ mod connections;
 mod dashboard;
 mod decide;
 mod envelope;
+mod exchange;
 mod health;
 mod openapi;
 mod routes;

@@ -3,7 +3,7 @@
 use std::sync::{Arc, LazyLock};
 
 use axum::extract::{Request, State};
-use axum::http::{HeaderMap, Method, header};
+use axum::http::{Method, header};
 use axum::response::IntoResponse;
 use axum::routing::{self, MethodRouter};
 use gavel_protocol::{Code, DecideResponse, Error, Response, Route, SharedResponse};
@@ -14,6 +14,7 @@ use super::openapi::requests::{DecideRequest, SharedRequest, SystemOneRequest};
 use super::openapi::{self, Describe, Description};
 use super::{dashboard, decide, health, watch};
 use crate::front::Front;
+use crate::keys::Caller;
 
 pub(super) static ENDPOINTS: LazyLock<Vec<Endpoint>> = LazyLock::new(|| {
     use Access::{Key, Open};
@@ -67,21 +68,23 @@ impl Endpoint {
         Reply: IntoResponse + Describe + 'static,
     {
         let handler = routing::get(move |State(front): State<Arc<Front>>, request: Request| async move {
-            access.check(&front, request.headers())?;
+            if access == Access::Key {
+                caller_of(&request)?;
+            }
             Ok::<_, Refusal>(reply(&front).into_response())
         });
         Self { method: Method::GET, path, access, handler, description: Description::of::<Reply>() }
     }
 
     fn decision<Ask: JsonSchema, Reply: JsonSchema>(path: &'static str, route: Route) -> Self {
-        let access = Access::Key;
         let handler = routing::post(move |State(front): State<Arc<Front>>, request: Request| async move {
             // The key is checked before the body is read.
-            access.check(&front, request.headers())?;
-            Ok::<_, Refusal>(decide::answer(front, route, request).await)
+            let owner = caller_of(&request)?.owner;
+            Ok::<_, Refusal>(decide::answer(front, route, owner, request).await)
         });
         let description = Description::of::<axum::Json<Reply>>().taking::<Ask>();
-        Self { method: Method::POST, path, access, handler, description }.failing_with(decide::ERRORS)
+        Self { method: Method::POST, path, access: Access::Key, handler, description }
+            .failing_with(decide::ERRORS)
     }
 
     fn named(mut self, id: &'static str, summary: &'static str) -> Self {
@@ -96,13 +99,11 @@ impl Endpoint {
     }
 }
 
-impl Access {
-    fn check(self, front: &Front, headers: &HeaderMap) -> Result<(), Error> {
-        let offered = headers.get(header::AUTHORIZATION);
-        if self == Self::Open || front.keys.accept(offered.map(|value| value.as_bytes())) {
-            return Ok(());
-        }
-        let problem = if offered.is_some() { "the key is not valid" } else { "this server needs a key" };
-        Err(Error::new(Code::Unauthorized, format!("{problem}; send `Authorization: Bearer KEY`")))
-    }
+/// The envelope has already looked the key up, since the log names it whatever becomes of the request.
+fn caller_of(request: &Request) -> Result<&Caller, Error> {
+    request.extensions().get().ok_or_else(|| {
+        let has_header = request.headers().contains_key(header::AUTHORIZATION);
+        let problem = if has_header { "the key is not valid" } else { "this server needs a key" };
+        Error::new(Code::Unauthorized, format!("{problem}; send `Authorization: Bearer KEY`"))
+    })
 }

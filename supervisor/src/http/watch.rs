@@ -10,7 +10,7 @@ use serde::Serialize;
 use super::envelope::Refusal;
 use super::openapi::{Describe, Replies, Schemas};
 use crate::front::Front;
-use crate::status::Status;
+use crate::status::Report;
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Models {
@@ -40,8 +40,8 @@ pub(super) fn models(front: &Front) -> Result<Json<Models>, Refusal> {
     Ok(Json(Models { models: vec![model] }))
 }
 
-pub(super) fn status(front: &Front) -> Json<Status> {
-    Json(Status::of(front))
+pub(super) fn status(front: &Front) -> Json<Report> {
+    Json(Report::of(front))
 }
 
 pub(super) fn metrics(front: &Front) -> Scrape {

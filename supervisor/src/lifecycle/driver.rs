@@ -237,7 +237,13 @@ impl Driver {
     fn answer(&mut self, id: u64, result: Result<Outcome, Error>) {
         let Some(caller) = self.callers.remove(&id) else { return };
         let answer = result.and_then(|outcome| match self.machine.service() {
-            Some(service) => Ok(Answered { outcome, by: service.ready.clone(), timing: super::Timing::default(), computed_tokens: 0, cached_tokens: 0 }),
+            Some(service) => Ok(Answered {
+                outcome,
+                by: service.ready.clone(),
+                timing: super::Timing::default(),
+                computed_tokens: 0,
+                cached_tokens: 0,
+            }),
             None => Err(Error::internal("no model is loaded")),
         });
         // The caller may have hung up.

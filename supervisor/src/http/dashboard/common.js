@@ -30,7 +30,7 @@ function rememberKey(key) {
 async function call(route, options = {}) {
   const headers = { ...options.headers, ...(access.key && { authorization: `Bearer ${access.key}` }) };
   const response = await fetch(route, { cache: "no-store", ...options, headers });
-  return { status: response.status, body: await response.json().catch(() => null) };
+  return { status: response.status, headers: response.headers, body: await response.json().catch(() => null) };
 }
 
 const milliseconds = (ms) => (ms < 1000 ? `${ms.toFixed(ms < 10 ? 1 : 0)} ms` : `${(ms / 1000).toFixed(1)} s`);

@@ -47,13 +47,15 @@ function showCurl() {
 async function ask() {
   const started = performance.now();
   const options = { method: "POST", headers: { "content-type": "application/json" }, body: byId("request").value };
-  const { status, body } = await call("v1/systemone", options).catch(() => ({}));
+  const { status, headers, body } = await call("v1/systemone", options).catch(() => ({}));
   if (status === 401) byId("key").focus();
   if (!body?.answers) {
     const problem = body?.error?.message ?? (status ? `The server answered ${status}.` : "The server does not answer.");
     return [element("p", "problem", problem)];
   }
-  const cost = `${body.usage.input_tokens} tokens, ${milliseconds(performance.now() - started)}`;
+  const steps = [...(headers.get("server-timing") ?? "").matchAll(/(queue|plan|compute);dur=([\d.]+)/g)];
+  const detail = steps.map(([, step, ms]) => `${step} ${milliseconds(Number(ms))}`).join(", ");
+  const cost = `${body.usage.input_tokens} tokens, ${milliseconds(performance.now() - started)}${detail && ` (${detail})`}`;
   return [...Object.entries(body.answers).map(([id, answer]) => drawAnswer(id, answer)), element("p", "quiet", cost)];
 }
 

@@ -8,6 +8,7 @@ const SPAN_MS = 60_000;
 const SMOOTHING_MS = 5000;
 
 const count = (value) => value.toLocaleString("en", { notation: value < 1e5 ? "standard" : "compact" });
+const perSecond = (value) => `${value.toFixed(1)}/s`;
 const bytes = (value) => (value < 2 ** 30 ? `${Math.round(value / 2 ** 20)} MiB` : `${(value / 2 ** 30).toFixed(1)} GiB`);
 
 function duration(seconds) {
@@ -19,9 +20,12 @@ let samples = [];
 let lastSeen = null;
 let shownHistory = "";
 const plots = [
-  plot("rate", "Answers", (value) => `${value.toFixed(1)}/s`),
+  plot("rate", "Answers", perSecond),
   plot("latency", "Mean latency", milliseconds),
+  plot("wait", "Mean wait", milliseconds),
   plot("queue", "Queue", count),
+  plot("backlog", "Backlog", milliseconds),
+  plot("shed", "Turned away", perSecond),
 ];
 
 async function poll() {
@@ -41,6 +45,7 @@ async function poll() {
   }
   samples = samples.filter((sample) => sample.time > performance.now() - SPAN_MS);
   plots.forEach((draw) => draw());
+  byId("shedding").hidden = !(samples.at(-1)?.shed > 0);
   setTimeout(poll, POLL_MS);
 }
 
@@ -79,13 +84,16 @@ function setText(id, text) {
   if (byId(id).textContent !== text) byId(id).textContent = text;
 }
 
+const shedCount = (queue) => Object.values(queue.shed).reduce((sum, part) => sum + part, 0);
+
 function showStatus(status) {
   const { requests, tokens, backend: { memory } } = status;
-  const saved = Math.round((100 * tokens.saved) / (tokens.saved + tokens.computed || 1));
+  const share = (part) => `${Math.round((100 * part) / (tokens.saved + tokens.cached + tokens.computed || 1))}%`;
+  const shed = shedCount(status.queue);
   setText("answered", count(requests.answered));
-  setText("unanswered", `${count(requests.refused)} refused, ${count(requests.failed)} failed`);
+  setText("unanswered", `${count(requests.refused)} refused, ${count(shed)} turned away, ${count(requests.failed - shed)} failed`);
   setText("computed", count(tokens.computed));
-  setText("saved", `${saved}% saved by sharing`);
+  setText("saved", `${share(tokens.saved)} saved by sharing, ${share(tokens.cached)} by the cache`);
   setText("memory", bytes(memory.used));
   setText("peak", `peak ${bytes(memory.peak)}${memory.cap ? `, cap ${bytes(memory.cap)}` : ""}`);
   setText("uptime", duration(status.uptime_seconds));
@@ -114,13 +122,20 @@ function showHistory(history) {
 function record({ requests, queue, uptime_seconds }) {
   const time = performance.now();
   const now = { time, born: time - 1000 * uptime_seconds, requests, queue: queue.waiting + queue.running };
+  now.backlog = 1000 * (queue.backlog_seconds ?? 0);
+  now.shedSoFar = shedCount(queue);
+  now.waitedSoFar = queue.waited_seconds;
   // Counters compare only within one process, and a proxy or a restart may bring another.
   const isSame = (sample) => Math.abs(sample.born - now.born) < POLL_MS && sample.requests.total <= requests.total;
   const base = samples.find((sample) => sample.time >= time - SMOOTHING_MS && isSame(sample)) ?? samples.findLast(isSame);
   if (base) {
     const answered = requests.answered - base.requests.answered;
     now.rate = (1000 * answered) / (time - base.time);
-    if (answered) now.latency = (1000 * (requests.answered_seconds - base.requests.answered_seconds)) / answered;
+    now.shed = (1000 * (now.shedSoFar - base.shedSoFar)) / (time - base.time);
+    if (answered) {
+      now.latency = (1000 * (requests.answered_seconds - base.requests.answered_seconds)) / answered;
+      now.wait = (1000 * (now.waitedSoFar - base.waitedSoFar)) / answered;
+    }
   }
   samples.push(now);
 }

@@ -2,14 +2,17 @@
 
 pub(super) mod requests;
 
+use std::sync::LazyLock;
+
 use axum::Json;
+use axum::http::header;
+use axum::response::{IntoResponse, Response};
 use gavel_protocol::Code;
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
-use serde::Serialize;
 use serde_json::{Map, Value, json};
 
-use super::envelope::{ErrorResponse, Refusal, name_of};
+use super::envelope::{ErrorResponse, JSON, Refusal, name_of};
 use super::routes::{Access, ENDPOINTS};
 use crate::front::Front;
 
@@ -40,16 +43,20 @@ pub(super) struct Schemas {
     replies: SchemaGenerator,
 }
 
-#[derive(Serialize, JsonSchema)]
-#[serde(transparent)]
-#[schemars(inline)]
-pub(super) struct Document(Map<String, Value>);
+pub(super) struct Document(&'static str);
 
-pub(super) fn document(front: &Front) -> Json<Document> {
+/// It is written once, because that takes milliseconds of the one serving thread and anyone may ask for it.
+pub(super) fn document(front: &Front) -> Document {
+    static WITH_KEYS: LazyLock<String> = LazyLock::new(|| write_document(true));
+    static WITHOUT_KEYS: LazyLock<String> = LazyLock::new(|| write_document(false));
+    Document(if front.keys.are_required() { &WITH_KEYS } else { &WITHOUT_KEYS })
+}
+
+fn write_document(has_keys: bool) -> String {
     let mut schemas = Schemas::new();
     let mut paths = json!({});
     for endpoint in ENDPOINTS.iter() {
-        let needs_key = endpoint.access == Access::Key && front.keys.are_required();
+        let needs_key = endpoint.access == Access::Key && has_keys;
         let method = endpoint.method.as_str().to_ascii_lowercase();
         paths[endpoint.path][method] = endpoint.description.operation(needs_key, &mut schemas);
     }
@@ -64,12 +71,19 @@ pub(super) fn document(front: &Front) -> Json<Document> {
         "schemas": schemas.into_definitions(),
         "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
     });
-    Json(Document(Map::from_iter([
-        ("openapi".into(), "3.1.0".into()),
-        ("info".into(), info),
-        ("paths".into(), paths),
-        ("components".into(), components),
-    ])))
+    json!({"openapi": "3.1.0", "info": info, "paths": paths, "components": components}).to_string()
+}
+
+impl IntoResponse for Document {
+    fn into_response(self) -> Response {
+        ([(header::CONTENT_TYPE, JSON)], self.0).into_response()
+    }
+}
+
+impl Describe for Document {
+    fn describe(schemas: &mut Schemas) -> Replies {
+        Json::<Map<String, Value>>::describe(schemas)
+    }
 }
 
 impl Description {
@@ -92,6 +106,9 @@ impl Description {
         }
         if let Some(request) = self.request {
             operation["requestBody"] = json!({"required": true, "content": request(schemas)});
+            // Only a decision has a body.
+            operation["responses"]["200"]["headers"]["server-timing"] =
+                header_of("string", "The milliseconds spent in `queue`, `plan` and `compute`");
         }
         let mut errors = self.errors.to_vec();
         if needs_key {
@@ -153,11 +170,13 @@ impl<Reply: Describe> Describe for Result<Reply, Refusal> {
 }
 
 fn response(status: u16, description: &str, content: Value) -> Value {
-    let header =
-        |kind, description| json!({"description": description, "required": true, "schema": {"type": kind}});
-    let mut headers = json!({"x-request-id": header("string", "The request's id, as in the log")});
+    let mut headers = json!({"x-request-id": header_of("string", "The request's id, as in the log")});
     if status == 503 {
-        headers["retry-after"] = header("integer", "Seconds to wait before trying again");
+        headers["retry-after"] = header_of("integer", "The seconds until a retry is likely to be admitted");
     }
     json!({"description": description, "headers": headers, "content": content})
+}
+
+fn header_of(kind: &str, description: &str) -> Value {
+    json!({"description": description, "required": true, "schema": {"type": kind}})
 }

@@ -1,0 +1,80 @@
+//! One request and what became of it, counted and logged when it ends.
+//!
+//! The log has an error's code and never its message, which may quote the body.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use gavel_protocol::Code;
+
+use super::envelope::name_of;
+use crate::front::Front;
+use crate::lifecycle::Shed;
+use crate::metrics::{Decision, Work};
+
+/// It reports when dropped, which also covers a caller that hangs up.
+pub(super) struct Exchange<'a> {
+    pub front: &'a Front,
+    pub id: String,
+    pub route: &'a str,
+    pub is_decision: bool,
+    /// The key's name, or `None` without a valid key.
+    pub key: Option<Arc<str>>,
+    pub started: Instant,
+    pub status: u16,
+    pub error: Option<Code>,
+    pub shed: Option<Shed>,
+    pub work: Option<Work>,
+}
+
+impl Drop for Exchange<'_> {
+    fn drop(&mut self) {
+        let Self { front, route, status, .. } = *self;
+        let id = self.id.as_str();
+        let error = self.error.map(name_of);
+        let error = error.as_deref();
+        let took = self.started.elapsed();
+        let ms = milliseconds(took);
+        front.metrics.count_request(route, status, error);
+        if self.is_decision {
+            self.report_decision(error, took);
+        } else if error.is_some() {
+            tracing::info!(id, route, status, error, ms, "request");
+        } else {
+            // Probes and dashboards would drown the rest.
+            tracing::debug!(id, route, status, ms, "request");
+        }
+    }
+}
+
+impl Exchange<'_> {
+    fn report_decision(&self, error: Option<&str>, took: Duration) {
+        let Self { front, route, status, shed, .. } = *self;
+        let work = self.work.as_ref();
+        let ready = work.map(|work| work.by.clone()).or_else(|| front.backend.snapshot().ready);
+        let model = ready.as_ref().map(|ready| ready.model.as_str());
+        let key = self.key.as_deref();
+        front.metrics.count_decision(&Decision { route, status, took, key, model, work, shed });
+        tracing::info!(
+            id = self.id,
+            route,
+            status,
+            error,
+            shed = shed.map(Shed::name),
+            ms = milliseconds(took),
+            queue_ms = work.map(|work| milliseconds(work.timing.queue)),
+            plan_ms = work.map(|work| milliseconds(work.timing.plan)),
+            compute_ms = work.map(|work| milliseconds(work.timing.compute)),
+            tokens = work.map(|work| work.tokens.input),
+            cached_tokens = work.map(|work| work.tokens.cached),
+            model,
+            key,
+            "request"
+        );
+    }
+}
+
+/// To the microsecond.
+pub(super) fn milliseconds(time: Duration) -> f64 {
+    time.as_micros() as f64 / 1e3
+}
