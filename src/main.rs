@@ -7,6 +7,7 @@ mod serve;
 mod status;
 mod target;
 mod values;
+mod variables;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -43,8 +44,16 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let result = match Cli::parse().command {
-        Command::Serve(args) => serve::run(*args),
+    let command = Cli::parse().command;
+    let warnings = variables::unknown(&Cli::command());
+    // The server's warnings belong in its log.
+    if !matches!(command, Command::Serve(_)) {
+        for warning in &warnings {
+            let _ = writeln!(std::io::stderr(), "warning: {warning}");
+        }
+    }
+    let result = match command {
+        Command::Serve(args) => serve::run(*args, &warnings),
         Command::Status(args) => status::run(&args),
         Command::Restart(args) => restart::run(&args),
         Command::Ask(args) => ask::run(*args),

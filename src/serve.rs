@@ -67,7 +67,7 @@ pub struct Args {
     /// 0 takes any free port
     #[arg(long, env = "GAVEL_PORT", default_value = "8080", value_parser = values::port, help_heading = "Access")]
     port: u16,
-    /// Bearer keys, one a line; reread by `gavel restart`
+    /// Bearer keys, one a line, as KEY or KEY # NAME; reread by `gavel reload` and `gavel restart`
     #[arg(long, env = "GAVEL_API_KEY_FILE", value_name = "PATH", help_heading = "Access")]
     api_key_file: Option<PathBuf>,
     /// Allow a host that is not loopback without a key
@@ -140,9 +140,12 @@ struct Timeouts {
     idle_timeout: Duration,
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(args: Args, warnings: &[String]) -> Result<ExitCode> {
     let format = args.log_format;
     let _flush = logging::start(format, args.log_level.max(LevelFilter::ERROR));
+    for warning in warnings {
+        tracing::warn!("{warning}");
+    }
     match args.into_config().and_then(gavel_supervisor::serve) {
         Ok(()) => Ok(ExitCode::SUCCESS),
         Err(error) if format == Format::Json => {

@@ -9,3 +9,4 @@ mod crowds;
 mod harness;
 mod routes;
 mod starting;
+mod variables;
