@@ -100,11 +100,11 @@ tests:
   - name: long waits are reported once they last
     interval: 1m
     input_series:
-      - series: 'gavel_queue_wait_seconds_bucket{instance="a", le="10.0"}'
+      - series: 'gavel_request_wait_seconds_bucket{instance="a", le="10.0"}'
         values: 0+10x10 100x30
-      - series: 'gavel_queue_wait_seconds_bucket{instance="a", le="30.0"}'
+      - series: 'gavel_request_wait_seconds_bucket{instance="a", le="30.0"}'
         values: 0+10x40
-      - series: 'gavel_queue_wait_seconds_bucket{instance="a", le="+Inf"}'
+      - series: 'gavel_request_wait_seconds_bucket{instance="a", le="+Inf"}'
         values: 0+10x40
     alert_rule_test:
       - {eval_time: 15m, alertname: GavelLongWaits}
@@ -113,7 +113,44 @@ tests:
         exp_alerts:
           - exp_labels: {severity: warning, instance: a}
             exp_annotations:
-              summary: "On a, one request in twenty waits over 10 s for the backend."
+              summary: "On a, one request in twenty waits over 10 s for its turn."
+
+  - name: shedding that lasts is reported, whatever its reasons, and a stray refusal is not
+    interval: 1m
+    input_series:
+      - series: 'gavel_requests_total{instance="a", route="/v1/systemone", code="200"}'
+        values: 0+90x40
+      - series: 'gavel_requests_total{instance="a", route="/v1/systemone", code="503"}'
+        values: 0x2 1x12 11+10x25
+      - series: 'gavel_shed_total{instance="a", reason="deadline"}'
+        values: 0x2 1x12 7+6x25
+      - series: 'gavel_shed_total{instance="a", reason="hang_ups"}'
+        values: 0x15 4+4x25
+    alert_rule_test:
+      - {eval_time: 15m, alertname: GavelShedding}
+      - eval_time: 30m
+        alertname: GavelShedding
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: "a is too busy for 10% of decisions; add a replica."
+
+  - name: callers that give up are reported, though no response fails
+    interval: 1m
+    input_series:
+      - series: 'gavel_requests_total{instance="a", route="/v1/systemone", code="200"}'
+        values: 0+80x40
+      - series: 'gavel_requests_total{instance="a", route="/v1/systemone", code="499"}'
+        values: 0+1x15 35+20x25
+    alert_rule_test:
+      - {eval_time: 15m, alertname: GavelCallersHangingUp}
+      - {eval_time: 30m, alertname: GavelFailingRequests}
+      - eval_time: 30m
+        alertname: GavelCallersHangingUp
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: "On a, 20% of callers hang up before their answer."
 
   - name: a rolling update may mix models, but not for ever
     interval: 1m

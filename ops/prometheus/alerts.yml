@@ -52,11 +52,29 @@ groups:
           summary: "{{ $labels.instance }} is close to refusing requests; add a replica."
 
       - alert: GavelLongWaits
-        expr: histogram_quantile(0.95, sum by (instance, le) (rate(gavel_queue_wait_seconds_bucket[5m]))) > 10
+        expr: histogram_quantile(0.95, sum by (instance, le) (rate(gavel_request_wait_seconds_bucket[5m]))) > 10
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: "On {{ $labels.instance }}, one request in twenty waits over 10 s for the backend."
+          summary: "On {{ $labels.instance }}, one request in twenty waits over 10 s for its turn."
+
+      - alert: GavelShedding
+        expr: >-
+          sum by (instance) (rate(gavel_shed_total[5m]))
+          / sum by (instance) (rate(gavel_requests_total{route=~"/v1/systemone|/decide.*"}[5m])) > 0.01
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} is too busy for {{ $value | humanizePercentage }} of decisions; add a replica."
+
+      - alert: GavelCallersHangingUp
+        expr: >-
+          sum by (instance) (rate(gavel_requests_total{route=~"/v1/systemone|/decide.*", code="499"}[5m]))
+          / sum by (instance) (rate(gavel_requests_total{route=~"/v1/systemone|/decide.*"}[5m])) > 0.05
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "On {{ $labels.instance }}, {{ $value | humanizePercentage }} of callers hang up before their answer."
 
       - alert: GavelModelsDiffer
         expr: count(count by (model) (gavel_model_info)) > 1
