@@ -9,11 +9,17 @@ x-locked-down: &locked-down
 x-replica: &replica
   <<: *locked-down
   build: {context: ../.., target: cpu}
+  entrypoint: [sh, /replica.sh]
   environment:
+    REPLICAS: "2"
+    REPLICA_THREADS: ${REPLICA_THREADS:-}
+    REPLICA_MEMORY: ${REPLICA_MEMORY:-}
     GAVEL_MODEL: /models/${MODEL_NAME:-model}
     GAVEL_API_KEY_FILE: /run/secrets/api-key
     HF_HUB_OFFLINE: "1"
-  volumes: ["${MODEL_DIR:?set MODEL_DIR to the absolute path of a checkpoint}:/models/${MODEL_NAME:-model}:ro"]
+  volumes:
+    - ./replica.sh:/replica.sh:ro
+    - "${MODEL_DIR:?set MODEL_DIR to the absolute path of a checkpoint}:/models/${MODEL_NAME:-model}:ro"
   secrets: [api-key]
   networks: [inside]
   # Above --request-timeout, so that admitted requests finish.
@@ -33,6 +39,9 @@ services:
     ports: ["127.0.0.1:8080:8080"]
     networks: [inside, outside]
     depends_on: [gavel-1, gavel-2]
+    # nginx is stopped first. On SIGQUIT it passes on the answers under way, which takes as long as they do.
+    stop_signal: SIGQUIT
+    stop_grace_period: 330s
 
   prometheus:
     <<: *locked-down

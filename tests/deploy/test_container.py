@@ -1,6 +1,7 @@
 """The Dockerfile and the compose file, as far as they can be checked without a container engine."""
 
 import json
+import os
 import re
 import shutil
 from fnmatch import fnmatch
@@ -42,6 +43,31 @@ def test_the_compose_file_is_valid_and_its_replicas_have_no_route_out(tmp_path):
         assert all(
             compose["networks"][name].get("internal") for name in compose["services"][replica]["networks"]
         )
+
+
+def test_under_compose_nginx_drains_for_as_long_as_the_replicas_and_finds_them_again():
+    services = yaml.safe_load((OPS / "compose" / "compose.yaml").read_text())["services"]
+    assert services["nginx"]["stop_signal"] == "SIGQUIT"
+    assert services["nginx"]["stop_grace_period"] == services["gavel-1"]["stop_grace_period"]
+    servers = re.findall(r"^server .*", (OPS / "compose" / "gavel-replicas.conf").read_text(), re.MULTILINE)
+    assert len(servers) == int(services["gavel-1"]["environment"]["REPLICAS"])
+    assert all(line.endswith(" resolve;") for line in servers)
+
+
+def test_a_replica_takes_its_share_of_the_machine_unless_it_is_told_otherwise(tmp_path):
+    (tmp_path / "gavel").symlink_to(GAVEL)
+
+    def settings(**variables):
+        variables["PATH"] = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
+        printed = run("sh", OPS / "compose" / "replica.sh", "--help", variables=variables)
+        return dict(re.findall(r"GAVEL_(THREADS|MEMORY_CAP)=(\w+)", printed))
+
+    alone = settings(REPLICAS="1")
+    shared = settings(REPLICAS="2")
+    assert int(shared["THREADS"]) == max(1, int(alone["THREADS"]) // 2)
+    assert int(shared["MEMORY_CAP"].removesuffix("KiB")) == int(alone["MEMORY_CAP"].removesuffix("KiB")) // 2
+    told = settings(REPLICAS="2", REPLICA_THREADS="3", REPLICA_MEMORY="5GiB")
+    assert told == {"THREADS": "3", "MEMORY_CAP": "5GiB"}
 
 
 def test_it_serves_as_the_image_would_without_root_a_writable_disk_or_a_network():
