@@ -1,9 +1,11 @@
 //! The link between front and backend: a socket on the backend's stdin, one JSON object a line.
 //!
 //! ```text
-//! backend: hello          progress…  log…  ready          progress…  done        pong   fatal
-//! front:          start                            job…   cancel            ping
+//! backend: hello         progress…  log…  ready        begun  backlog…  progress…  done        pong  fatal
+//! front:          start                          job…         cancel                     ping
 //! ```
+//!
+//! A backend that is started only to check sends `checked` in place of `ready`, and exits.
 //!
 //! Every `job` gets exactly one `done`, cancelled or not, so the front always knows which ids are in
 //! flight. Ids are never reused.
@@ -15,6 +17,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -22,10 +25,13 @@ use serde::{Deserialize, Serialize};
 use crate::{Error, Outcome, QuestionType, Request};
 
 /// Changes with any frame, so that mismatched binaries refuse each other.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 /// The longest line that a backend may write.
 pub const MAX_BACKEND_LINE: usize = 4 << 20;
+
+/// The digest of a caller's API key. What a backend keeps for one owner is never used for another.
+pub type Owner = [u8; 32];
 
 /// `R` is the form of a job's request. The front writes it from a reference, and the backend keeps it as
 /// text until a planner is free to parse it.
@@ -36,6 +42,7 @@ pub enum ToBackend<R = Box<Request>> {
     Start(Box<Settings>),
     Job {
         id: u64,
+        owner: Owner,
         request: R,
     },
     /// Ignored if the job is already done.
@@ -64,6 +71,13 @@ pub enum FromBackend {
     /// Proof of life, at most a few times a second while loading or computing.
     Progress(Progress),
     Ready(Box<Ready>),
+    Checked(Box<Checked>),
+    /// Written before any work on the job, so a job without it cannot have caused a death.
+    Begun {
+        id: u64,
+    },
+    /// Sent before each pass, with every job that has been planned.
+    Backlog(Vec<TokensLeft>),
     Done {
         id: u64,
         result: JobResult,
@@ -76,6 +90,12 @@ pub enum FromBackend {
         cause: FatalCause,
         message: String,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TokensLeft {
+    pub id: u64,
+    pub tokens: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,10 +117,7 @@ pub enum FatalCause {
 pub enum JobResult {
     Answered {
         outcome: Outcome,
-        /// Tokens that went through the model.
-        computed_tokens: usize,
-        /// Tokens of the request's prompts that the prefix tree did not compute again.
-        saved_tokens: usize,
+        effort: Effort,
     },
     /// The request is at fault, and the message is for its caller.
     Refused(Error),
@@ -109,6 +126,20 @@ pub enum JobResult {
         detail: String,
     },
     Cancelled {},
+}
+
+/// What an answer took.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Effort {
+    /// Tokens that went through the model.
+    pub computed_tokens: usize,
+    /// Tokens of the request's prompts that the prefix tree did not compute again.
+    pub saved_tokens: usize,
+    /// Tokens that came from the prefix cache.
+    pub cached_tokens: usize,
+    pub plan: Duration,
+    /// The passes that held any of the job's tokens.
+    pub compute: Duration,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -143,6 +174,24 @@ pub struct Settings {
     /// The device memory that an earlier start of these very settings found that the largest request takes. That
     /// start has checked the kernels too, so this one only reserves the memory.
     pub proven_peak: Option<u64>,
+    /// Do all of a start that needs no device, send `checked`, and exit.
+    pub check_only: Option<CheckOnly>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CheckOnly {
+    /// The memory that a serving backend gives back before these settings are started. It counts as free.
+    pub freed_bytes: u64,
+}
+
+/// What a start would serve.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Checked {
+    pub model: String,
+    pub parts: Vec<Part>,
+    /// What it takes to answer the largest request that would be accepted.
+    pub needs_bytes: u64,
+    pub pin: Pin,
 }
 
 /// The arithmetic of the products with weights.
@@ -212,6 +261,7 @@ pub struct FileProgress {
 pub struct PassReport {
     pub tokens: usize,
     pub jobs: usize,
+    pub took: Duration,
     pub memory: Memory,
 }
 
@@ -235,6 +285,8 @@ pub struct Ready {
     pub device_name: String,
     /// One for each part of an ensemble.
     pub parts: Vec<Part>,
+    /// The tokens of a full pass.
+    pub pass_tokens: usize,
     /// How many jobs the front may have in the backend at once.
     pub window: usize,
     /// How many bytes those jobs' lines may have together. One that is longer alone must be refused.
@@ -278,6 +330,7 @@ impl Default for Settings {
             prefix_cache: None,
             weight_store: None,
             proven_peak: None,
+            check_only: None,
         }
     }
 }

@@ -62,7 +62,10 @@ fn a_form_holds_nothing_of_the_state_and_less_than_the_line_for_the_costliest_qu
         };
         let request = about(json!(""));
         let bytes = AnswerForm::new(&request).bytes();
-        assert!(bytes < ToBackend::Job { id: 1, request: &request }.to_line().len(), "{bytes}");
+        assert!(
+            bytes < ToBackend::Job { id: 1, owner: [0; 32], request: &request }.to_line().len(),
+            "{bytes}"
+        );
         assert_eq!(AnswerForm::new(&about(nested.clone())).bytes(), bytes);
     }
 }

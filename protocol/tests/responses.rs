@@ -1,6 +1,6 @@
 //! From distributions to the JSON that a caller reads.
 
-use gavel_protocol::link::{FromBackend, JobResult};
+use gavel_protocol::link::{Effort, FromBackend, JobResult};
 use gavel_protocol::{Code, Distribution, Error, Outcome, Request, Route};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -23,7 +23,7 @@ fn respond(question: &Value, distribution: Distribution) -> Result<Value, Error>
     let body = json!({"state": "", "questions": {"q": question}}).to_string();
     let request = Request::parse(Route::SystemOne, body.as_bytes(), usize::MAX).unwrap();
     let outcome = Outcome { distributions: vec![distribution], input_tokens: 1 };
-    let result = JobResult::Answered { outcome, computed_tokens: 1, saved_tokens: 0 };
+    let result = JobResult::Answered { outcome, effort: Effort::default() };
     let FromBackend::Done { result: JobResult::Answered { outcome, .. }, .. } =
         serde_json::from_slice(&FromBackend::Done { id: 1, result }.to_line()).unwrap()
     else {

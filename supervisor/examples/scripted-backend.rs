@@ -30,13 +30,15 @@ use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use gavel_protocol::link::{
-    self, DeviceId, FatalCause, FileProgress, FromBackend, JobResult, Level, Memory, Part, PassReport, Phase,
-    Pin, Progress, Ready, Settings, ToBackend,
+    self, DeviceId, Effort, FatalCause, FileProgress, FromBackend, JobResult, Level, Memory, Part,
+    PassReport, Phase, Pin, Progress, Ready, Settings, ToBackend,
 };
 use gavel_protocol::{Content, Distribution, Error, MAX_OPTIONS, MAX_QUESTIONS, Outcome, Request};
 use serde_json::json;
 
 const WINDOW: usize = 8;
+/// So many that only the window limits what the front sends.
+const PASS_TOKENS: usize = 1 << 30;
 /// The time between reports of progress, while there is work.
 const BEAT: Duration = Duration::from_millis(20);
 const MEMORY: Memory = Memory { used: 1 << 20, peak: 2 << 20, cap: None };
@@ -95,7 +97,7 @@ impl Backend {
         match frame {
             ToBackend::Start(settings) => self.load(&settings),
             ToBackend::Job { id, .. } if self.is_stuck => self.refuse(id),
-            ToBackend::Job { id, request } => self.jobs.push_back((id, request)),
+            ToBackend::Job { id, request, .. } => self.jobs.push_back((id, request)),
             ToBackend::Cancel { id } => {
                 let index = self.jobs.iter().position(|(held, _)| *held == id);
                 if let Some(index) = index
@@ -155,6 +157,7 @@ impl Backend {
             device: DeviceId::Cpu,
             device_name: "no device".into(),
             parts: vec![part],
+            pass_tokens: PASS_TOKENS,
             window: WINDOW,
             window_bytes,
             memory: MEMORY,
@@ -223,7 +226,7 @@ impl Backend {
             }
             "print-flood" => print_on_both(&[&[b'y'; 5_000_000][..], &b"a line\n".repeat(715_000)].concat()),
             "report-pass" => {
-                let pass = Some(PassReport { tokens: 100, jobs: 1, memory: MEMORY });
+                let pass = Some(PassReport { tokens: 100, jobs: 1, took: BEAT, memory: MEMORY });
                 self.send(&FromBackend::Progress(Progress { phase: Phase::Computing, file: None, pass }));
             }
             _ => {}
@@ -292,7 +295,8 @@ fn outcome_of(request: &Request) -> Outcome {
 }
 
 fn done(id: u64, outcome: Outcome) -> FromBackend {
-    FromBackend::Done { id, result: JobResult::Answered { outcome, computed_tokens: 100, saved_tokens: 25 } }
+    let effort = Effort { computed_tokens: 100, saved_tokens: 25, ..Effort::default() };
+    FromBackend::Done { id, result: JobResult::Answered { outcome, effort } }
 }
 
 fn print_on_both(bytes: &[u8]) {

@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::Command;
 
 use gavel_protocol::link::{self, FromBackend};
@@ -25,8 +26,8 @@ fn assert_names_both_builds_and_the_cure(message: &str) {
 fn the_shipped_backend_greets_with_its_build() {
     let (ours, theirs) = UnixStream::pair().unwrap();
     ours.set_read_timeout(Some(PATIENCE)).unwrap();
-    let mut backend =
-        Command::new(env!("CARGO_BIN_EXE_gavel-backend")).stdin(OwnedFd::from(theirs)).spawn().unwrap();
+    let program = Path::new(env!("CARGO_BIN_EXE_gavel")).with_file_name("gavel-backend");
+    let mut backend = Command::new(program).stdin(OwnedFd::from(theirs)).spawn().unwrap();
     let mut line = String::new();
     BufReader::new(ours).read_line(&mut line).unwrap();
     backend.wait().unwrap();

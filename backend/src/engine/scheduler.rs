@@ -1,17 +1,23 @@
 //! Decides which jobs get how many tokens of the next pass. It has no I/O, no clock and no tensors.
 //!
-//! A *short* job fits in one pass, and a *long* one does not. A pass first takes every short job that it has
-//! room for, so such a request waits for the pass under way and no longer. What is left goes to one long
-//! job: the oldest and the nearest to done take turns. Nothing starves, and few jobs hold memory at once.
+//! A *short* job fits in one pass and has not begun. Any other is *long*. A pass first takes every short job
+//! that it has room for, shortest first, so such a request waits for the pass under way and no longer. What is
+//! left goes to the long job that is nearest to done, since sharing it equally would make them all late.
+//!
+//! So that nothing starves, the oldest long job trickles on beside short ones, and every few passes the oldest
+//! job of each kind comes first.
 
 use crate::memory::trickle;
+
+/// One pass in this many puts the oldest jobs first.
+const OLDEST_FIRST_PERIOD: usize = 5;
 
 pub struct Scheduler {
     pass_tokens: usize,
     /// For all the long jobs that have begun, together.
     jobs_bytes: u64,
-    /// By model: whether the oldest long job has the next turn.
-    oldest_leads: Vec<bool>,
+    /// By model.
+    turns_taken: Vec<usize>,
     latest_model: usize,
 }
 
@@ -35,19 +41,19 @@ pub struct Turn {
 
 impl Scheduler {
     pub fn new(pass_tokens: usize, jobs_bytes: u64, models: usize) -> Self {
-        Self { pass_tokens, jobs_bytes, oldest_leads: vec![false; models], latest_model: 0 }
+        Self { pass_tokens, jobs_bytes, turns_taken: vec![0; models], latest_model: 0 }
     }
 
     /// `jobs` come oldest first. Models take turns, and there is a turn whenever there is a job.
     pub fn next(&mut self, jobs: &[Demand]) -> Option<Turn> {
         debug_assert!(jobs.iter().all(|job| job.tokens_left > 0));
-        let models = self.oldest_leads.len();
+        let models = self.turns_taken.len();
         for ahead in 1..=models {
             let model = (self.latest_model + ahead) % models;
             let shares = self.share_out(jobs, model);
             if shares.iter().any(|&tokens| tokens > 0) {
                 self.latest_model = model;
-                self.oldest_leads[model] = !self.oldest_leads[model];
+                self.turns_taken[model] += 1;
                 return Some(Turn { model, shares });
             }
         }
@@ -55,38 +61,55 @@ impl Scheduler {
     }
 
     fn share_out(&self, jobs: &[Demand], model: usize) -> Vec<usize> {
+        let is_oldest_first = (self.turns_taken[model] + 1).is_multiple_of(OLDEST_FIRST_PERIOD);
+        let mut finishing: Vec<_> = (0..jobs.len())
+            .filter(|&index| jobs[index].model == model && jobs[index].tokens_left <= self.pass_tokens)
+            .collect();
+        let first = finishing.iter().copied().find(|&index| is_oldest_first && !jobs[index].has_begun);
+        finishing
+            .sort_by_key(|&index| (Some(index) != first, jobs[index].has_begun, jobs[index].tokens_left));
+
         let mut room = self.pass_tokens;
         let mut shares = vec![0; jobs.len()];
-        for (job, share) in jobs.iter().zip(&mut shares) {
-            if job.model == model && job.tokens_left <= room {
-                *share = job.tokens_left;
-                room -= job.tokens_left;
+        let mut has_short = false;
+        for index in finishing {
+            if jobs[index].tokens_left <= room {
+                shares[index] = jobs[index].tokens_left;
+                room -= shares[index];
+                has_short |= !jobs[index].has_begun;
             }
         }
-        if let Some(lead) = self.lead(jobs, model) {
-            shares[lead] = if room == self.pass_tokens { room } else { trickle(self.pass_tokens) };
+
+        let mut long = self
+            .long_jobs_that_may_run(jobs)
+            .filter(|&index| jobs[index].model == model && shares[index] == 0);
+        let lead = if is_oldest_first || has_short {
+            long.next()
+        } else {
+            long.min_by_key(|&index| jobs[index].tokens_left)
+        };
+        if let Some(lead) = lead {
+            let least = trickle(self.pass_tokens);
+            let share = if has_short && !is_oldest_first { least } else { room.max(least) };
+            shares[lead] = share.min(jobs[lead].tokens_left);
         }
         shares
     }
 
-    /// The long job whose turn it is.
-    fn lead(&self, jobs: &[Demand], model: usize) -> Option<usize> {
+    /// Those that have their memory or can be given it, oldest first.
+    fn long_jobs_that_may_run(&self, jobs: &[Demand]) -> impl Iterator<Item = usize> {
         let held: u64 = jobs.iter().filter(|job| job.has_begun).map(|job| job.bytes).sum();
-        let long = || jobs.iter().enumerate().filter(|(_, job)| job.tokens_left > self.pass_tokens);
-        let (oldest_index, oldest) = long().next()?;
-        let may_run = |index: usize, job: &Demand| {
+        let is_long = |job: &Demand| job.has_begun || job.tokens_left > self.pass_tokens;
+        let oldest_waiting = jobs.iter().position(is_long).filter(|&index| !jobs[index].has_begun);
+        (0..jobs.len()).filter(move |&index| {
+            let job = &jobs[index];
             // Others leave room for the oldest, or it could wait for memory for ever.
-            let reserved = if index == oldest_index || oldest.has_begun { held } else { held + oldest.bytes };
+            let for_oldest =
+                oldest_waiting.filter(|&oldest| oldest != index).map_or(0, |oldest| jobs[oldest].bytes);
+            let reserved = held + for_oldest;
             // A job alone is always tried: the start checked that the largest one fits.
-            job.has_begun || reserved == 0 || reserved + job.bytes <= self.jobs_bytes
-        };
-        let mut candidates = long().filter(|&(index, job)| job.model == model && may_run(index, job));
-        let lead = if self.oldest_leads[model] {
-            candidates.next()
-        } else {
-            candidates.min_by_key(|(_, job)| job.tokens_left)
-        };
-        lead.map(|(index, _)| index)
+            is_long(job) && (job.has_begun || reserved == 0 || reserved + job.bytes <= self.jobs_bytes)
+        })
     }
 }
 
@@ -138,14 +161,39 @@ mod tests {
     }
 
     #[test]
-    fn a_short_job_behind_long_ones_finishes_in_the_next_pass() {
-        let mut world = World::new(1);
-        for _ in 0..5 {
-            world.submit(0, 400);
+    fn a_short_job_behind_long_ones_finishes_in_the_next_pass_however_far_they_have_come() {
+        for passes in 0..30 {
+            let mut world = World::new(1);
+            for _ in 0..5 {
+                world.submit(0, 410);
+            }
+            for _ in 0..passes {
+                world.pass();
+            }
+            let short = world.submit(0, 20);
+            assert!(world.pass().contains(&short), "after {passes} passes");
         }
-        world.pass();
-        let short = world.submit(0, 20);
-        assert_eq!(world.pass(), [short]);
+    }
+
+    #[test]
+    fn long_jobs_of_one_size_finish_one_after_another() {
+        let mut world = World::new(1);
+        let jobs = [(); 3].map(|()| world.submit(0, 10 * PASS));
+        for job in jobs {
+            assert_eq!([(); 10].map(|()| world.pass()).concat(), [job]);
+        }
+    }
+
+    #[test]
+    fn a_stream_of_tiny_jobs_starves_no_short_one() {
+        let mut world = World::new(1);
+        let short = world.submit(0, PASS);
+        let mut finished = Vec::new();
+        for _ in 0..OLDEST_FIRST_PERIOD {
+            world.submit(0, 1);
+            finished.extend(world.pass());
+        }
+        assert!(finished.contains(&short));
     }
 
     #[test]

@@ -266,8 +266,9 @@ fn a_short_job_is_answered_in_the_middle_of_a_long_block() {
 fn a_cancelled_job_computes_no_more_and_disturbs_no_other() {
     let mut shared = engine("decider", 16);
     shared.submit(0, vec![tree(&line(0, 300))]);
+    let mut tokens = shared.step().unwrap().tokens;
     shared.submit(1, vec![tree(&line(5, 40))]);
-    let mut tokens = shared.step().unwrap().tokens + shared.step().unwrap().tokens;
+    tokens += shared.step().unwrap().tokens;
     assert_eq!(shared.cancel(|&number| number == 0), [0]);
     let mut finished = Vec::new();
     while !shared.is_idle() {

@@ -5,7 +5,7 @@
 
 mod pool;
 
-use gavel_protocol::link::{JobResult, ToBackend};
+use gavel_protocol::link::{Effort, ToBackend};
 use gavel_protocol::{Error, Outcome, Request};
 
 pub use pool::{Hold, Pool, Ticket, Verdict};
@@ -163,11 +163,13 @@ impl AnswerKey {
         Outcome { distributions: layout::average(parts.collect()), input_tokens: self.input_tokens }
     }
 
-    pub fn result(&self, logits: &[Vec<Vec<f32>>]) -> JobResult {
-        JobResult::Answered {
-            outcome: self.outcome(logits),
-            computed_tokens: self.tree_tokens,
+    /// The counts of tokens, with no times.
+    pub fn effort(&self, cached_tokens: usize) -> Effort {
+        Effort {
+            computed_tokens: self.tree_tokens - cached_tokens,
             saved_tokens: self.row_tokens - self.tree_tokens,
+            cached_tokens,
+            ..Effort::default()
         }
     }
 }

@@ -7,11 +7,12 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use gavel_protocol::Error;
-use gavel_protocol::link::JobResult;
+use gavel_protocol::link::{JobResult, Owner};
 
 use super::{AfterRow, Planned};
 use crate::layout::PromptError;
@@ -31,7 +32,9 @@ pub struct Pool {
 #[derive(Clone, Debug)]
 pub struct Ticket {
     pub id: u64,
+    pub owner: Owner,
     pub cancelled: Arc<AtomicBool>,
+    pub planning_time: Duration,
 }
 
 /// A planned job's claim on its planner's memory, until it is dropped.
@@ -49,7 +52,8 @@ struct Unplanned {
 }
 
 /// What the planners share.
-struct Work<P, D> {
+struct Work<B, P, D> {
+    begin: B,
     plan: P,
     deliver: D,
     progress: Progress,
@@ -63,13 +67,20 @@ struct Ledger {
 }
 
 impl Pool {
-    /// Starts the threads. Every job that is submitted is given to `deliver` exactly once.
-    pub fn start<P, D>(memory: Planning, progress: Progress, plan: P, deliver: D) -> io::Result<Self>
+    /// Starts the threads. A job's id goes to `begin` before any work on it, and the job to `deliver` exactly once.
+    pub fn start<B, P, D>(
+        memory: Planning,
+        progress: Progress,
+        begin: B,
+        plan: P,
+        deliver: D,
+    ) -> io::Result<Self>
     where
+        B: Fn(u64) + Send + Sync + 'static,
         P: Fn(&str, PlannerMemory, AfterRow) -> Result<Planned, PromptError> + Send + Sync + 'static,
         D: Fn(Ticket, Verdict) + Send + Sync + 'static,
     {
-        let work = Arc::new(Work { plan, deliver, progress });
+        let work = Arc::new(Work { begin, plan, deliver, progress });
         let (quick, quick_jobs) = unbounded();
         let (large, large_jobs) = unbounded();
         for _ in 0..memory.quick_planners {
@@ -92,16 +103,21 @@ impl Pool {
     }
 }
 
-impl<P, D> Work<P, D>
+impl<B, P, D> Work<B, P, D>
 where
+    B: Fn(u64),
     P: Fn(&str, PlannerMemory, AfterRow) -> Result<Planned, PromptError>,
     D: Fn(Ticket, Verdict),
 {
     /// `larger` takes the jobs that `memory` is too small for.
     fn serve(&self, jobs: &Receiver<Unplanned>, memory: PlannerMemory, larger: Option<&Sender<Unplanned>>) {
         let ledger = Arc::new(Ledger::default());
-        for job in jobs {
-            let verdict = match (self.attempt(&job, memory), larger) {
+        for mut job in jobs {
+            (self.begin)(job.ticket.id);
+            let began = Instant::now();
+            let attempt = self.attempt(&job, memory);
+            job.ticket.planning_time += began.elapsed();
+            let verdict = match (attempt, larger) {
                 _ if job.ticket.is_cancelled() => Err(JobResult::Cancelled {}),
                 (Ok(Ok(planned)), _) => {
                     let hold = Hold::new(&ledger, planned.heap_bytes());
@@ -149,8 +165,8 @@ where
 }
 
 impl Ticket {
-    pub fn new(id: u64) -> Self {
-        Self { id, cancelled: Arc::default() }
+    pub fn new(id: u64, owner: Owner) -> Self {
+        Self { id, owner, cancelled: Arc::default(), planning_time: Duration::ZERO }
     }
 
     pub fn is_cancelled(&self) -> bool {
@@ -181,8 +197,6 @@ impl Drop for Hold {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use gavel_protocol::Code;
 
     use super::*;
@@ -216,11 +230,15 @@ mod tests {
             };
             let deliver = move |ticket: Ticket, verdict| drop(delivered.send((ticket.id, verdict)));
             let memory = Planning { window_bytes: 0, quick_planners: 1, quick: QUICK, large: LARGE };
-            Self { pool: Pool::start(memory, Progress::default(), plan, deliver).unwrap(), gate, verdicts }
+            Self {
+                pool: Pool::start(memory, Progress::default(), drop, plan, deliver).unwrap(),
+                gate,
+                verdicts,
+            }
         }
 
         fn submit(&self, id: u64, line: &str) -> Ticket {
-            let ticket = Ticket::new(id);
+            let ticket = Ticket::new(id, Owner::default());
             self.pool.submit(ticket.clone(), line.into());
             ticket
         }

@@ -7,11 +7,12 @@ mod trial;
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
-use gavel_protocol::link::{self, DeviceId, Level, Phase, Ready, Settings};
+use gavel_protocol::link::{self, Checked, DeviceId, Level, Phase, Ready, Settings};
 
-use crate::device::{self, Device};
+use crate::device::{self, Device, Profile, Room};
 use crate::engine::{self, Engine};
 use crate::family::Family;
+use crate::host;
 use crate::memory::{self, Plan, Verdict};
 use crate::planner::Planner;
 use crate::report::Reporter;
@@ -55,6 +56,26 @@ pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
     Ok(Started { device, plan, engine, planner, ready })
 }
 
+/// Does all of a start that needs no device.
+pub fn check(settings: &Settings, reporter: &Reporter) -> Result<Checked> {
+    let profile = Profile::of(&device::Options::of(settings));
+    let checkpoints = Checkpoints::read(settings, reporter)?;
+    let mut room = Room { committed: 0, available: u64::MAX, cap: settings.memory_cap };
+    if profile.id == DeviceId::Cpu {
+        let freed = settings.check_only.unwrap_or_default().freed_bytes;
+        room.committed = host::allocated_bytes();
+        room.available = host::available_bytes().saturating_add(room.committed + freed);
+    }
+    let plan = Plan::new(&checkpoints.families, &profile, room, memory::Options::of(settings));
+    judge(&plan, &checkpoints.families, reporter)?;
+    Ok(Checked {
+        model: checkpoints.names.join("+"),
+        parts: parts_of(&checkpoints),
+        needs_bytes: plan.needs.total(),
+        pin: checkpoints.pin,
+    })
+}
+
 /// Stops a start whose cap is too small, and warns of one that may run short.
 fn judge(plan: &Plan, families: &[Family], reporter: &Reporter) -> Result<()> {
     let tokens = families.iter().map(|family| family.max_tokens).max().unwrap_or(0);
@@ -75,13 +96,11 @@ fn judge(plan: &Plan, families: &[Family], reporter: &Reporter) -> Result<()> {
     Ok(())
 }
 
-fn describe(checkpoints: &Checkpoints, device: &Device, plan: &Plan) -> Ready {
+fn parts_of(checkpoints: &Checkpoints) -> Vec<link::Part> {
     let mut parts = Vec::new();
-    let mut descriptions = Vec::new();
     for (family, name) in checkpoints.families.iter().zip(&checkpoints.names) {
         let architecture = family.blueprint.architecture;
         let surface = family.prompter.surface();
-        descriptions.push(format!("{architecture} checkpoint read in the {} layout", surface.layout));
         parts.push(link::Part {
             model: name.clone(),
             architecture: architecture.into(),
@@ -93,6 +112,15 @@ fn describe(checkpoints: &Checkpoints, device: &Device, plan: &Plan) -> Ready {
             temperatures: surface.temperatures.clone(),
         });
     }
+    parts
+}
+
+fn describe(checkpoints: &Checkpoints, device: &Device, plan: &Plan) -> Ready {
+    let parts = parts_of(checkpoints);
+    let descriptions: Vec<_> = parts
+        .iter()
+        .map(|part| format!("{} checkpoint read in the {} layout", part.architecture, part.layout))
+        .collect();
     Ready {
         model: checkpoints.names.join("+"),
         description: descriptions.join(" and "),
@@ -105,6 +133,7 @@ fn describe(checkpoints: &Checkpoints, device: &Device, plan: &Plan) -> Ready {
         device: device.profile.id,
         device_name: device.name.clone(),
         parts,
+        pass_tokens: device.profile.pass_tokens,
         window: device.profile.window,
         window_bytes: plan.planning.window_bytes,
         memory: device.memory(),

@@ -1,15 +1,16 @@
 //! The device thread's loop: take planned jobs, run a pass, hand on what it finished.
 
 use std::convert::Infallible;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use crossbeam_channel::{Receiver, Sender, unbounded};
-use gavel_protocol::link::{FromBackend, JobResult, PassReport, Phase, Progress};
+use gavel_protocol::link::{Effort, FromBackend, JobResult, PassReport, Phase, Progress, TokensLeft};
 
 use super::outbox::{Message, Outbox};
 use super::pulse::Activity;
 use crate::device::Device;
-use crate::engine::Engine;
+use crate::engine::{Engine, Logits};
 use crate::planner::{AnswerKey, Hold, Ticket, Verdict};
 use crate::tree::Tree;
 
@@ -30,8 +31,20 @@ pub enum Order {
 /// A job between its planner and its `done`.
 pub struct Running {
     pub ticket: Ticket,
-    pub key: AnswerKey,
+    key: AnswerKey,
+    cached_tokens: usize,
+    compute_time: Duration,
     _hold: Hold,
+}
+
+impl Running {
+    /// `logits` are by part.
+    pub fn done(&self, logits: &[Logits]) -> FromBackend {
+        let tokens = self.key.effort(self.cached_tokens);
+        let effort = Effort { plan: self.ticket.planning_time, compute: self.compute_time, ..tokens };
+        let result = JobResult::Answered { outcome: self.key.outcome(logits), effort };
+        FromBackend::Done { id: self.ticket.id, result }
+    }
 }
 
 impl Orders {
@@ -50,7 +63,14 @@ impl Orders {
     pub fn deliverer(self, outbox: Outbox) -> impl Fn(Ticket, Verdict) + Send + Sync {
         move |ticket, verdict| match verdict {
             Ok((planned, hold)) => {
-                self.send(Order::Run(Running { ticket, key: planned.key, _hold: hold }, planned.trees))
+                let job = Running {
+                    ticket,
+                    key: planned.key,
+                    cached_tokens: 0,
+                    compute_time: Duration::ZERO,
+                    _hold: hold,
+                };
+                self.send(Order::Run(job, planned.trees));
             }
             Err(result) => outbox.done(ticket.id, result),
         }
@@ -81,18 +101,31 @@ pub fn drive(
             outbox.done(job.ticket.id, JobResult::Cancelled {});
             activity.settle();
         }
-        if engine.is_idle() {
-            continue;
+        let Some(turn) = engine.next_turn() else { continue };
+        let mut backlog = Vec::new();
+        let mut in_pass = Vec::new();
+        for ((job, tokens), &share) in engine.jobs().zip(&turn.shares) {
+            backlog.push(TokensLeft { id: job.ticket.id, tokens });
+            if share > 0 {
+                in_pass.push(job.ticket.id);
+            }
         }
+        outbox.send(FromBackend::Backlog(backlog));
 
-        let step = engine.step()?;
-        let pass = PassReport { tokens: step.tokens, jobs: step.jobs, memory: device.memory() };
+        let began = Instant::now();
+        let step = engine.run(&turn)?;
+        let took = began.elapsed();
+        for (job, _) in engine.jobs().filter(|(job, _)| in_pass.contains(&job.ticket.id)) {
+            job.compute_time += took;
+        }
+        let pass = PassReport { tokens: step.tokens, jobs: step.jobs, took, memory: device.memory() };
         outbox.send(FromBackend::Progress(Progress {
             phase: Phase::Computing,
             file: None,
             pass: Some(pass),
         }));
-        for (job, logits) in step.finished {
+        for (mut job, logits) in step.finished {
+            job.compute_time += took;
             outbox.post(Message::Computed(job, logits));
             activity.settle();
         }

@@ -64,9 +64,9 @@ impl Router {
     fn route(&mut self, mut line: String) -> Result<()> {
         // A request is only skipped here. Parsing it takes time and memory, which are the planners' to spend.
         match serde_json::from_str::<ToBackend<IgnoredAny>>(&line)? {
-            ToBackend::Job { id, .. } => {
+            ToBackend::Job { id, owner, .. } => {
                 let planners = self.planners.get().context("the front sent a job before `ready`")?;
-                let ticket = Ticket::new(id);
+                let ticket = Ticket::new(id, owner);
                 self.cancellations.retain(|_, flag| flag.strong_count() > 0);
                 self.cancellations.insert(id, Arc::downgrade(&ticket.cancelled));
                 line.shrink_to_fit();

@@ -18,14 +18,14 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Result;
-use gavel_protocol::link::{self, FromBackend, Phase};
+use gavel_protocol::link::{self, Checked, FromBackend, Phase};
 
 use crate::host;
 use crate::planner::Pool;
 use crate::report::Reporter;
-use crate::start::{Started, start};
+use crate::start::{Started, check, start};
 use inbox::Inbox;
-use outbox::Outbox;
+use outbox::{Outbox, Writer};
 use pulse::Activity;
 
 /// The link's threads call nothing deep, and every stack counts against a memory cap.
@@ -54,9 +54,10 @@ fn run_as(build: Option<String>) -> ExitCode {
         move |frame| outbox.send(frame)
     }));
     let activity = Activity::new(reporter.progress.clone());
-    let writer =
-        match outbox::write_in_background(socket.clone(), messages, activity.clone(), reporter.clone()) {
-            Ok(writer) => writer,
+    let writer = Arc::new(Writer::new(socket.clone()));
+    let writing =
+        match outbox::write_in_background(writer.clone(), messages, activity.clone(), reporter.clone()) {
+            Ok(writing) => writing,
             Err(error) => {
                 eprintln!("gavel-backend cannot start a thread: {error}");
                 return ExitCode::FAILURE;
@@ -64,33 +65,44 @@ fn run_as(build: Option<String>) -> ExitCode {
         };
 
     outbox.send(FromBackend::Hello { protocol: link::VERSION, build });
-    let Err(error) = serve(socket, &outbox, &activity, &reporter);
-    outbox.send(advice::last_frame(&error));
-    let _ = writer.join();
-    ExitCode::FAILURE
+    let (last_frame, code) = match serve(socket, writer, &outbox, &activity, &reporter) {
+        Ok(checked) => (FromBackend::Checked(Box::new(checked)), ExitCode::SUCCESS),
+        Err(error) => (advice::last_frame(&error), ExitCode::FAILURE),
+    };
+    outbox.send(last_frame);
+    let _ = writing.join();
+    code
 }
 
-/// Returns only on a fault. When the link closes, the inbox ends the process.
+/// Returns only after a check, or on a fault. When the link closes, the inbox ends the process.
 fn serve(
     socket: Arc<UnixStream>,
+    writer: Arc<Writer>,
     outbox: &Outbox,
     activity: &Activity,
     reporter: &Reporter,
-) -> Result<std::convert::Infallible> {
+) -> Result<Checked> {
     let (orders, order_queue) = compute::Orders::new(activity.clone());
     let inbox = Inbox::read_in_background(socket, orders.clone())?;
-    let Started { device, plan, engine, planner, ready } = start(&inbox.settings()?, reporter)?;
+    let settings = inbox.settings()?;
+    if settings.check_only.is_some() {
+        return check(&settings, reporter);
+    }
+    let Started { device, plan, engine, planner, ready } = start(&settings, reporter)?;
 
     let planners = Pool::start(
         plan.planning,
         activity.planners.clone(),
+        // This frame skips the outbox, since a job that kills the process at once must still be blamed.
+        move |id| writer.write(&FromBackend::Begun { id }),
         move |line, memory, after_row| planner.plan_line(line, memory, after_row),
         orders.deliverer(outbox.clone()),
     )?;
     inbox.open(planners);
     outbox.send(FromBackend::Ready(Box::new(ready)));
     reporter.enter(Phase::Computing);
-    compute::drive(&device, engine.for_tickets(), &order_queue, outbox, activity)
+    let Err(error) = compute::drive(&device, engine.for_tickets(), &order_queue, outbox, activity);
+    Err(error)
 }
 
 fn socket_on_stdin() -> Option<UnixStream> {

@@ -1,8 +1,8 @@
-//! The thread that writes every frame, so that no other can block on the socket.
+//! The thread that writes frames, so that the device thread never blocks on the socket.
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -22,6 +22,9 @@ const CAPACITY: usize = 256;
 
 #[derive(Clone)]
 pub struct Outbox(Sender<Message>);
+
+/// The socket's writing side, for one whole frame at a time.
+pub struct Writer(Mutex<Arc<UnixStream>>);
 
 pub enum Message {
     Frame(FromBackend),
@@ -49,33 +52,43 @@ impl Outbox {
     }
 }
 
-/// The thread ends when it has written a `fatal` frame. It ends the process if the front has gone.
+impl Writer {
+    pub fn new(socket: Arc<UnixStream>) -> Self {
+        Self(Mutex::new(socket))
+    }
+
+    /// The front gets the frame even if the process dies right after this. Ends the process if the front has gone.
+    pub fn write(&self, frame: &FromBackend) {
+        let line = frame.to_line();
+        let socket = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        if (&**socket).write_all(&line).is_err() {
+            std::process::exit(0);
+        }
+    }
+}
+
+/// The thread ends when it has written a `fatal` or a `checked` frame.
 pub fn write_in_background(
-    socket: Arc<UnixStream>,
+    writer: Arc<Writer>,
     messages: Receiver<Message>,
     activity: Activity,
     reporter: Arc<Reporter>,
 ) -> io::Result<JoinHandle<()>> {
-    let write = move |frame: &FromBackend| {
-        if (&*socket).write_all(&frame.to_line()).is_err() {
-            std::process::exit(0);
-        }
-    };
     thread::Builder::new().name("outbox".into()).stack_size(LINK_STACK_BYTES).spawn(move || {
         let mut pulse = Pulse::new(activity);
         let mut next_look = Instant::now() + INTERVAL;
         loop {
             match messages.recv_deadline(next_look) {
-                Ok(Message::Frame(last @ FromBackend::Fatal { .. })) => return write(&last),
-                Ok(Message::Frame(frame)) => write(&frame),
-                Ok(Message::Computed(job, logits)) => {
-                    write(&FromBackend::Done { id: job.ticket.id, result: job.key.result(&logits) });
+                Ok(Message::Frame(last @ (FromBackend::Fatal { .. } | FromBackend::Checked(_)))) => {
+                    return writer.write(&last);
                 }
+                Ok(Message::Frame(frame)) => writer.write(&frame),
+                Ok(Message::Computed(job, logits)) => writer.write(&job.done(&logits)),
                 Err(_) => {}
             }
             if Instant::now() >= next_look {
                 if pulse.has_moved() {
-                    write(&FromBackend::Progress(reporter.latest()));
+                    writer.write(&FromBackend::Progress(reporter.latest()));
                 }
                 next_look = Instant::now() + INTERVAL;
             }

@@ -155,10 +155,8 @@ impl Driver {
                     self.metrics.count_pass(pass);
                 }
             }
-            FromBackend::Done {
-                result: JobResult::Answered { computed_tokens, saved_tokens, .. }, ..
-            } => {
-                self.metrics.count_tokens(*computed_tokens, *saved_tokens);
+            FromBackend::Done { result: JobResult::Answered { effort, .. }, .. } => {
+                self.metrics.count_tokens(effort.computed_tokens, effort.saved_tokens);
             }
             FromBackend::Done { result: JobResult::Failed { detail }, .. } => {
                 tracing::error!(detail = printable(detail), "the backend failed a request");

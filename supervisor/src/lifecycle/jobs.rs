@@ -49,10 +49,15 @@ struct Entry {
 }
 
 impl Job {
-    pub fn new(id: u64, _owner: [u8; 32], request: &gavel_protocol::Request) -> Self {
+    pub fn new(id: u64, owner: [u8; 32], request: &gavel_protocol::Request) -> Self {
         use sha2::Digest;
-        let body_hash = sha2::Sha256::digest(ToBackend::Job { id: 0, request }.to_line()).into();
-        Self { id, line: ToBackend::Job { id, request }.to_line().into_boxed_slice().into(), body_hash }
+        let body_hash =
+            sha2::Sha256::digest(ToBackend::Job { id: 0, owner: [0; 32], request }.to_line()).into();
+        Self {
+            id,
+            line: ToBackend::Job { id, owner, request }.to_line().into_boxed_slice().into(),
+            body_hash,
+        }
     }
 
     fn bytes(&self) -> u64 {

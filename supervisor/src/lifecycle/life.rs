@@ -141,7 +141,10 @@ impl Life {
                 pulse.on_done();
                 Some(News::Done { id, result })
             }
-            (Stage::Serving(_), FromBackend::Log { .. }) => None,
+            (
+                Stage::Serving(_),
+                FromBackend::Log { .. } | FromBackend::Begun { .. } | FromBackend::Backlog(_),
+            ) => None,
             _ => self.end(Reason::Protocol("the backend sent a frame out of turn".into()), now),
         }
     }

@@ -275,7 +275,7 @@ impl World {
             } else {
                 self.strikes.remove(&body);
                 let outcome = Outcome { distributions: Vec::new(), input_tokens: id as usize };
-                JobResult::Answered { outcome, computed_tokens: 0, saved_tokens: 0 }
+                JobResult::Answered { outcome, effort: link::Effort::default() }
             };
             FromBackend::Done { id, result }
         };
@@ -357,6 +357,7 @@ fn ready(window_bytes: u64) -> Ready {
         device: DeviceId::Cuda(0),
         device_name: String::new(),
         parts: Vec::new(),
+        pass_tokens: 256,
         window: WINDOW,
         window_bytes,
         memory: Memory::default(),
