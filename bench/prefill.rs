@@ -1,6 +1,6 @@
 //! Prefill speed as a share of this CPU's measured FMA peak.
 //!
-//!     cargo bench --bench prefill -- CHECKPOINT_FOLDER [TOKENS] [RUNS]
+//!     cargo bench --bench prefill -- CHECKPOINT_FOLDER [TOKENS] [RUNS] [PRECISION]
 //!
 //! Only the weight products that are really done count as work: not attention, not the delta rule, and
 //! not the part of the last layer that the engine skips.
@@ -13,11 +13,11 @@ use gavel_backend::engine::{Engine, Part};
 use gavel_backend::family::Family;
 use gavel_backend::folder::Folder;
 use gavel_backend::memory::{EngineLimits, Footprint};
-use gavel_backend::ops::cpu::fma_peak;
+use gavel_backend::ops::cpu::{chosen_instruction_set, fma_peak};
 use gavel_backend::row::Row;
 use gavel_backend::tree::TreeBuilder;
 use gavel_backend::weights::Weights;
-use gavel_protocol::link::DeviceId;
+use gavel_protocol::link::{DeviceId, Precision};
 
 fn main() -> Result<()> {
     let mut arguments = std::env::args().skip(1).filter(|argument| argument != "--bench");
@@ -25,8 +25,14 @@ fn main() -> Result<()> {
     let tokens: usize = arguments.next().map_or(Ok(512), |text| text.parse())?;
     let runs: usize = arguments.next().map_or(Ok(5), |text| text.parse())?;
 
-    let device =
-        Device::open(&Options { id: Some(DeviceId::Cpu), ..Options::default() }, &Default::default())?;
+    let precision = arguments
+        .next()
+        .map_or(Some(Precision::Full), |name| Precision::ALL.into_iter().find(|known| known.name() == name));
+    let precision = precision.context("the precision is full, int16 or int8")?;
+
+    let options = Options { id: Some(DeviceId::Cpu), precision, ..Options::default() };
+    let device = Device::open(&options, &Default::default())?;
+    let set = chosen_instruction_set()?;
     let family = Family::read_folder(folder, &Default::default())?;
     let Family { blueprint, weights, .. } = &family;
     let started = Instant::now();
@@ -44,7 +50,7 @@ fn main() -> Result<()> {
         let mut seconds = 0.0;
         while !engine.is_idle() {
             // On a shared machine the peak itself moves, so it is sampled before every pass.
-            peaks.push(fma_peak());
+            peaks.push(fma_peak(set));
             let started = Instant::now();
             engine.step()?;
             seconds += started.elapsed().as_secs_f64();

@@ -1,12 +1,15 @@
 //! Where models run: the ops, the memory, and how much work suits it.
 
+use std::cell::OnceCell;
+use std::path::PathBuf;
 use std::rc::Rc;
 
-use anyhow::{Context, Result};
-use gavel_protocol::link::{DeviceId, Memory, Settings};
+use anyhow::{Context, Result, ensure};
+use gavel_protocol::link::{DeviceId, Memory, Precision, Settings};
 
 use crate::host;
 use crate::model::Blueprint;
+use crate::ops::cpu::WeightStore;
 #[cfg(feature = "cuda")]
 use crate::ops::cuda;
 use crate::ops::{Ops, Plain, cpu};
@@ -19,7 +22,12 @@ pub struct Options {
     pub plain_ops: bool,
     /// On CUDA, compute every model in bf16.
     pub bf16: bool,
+    pub precision: Precision,
     pub memory_cap: Option<u64>,
+    /// A memory file that outlasts this process, for a CPU's packed weights.
+    pub weight_store: Option<PathBuf>,
+    /// Whether an earlier start has checked the CUDA kernels on this card.
+    pub proven: bool,
 }
 
 /// What is known of a device without opening it.
@@ -27,6 +35,7 @@ pub struct Options {
 pub struct Profile {
     pub id: DeviceId,
     pub plain_ops: bool,
+    pub precision: Precision,
     pub pass_tokens: usize,
     /// Jobs that the front may have here at once.
     pub window: usize,
@@ -54,7 +63,10 @@ pub struct Device {
 
 /// Where tensors live.
 enum Store {
-    Host,
+    Host {
+        packed: Rc<OnceCell<WeightStore>>,
+        path: Option<PathBuf>,
+    },
     #[cfg(feature = "cuda")]
     Gpu(cuda::Pool),
 }
@@ -66,7 +78,10 @@ impl Options {
             threads: settings.threads,
             plain_ops: settings.plain_ops,
             bf16: settings.bf16,
+            precision: settings.precision,
             memory_cap: settings.memory_cap,
+            weight_store: settings.weight_store.clone(),
+            proven: settings.proven_peak.is_some(),
         }
     }
 }
@@ -76,15 +91,37 @@ impl Profile {
         // Whoever built for CUDA expects a GPU, and would not notice the CPU until it was too slow.
         let usual = if cfg!(feature = "cuda") { DeviceId::Cuda(0) } else { DeviceId::Cpu };
         let id = options.id.unwrap_or(usual);
-        let plain_ops = options.plain_ops;
+        let Options { plain_ops, precision, .. } = *options;
         match id {
             // Products are at full speed by here, and a longer pass only keeps new requests waiting.
-            DeviceId::Cpu => Self { id, plain_ops, pass_tokens: 256, window: 16 },
+            DeviceId::Cpu => Self { id, plain_ops, precision, pass_tokens: 256, window: 16 },
             // The plain delta rule holds a state for every piece of a pass.
-            DeviceId::Cuda(_) if plain_ops => Self { id, plain_ops, pass_tokens: 256, window: 64 },
+            DeviceId::Cuda(_) if plain_ops => Self { id, plain_ops, precision, pass_tokens: 256, window: 64 },
             // Several typical requests fit, so that products are large and launches few.
-            DeviceId::Cuda(_) => Self { id, plain_ops, pass_tokens: 4096, window: 64 },
+            DeviceId::Cuda(_) => Self { id, plain_ops, precision, pass_tokens: 4096, window: 64 },
         }
+    }
+
+    /// Refuses a precision that these ops lack.
+    pub fn check(&self) -> Result<()> {
+        if self.precision != Precision::Full {
+            let name = self.precision.name();
+            ensure!(
+                self.id == DeviceId::Cpu,
+                "--precision {name} is for CPUs; on {} use --precision full",
+                self.id
+            );
+            ensure!(!self.plain_ops, "--plain-ops has no {name} form; leave out one of the two flags");
+        }
+        Ok(())
+    }
+
+    /// The memory that a tensor takes here. A table is one whose rows are only looked up.
+    pub fn tensor_bytes(&self, shape: &[usize], stored_value_bytes: usize, is_table: bool) -> u64 {
+        let as_integers =
+            shape.try_into().ok().and_then(|matrix| cpu::integer_bytes(self.precision, matrix, is_table));
+        let value_bytes = if self.is_narrow() { 2 } else { stored_value_bytes };
+        as_integers.unwrap_or((shape.iter().product::<usize>() * value_bytes) as u64)
     }
 
     /// Whether weights and activations have 16 bits, whatever the checkpoint stores.
@@ -96,12 +133,13 @@ impl Profile {
 impl Device {
     /// Call once, on the thread that will drive the device. Its ops count their work in `progress`.
     pub fn open(options: &Options, progress: &Progress) -> Result<Self> {
+        Profile::of(options).check()?;
         let threads = options.threads.unwrap_or_else(host::cores);
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).use_current_thread();
         pool.build_global().context("the worker threads cannot be started; lower --threads")?;
         cpu::keep_freed_memory();
         match Profile::of(options).id {
-            DeviceId::Cpu => Ok(Self::cpu(options, threads, progress.clone())),
+            DeviceId::Cpu => Self::cpu(options, threads, progress.clone()),
             id @ DeviceId::Cuda(ordinal) => {
                 Self::gpu(options, ordinal.into(), progress).with_context(|| format!("--device {id}"))
             }
@@ -122,7 +160,9 @@ impl Device {
                 return Ok(Rc::new(Plain { device: device.clone(), progress: progress.clone() }));
             }
             let ops = cuda::Cuda::new(cuda::Driver::new(&device, narrow)?, progress.clone());
-            ops.check_kernels()?;
+            if !options.proven {
+                ops.check_kernels()?;
+            }
             Ok(Rc::new(ops))
         };
         Ok(Self {
@@ -136,19 +176,24 @@ impl Device {
         })
     }
 
-    fn cpu(options: &Options, threads: usize, progress: Progress) -> Self {
-        Self {
+    fn cpu(options: &Options, threads: usize, progress: Progress) -> Result<Self> {
+        let set = cpu::chosen_instruction_set()?;
+        let precision = options.precision;
+        let packed = Rc::default();
+        let ops: Rc<dyn Ops> = if options.plain_ops {
+            Rc::new(Plain { device: candle_core::Device::Cpu, progress })
+        } else {
+            cpu::check_kernels(set, precision)?;
+            Rc::new(cpu::Cpu { set, precision, store: Rc::clone(&packed), progress })
+        };
+        Ok(Self {
             profile: Profile::of(options),
-            name: format!("{} ({}, {threads} threads)", host::processor_name(), cpu::instruction_set()),
-            ops: if options.plain_ops {
-                Rc::new(Plain { device: candle_core::Device::Cpu, progress })
-            } else {
-                Rc::new(cpu::Cpu { progress })
-            },
+            name: format!("{} ({}, {threads} threads)", host::processor_name(), set.title()),
+            ops,
             bf16_ops: None,
             cap: options.memory_cap,
-            store: Store::Host,
-        }
+            store: Store::Host { packed, path: options.weight_store.clone() },
+        })
     }
 
     /// Waits until the device has finished all that it was given.
@@ -165,7 +210,7 @@ impl Device {
 
     pub fn memory(&self) -> Memory {
         let (used, peak) = match &self.store {
-            Store::Host => (host::resident_bytes(), host::peak_resident_bytes()),
+            Store::Host { .. } => (host::resident_bytes(), host::peak_resident_bytes()),
             #[cfg(feature = "cuda")]
             Store::Gpu(pool) => (pool.used_bytes(), pool.peak_bytes()),
         };
@@ -174,12 +219,13 @@ impl Device {
 
     pub fn room(&self) -> Room {
         match &self.store {
-            Store::Host => {
+            Store::Host { path, .. } => {
                 cpu::release_freed_memory();
                 let committed = host::allocated_bytes();
+                let packed_already = path.as_deref().map_or(0, WeightStore::bytes_at);
                 Room {
                     committed,
-                    available: committed.saturating_add(host::available_bytes()),
+                    available: committed.saturating_add(host::available_bytes(packed_already)),
                     cap: self.cap,
                 }
             }
@@ -192,18 +238,47 @@ impl Device {
         }
     }
 
-    /// Call when the weights are loaded and have answered.
-    pub fn finish_loading(&mut self) -> Result<()> {
-        Ok(())
-    }
-
-    /// Call before any weights are loaded.
-    pub fn begin_loading(&mut self, _digests: &str, _weight_bytes: u64) -> Result<()> {
+    /// Call before any weights are loaded. `digests` identify them, and `weight_bytes` is what they will take.
+    pub fn begin_loading(&mut self, digests: &str, weight_bytes: u64) -> Result<()> {
         const FAILURE: &str = "--memory-cap cannot be applied";
         match &mut self.store {
-            Store::Host => self.cap.map_or(Ok(()), host::cap_memory).context(FAILURE),
+            Store::Host { packed, path } => {
+                if let Some(path) = path {
+                    let contents = format!("{digests} {}", self.profile.precision.name());
+                    let store = WeightStore::shared(path, &contents)
+                        .context("the store of packed weights cannot be opened")?;
+                    packed.get_or_init(|| store);
+                }
+                // Packed weights are a read-only mapping, which the kernel does not count against the limit.
+                let mapped = if self.profile.plain_ops { 0 } else { weight_bytes };
+                self.cap.map_or(Ok(()), |cap| host::cap_memory(cap.saturating_sub(mapped))).context(FAILURE)
+            }
             #[cfg(feature = "cuda")]
             Store::Gpu(pool) => pool.limit(self.cap).context(FAILURE),
+        }
+    }
+
+    /// Takes now the device memory that the largest request is known to need, so that nothing else can.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub fn reserve(&self, peak: u64) -> Result<()> {
+        match &self.store {
+            Store::Host { .. } => Ok(()),
+            #[cfg(feature = "cuda")]
+            Store::Gpu(pool) => pool
+                .reserve(self.ops.device(), peak)
+                .context("the largest request's memory cannot be reserved"),
+        }
+    }
+
+    /// Call when the weights are loaded and have answered.
+    pub fn finish_loading(&mut self) -> Result<()> {
+        match &self.store {
+            Store::Host { packed, .. } => packed
+                .get()
+                .map_or(Ok(()), WeightStore::seal)
+                .context("the store of packed weights cannot be sealed"),
+            #[cfg(feature = "cuda")]
+            Store::Gpu(_) => Ok(()),
         }
     }
 }

@@ -32,8 +32,10 @@ pub fn cap_memory(bytes: u64) -> nix::Result<()> {
 }
 
 /// How much more this process could allocate before the kernel kills something, as far as it can tell.
-pub fn available_bytes() -> u64 {
-    let machine = kibibytes("/proc/meminfo", "MemAvailable").unwrap_or(u64::MAX);
+///
+/// `waiting` is memory that is taken already and that this process is about to make its own.
+pub fn available_bytes(waiting: u64) -> u64 {
+    let machine = kibibytes("/proc/meminfo", "MemAvailable").unwrap_or(u64::MAX).saturating_add(waiting);
     match gavel_cgroup::memory_limit() {
         Some(limit) => machine.min(limit.saturating_sub(resident_bytes())),
         None => machine,

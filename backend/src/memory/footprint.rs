@@ -100,16 +100,13 @@ impl Footprint {
 
 /// The weights as the device holds them.
 pub fn weight_bytes(family: &Family, profile: &Profile) -> u64 {
-    let matrix_bytes = |values: usize, stored_bytes: usize| {
-        values as u64 * if profile.is_narrow() { NARROW_BYTES } else { stored_bytes as u64 }
-    };
     let mut total = 0;
     // The language head is counted below, and only if it is the head in use.
-    for (_, shape, stored_bytes) in family.weights.sizes().filter(|(name, ..)| !is_language_head(name)) {
-        total += matrix_bytes(shape.iter().product(), stored_bytes);
+    for (name, shape, stored_bytes) in family.weights.sizes().filter(|(name, ..)| !is_language_head(name)) {
+        total += profile.tensor_bytes(shape, stored_bytes, name.ends_with("embed_tokens.weight"));
     }
     if let Some(head) = &family.head.weight {
-        total += matrix_bytes(head.height() * head.width(), head.dtype().size_in_bytes());
+        total += profile.tensor_bytes(&[head.height(), head.width()], head.dtype().size_in_bytes(), true);
     }
     total
 }

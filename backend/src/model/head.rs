@@ -39,7 +39,7 @@ pub struct Query<'a> {
 impl Head {
     pub fn load(spec: &HeadSpec, model: &Model) -> Result<Self> {
         let matrix = match &spec.weight {
-            Some(weight) => Rc::new(model.ops.matrix(std::slice::from_ref(weight))?),
+            Some(weight) => Rc::new(model.ops.table(weight)?),
             None => model.embedding.clone(),
         };
         Ok(Self { ops: model.ops.clone(), matrix, round_to_bf16: spec.round_to_bf16, softcap: spec.softcap })

@@ -1,21 +1,34 @@
 //! Finds a block's tensors by the names that the checkpoint gives them.
 
 use anyhow::{Context, Result, bail};
-use candle_core::{DType, Tensor};
+use candle_core::{DType, Device, Tensor};
 
 use super::Blueprint;
-use crate::ops::{Matrix, Norm, Ops};
+use crate::ops::{Loading, Matrix, Norm};
 use crate::weights::{Stored, Weights};
 
 pub struct Loader<'a> {
-    pub ops: &'a dyn Ops,
+    pub ops: &'a dyn Loading,
     pub blueprint: &'a Blueprint,
     weights: &'a Weights,
     prefix: String,
 }
 
+/// Loads no matrix, for a check of names and shapes alone.
+pub struct Skipping;
+
+impl Loading for Skipping {
+    fn device(&self) -> &Device {
+        &Device::Cpu
+    }
+
+    fn matrix(&self, _: &[Stored]) -> candle_core::Result<Matrix> {
+        Tensor::zeros((0, 0), DType::F32, &Device::Cpu).map(Matrix::Dense)
+    }
+}
+
 impl<'a> Loader<'a> {
-    pub fn new(ops: &'a dyn Ops, blueprint: &'a Blueprint, weights: &'a Weights) -> Result<Self> {
+    pub fn new(ops: &'a dyn Loading, blueprint: &'a Blueprint, weights: &'a Weights) -> Result<Self> {
         if let Some(bias) = weights.names().find(|name| name.ends_with(".bias")) {
             bail!("the weights have `{bias}`, and biases are not supported");
         }
@@ -30,6 +43,11 @@ impl<'a> Loader<'a> {
 
     pub fn stored(&self, name: &str, shape: &[usize]) -> Result<Stored> {
         self.weights.get(&format!("{}{name}", self.prefix), shape)
+    }
+
+    pub fn embedding(&self) -> Result<Matrix> {
+        let shape = [self.blueprint.vocabulary, self.blueprint.hidden];
+        Ok(self.ops.table(&self.stored("embed_tokens.weight", &shape)?)?)
     }
 
     /// The weight of a module that maps the hidden state to `outputs` values.

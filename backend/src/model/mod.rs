@@ -29,7 +29,7 @@ pub use past::{Past, Sliding};
 use crate::ops::{Matrix, Norm, Ops};
 use crate::weights::Weights;
 use layer::Layer;
-use loader::Loader;
+use loader::{Loader, Skipping};
 use rotary::Rotary;
 
 pub struct Model {
@@ -43,23 +43,32 @@ pub struct Model {
 
 impl Model {
     pub fn load(ops: Rc<dyn Ops>, blueprint: &Blueprint, weights: &Weights) -> Result<Self> {
-        let loader = Loader::new(&*ops, blueprint, weights)?;
-        let layers =
-            (0..blueprint.layers.len()).map(|index| Layer::load(&loader, index)).collect::<Result<_>>()?;
-        let embedding = loader.stored("embed_tokens.weight", &[blueprint.vocabulary, blueprint.hidden])?;
+        let (layers, embedding, norm) = load_weights(&Loader::new(&*ops, blueprint, weights)?)?;
         let rotaries = blueprint.rotaries.iter().map(|rates| Rotary::new(rates, ops.device()));
         Ok(Self {
             layers,
-            embedding: Rc::new(ops.matrix(&[embedding])?),
+            embedding: Rc::new(embedding),
             embedding_scale: blueprint.embedding_scale,
             rotaries: rotaries.collect::<candle_core::Result<_>>()?,
-            norm: loader.norm("norm", blueprint.hidden)?,
+            norm,
             ops,
         })
+    }
+
+    /// Finds every fault that [`Self::load`] would find in the tensors' names, shapes and types. It reads no matrix.
+    pub fn check(blueprint: &Blueprint, weights: &Weights) -> Result<()> {
+        load_weights(&Loader::new(&Skipping, blueprint, weights)?).map(drop)
     }
 
     /// Waits until the device has finished all that it was given.
     pub fn synchronize(&self) -> candle_core::Result<()> {
         self.ops.device().synchronize()
     }
+}
+
+fn load_weights(loader: &Loader) -> Result<(Vec<Layer>, Matrix, Norm)> {
+    let blueprint = loader.blueprint;
+    let layers =
+        (0..blueprint.layers.len()).map(|index| Layer::load(loader, index)).collect::<Result<_>>()?;
+    Ok((layers, loader.embedding()?, loader.norm("norm", blueprint.hidden)?))
 }

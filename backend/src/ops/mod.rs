@@ -30,12 +30,20 @@ pub use plain::Plain;
 
 use crate::weights::Stored;
 
-pub trait Ops {
+/// What loading a model needs.
+pub trait Loading {
     fn device(&self) -> &Device;
 
     /// Loads `[rows, width]` weights, stacked in order, so that one product does the work of several.
     fn matrix(&self, stack: &[Stored]) -> Result<Matrix>;
 
+    /// Loads weights whose rows are only looked up: embeddings and heads.
+    fn table(&self, stored: &Stored) -> Result<Matrix> {
+        self.matrix(std::slice::from_ref(stored))
+    }
+}
+
+pub trait Ops: Loading {
     /// The given rows of a matrix, in f32.
     fn rows(&self, matrix: &Matrix, rows: &[u32]) -> Result<Tensor>;
 

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use candle_core::{D, DType, Device, Result, Tensor, bail};
 
 use super::{
-    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, History, Later, Matrix, Mixers, Norm, Ops,
-    Pass,
+    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, History, Later, Loading, Matrix, Mixers,
+    Norm, Ops, Pass,
 };
 use crate::progress::Progress;
 use crate::weights::Stored;
@@ -34,7 +34,7 @@ impl Plain {
     }
 }
 
-impl Ops for Plain {
+impl Loading for Plain {
     fn device(&self) -> &Device {
         &self.device
     }
@@ -45,7 +45,9 @@ impl Ops for Plain {
             stack.iter().map(|stored| stored.load(&self.device)?.to_dtype(dtype)).collect::<Result<_>>()?;
         Ok(Matrix::Dense(Tensor::cat(&stack, 0)?))
     }
+}
 
+impl Ops for Plain {
     fn rows(&self, matrix: &Matrix, rows: &[u32]) -> Result<Tensor> {
         float(&dense(matrix)?.index_select(&Tensor::new(rows, &self.device)?, 0)?)
     }

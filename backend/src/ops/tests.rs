@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 
 use candle_core::DType;
+use gavel_kernels::InstructionSet;
+use gavel_protocol::link::Precision;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -37,7 +39,10 @@ fn assert_close(tuned: &Tensor, plain: &Tensor) {
 
 #[track_caller]
 fn check(op: impl Fn(&dyn Ops) -> Result<Tensor>) {
-    assert_close(&op(&cpu::Cpu::default()).unwrap(), &op(&Plain::on_cpu()).unwrap());
+    let plain = op(&Plain::on_cpu()).unwrap();
+    for set in InstructionSet::available() {
+        assert_close(&op(&cpu::Cpu::with(set, Precision::Full)).unwrap(), &plain);
+    }
 }
 
 /// Pieces in depth-first order: each hangs from the previous one's lineage, or starts afresh or from a past.
@@ -163,14 +168,15 @@ proptest! {
         };
         let before = noise.for_resuming(&pass, &[value_heads, key_size, value_size]);
         let run = |ops: &dyn Ops| ops.prepare(Rc::new(pass.clone()))?.delta_rule(&rule, &inputs, &before);
-        let (tuned, tuned_states) = run(&cpu::Cpu::default()).unwrap();
         let (plain, plain_states) = run(&Plain::on_cpu()).unwrap();
+        for set in InstructionSet::available() {
+ let (tuned, tuned_states) = run(&cpu::Cpu::with(set, Precision::Full)).unwrap();
         assert_close(&tuned, &plain);
         for (tuned, plain) in tuned_states.iter().zip(&plain_states) {
             prop_assert_eq!(tuned.is_some(), plain.is_some());
             if let (Some(tuned), Some(plain)) = (tuned, plain) {
                 assert_close(tuned, plain);
             }
-        }
+        }}
     }
 }

@@ -64,7 +64,7 @@ pub fn check(settings: &Settings, reporter: &Reporter) -> Result<Checked> {
     if profile.id == DeviceId::Cpu {
         let freed = settings.check_only.unwrap_or_default().freed_bytes;
         room.committed = host::allocated_bytes();
-        room.available = host::available_bytes().saturating_add(room.committed + freed);
+        room.available = host::available_bytes(freed).saturating_add(room.committed);
     }
     let plan = Plan::new(&checkpoints.families, &profile, room, memory::Options::of(settings));
     judge(&plan, &checkpoints.families, reporter)?;

@@ -6,12 +6,12 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
+use gavel_kernels::{InstructionSet, for_each_task};
 use pulp::Simd;
 
 use super::buffer::{Borrowed, Output, Rows, borrow_rows};
 use super::lanes::{LANES, Lanes, Line, exp, vectorize};
 use super::product::{Factors, accumulate};
-use super::{for_each_task, task_size};
 use crate::ops::{AttentionShape, History, Pass, Place};
 use crate::progress::Progress;
 
@@ -46,6 +46,7 @@ struct Block {
 }
 
 pub fn attention(
+    set: InstructionSet,
     pass: &Pass,
     shape: &AttentionShape,
     queries: &Tensor,
@@ -63,7 +64,9 @@ pub fn attention(
 
     let group = shape.heads / shape.kv_heads;
     let size = shape.head_size;
-    let task_queries = LANES * task_size(span.len() * shape.heads / LANES, MAX_LINES);
+    // Every thread should get several tasks.
+    let fair_lines = span.len() * shape.heads / LANES / (8 * rayon::current_num_threads());
+    let task_queries = LANES * fair_lines.clamp(1, MAX_LINES);
     let mut sources = Vec::new();
     let mut tasks = Vec::new();
     for (index, piece) in pass.pieces().iter().enumerate() {
@@ -114,7 +117,7 @@ pub fn attention(
         for first in (start - start % KEY_BLOCK..end).step_by(KEY_BLOCK) {
             block.fill(&sources[index], first.max(start)..end.min(first + KEY_BLOCK), kv_head, size);
             for line in lines.iter_mut() {
-                vectorize!(|lanes| line.attend(lanes, block));
+                vectorize!(set, |lanes| line.attend(lanes, block));
             }
         }
 

@@ -14,8 +14,8 @@ pub struct Borrowed<'a> {
 /// An f32 matrix whose rows are each contiguous.
 #[derive(Clone, Copy)]
 pub struct Rows<'a> {
-    values: &'a [f32],
-    stride: usize,
+    pub values: &'a [f32],
+    pub stride: usize,
     pub height: usize,
     pub width: usize,
 }
@@ -91,11 +91,6 @@ impl Output {
         Self { start: values.as_mut_ptr(), values, height, width }
     }
 
-    #[inline(always)]
-    pub fn prefetch(&self, row: usize, column: usize) {
-        super::lanes::prefetch(self.start.wrapping_add(row * self.width + column));
-    }
-
     /// # Safety
     /// No other thread may write these columns of this row.
     #[inline(always)]
@@ -122,7 +117,7 @@ pub fn by_rows(height: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + S
     const TASK_VALUES: usize = 16 << 10;
     let output = Output::new(height, width);
     let task_rows = TASK_VALUES.div_ceil(width);
-    super::for_each_task(
+    gavel_kernels::for_each_task(
         height.div_ceil(task_rows),
         || vec![0.0; width],
         |values, task| {

@@ -1,12 +1,19 @@
 //! The short causal convolution ahead of the delta rule, following each token's own ancestors.
 
 use candle_core::{Result, Tensor};
+use gavel_kernels::InstructionSet;
 
 use super::buffer::{Borrowed, borrow_rows, by_rows};
 use super::lanes::{sigmoid, vectorize};
 use crate::ops::Pass;
 
-pub fn convolve(pass: &Pass, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor> {
+pub fn convolve(
+    set: InstructionSet,
+    pass: &Pass,
+    x: &Tensor,
+    taps: &Tensor,
+    before: &[Option<Tensor>],
+) -> Result<Tensor> {
     let (kernel, width) = taps.dims2()?;
     borrow_rows!(x = x, taps = taps);
     let before = Borrowed::each(before.iter().map(Option::as_ref))?;
@@ -29,7 +36,7 @@ pub fn convolve(pass: &Pass, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>
 
     by_rows(windows.len(), width, |row, sums| {
         sums.fill(0.0);
-        vectorize!(|_| {
+        vectorize!(set, |_| {
             for (tap, input) in inputs[windows[row]..][..kernel].iter().enumerate() {
                 for ((sum, x), weight) in sums.iter_mut().zip(*input).zip(taps.row(tap)) {
                     *sum += x * weight;

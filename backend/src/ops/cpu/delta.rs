@@ -7,10 +7,10 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor};
+use gavel_kernels::{InstructionSet, for_each_task};
 use pulp::Simd;
 
 use super::buffer::{Borrowed, Output, Rows, borrow_rows};
-use super::for_each_task;
 use super::lanes::{LANES, Lanes, Line, sigmoid, vectorize};
 use crate::ops::{DeltaInputs, DeltaRule, DeltaShape, Later, Pass};
 use crate::progress::Progress;
@@ -29,6 +29,7 @@ struct Step<'a> {
 }
 
 pub fn delta_rule(
+    set: InstructionSet,
     pass: &Pass,
     rule: &DeltaRule,
     inputs: &DeltaInputs,
@@ -77,7 +78,7 @@ pub fn delta_rule(
                 steps.clear();
                 steps.extend((first..piece.span.end).take(CHUNK).map(|row| step(row, head)));
                 for (strip, column) in state.chunks_exact_mut(key_size).zip((0..).step_by(LANES)) {
-                    let results = vectorize!(|lanes| advance(lanes, strip, steps, column));
+                    let results = vectorize!(set, |lanes| advance(lanes, strip, steps, column));
                     for (step, result) in steps.iter().zip(&results) {
                         let result = &result[..LANES.min(value_size - column)];
                         // SAFETY: each head of each row belongs to one task.

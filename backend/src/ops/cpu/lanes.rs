@@ -4,7 +4,7 @@ use std::array::from_fn;
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::{Pod, Zeroable};
-use pulp::{Arch, Simd};
+use pulp::Simd;
 
 pub const LANES: usize = 16;
 
@@ -17,25 +17,25 @@ pub struct Line(pub [f32; LANES]);
 #[derive(Clone, Copy)]
 pub struct Lanes<S, const N: usize>(pub S);
 
-/// Compiles `$body` once for each instruction set and runs the best one.
+/// Compiles `$body` once for each instruction set and runs the form for `$set`.
 ///
 /// Only inlined code gets the instructions, so all that the body calls is `#[inline(always)]`.
 macro_rules! vectorize {
-    (|$lanes:pat_param| $body:expr) => {
-        match $crate::ops::cpu::lanes::arch() {
+    ($set:expr, |$lanes:pat_param| $body:expr) => {
+        match $set.arch() {
             #[cfg(target_arch = "x86_64")]
-            pulp::Arch::V4(simd) => vectorize!(simd, 1, $lanes, $body),
+            pulp::Arch::V4(simd) => vectorize!(@with simd, 1, $lanes, $body),
             #[cfg(target_arch = "x86_64")]
-            pulp::Arch::V3(simd) => vectorize!(simd, 2, $lanes, $body),
+            pulp::Arch::V3(simd) => vectorize!(@with simd, 2, $lanes, $body),
             #[cfg(target_arch = "aarch64")]
-            pulp::Arch::Neon(simd) => vectorize!(simd, 4, $lanes, $body),
-            _ => vectorize!(pulp::Scalar::new(), 16, $lanes, $body),
+            pulp::Arch::Neon(simd) => vectorize!(@with simd, 4, $lanes, $body),
+            _ => vectorize!(@with pulp::Scalar::new(), 16, $lanes, $body),
         }
     };
-    ($simd:expr, $registers:literal, $lanes:pat_param, $body:expr) => {
+    (@with $simd:expr, $registers:literal, $lanes:pat_param, $body:expr) => {
         pulp::Simd::vectorize(
             $simd,
-            $crate::ops::cpu::lanes::once(
+            gavel_kernels::once(
                 #[inline(always)]
                 || {
                     let $lanes = $crate::ops::cpu::lanes::Lanes::<_, $registers>($simd);
@@ -47,32 +47,7 @@ macro_rules! vectorize {
 }
 pub(super) use vectorize;
 
-/// Makes a closure `FnOnce` only. Any other is called through a shim that the compiler may leave outside the
-/// instruction set, which is a hundred times slower.
-#[inline(always)]
-pub fn once<R, F: FnOnce() -> R>(closure: F) -> F {
-    closure
-}
-
-pub fn arch() -> Arch {
-    Arch::new()
-}
-
-pub fn instruction_set() -> &'static str {
-    match vectorize!(|lanes| lanes.registers()) {
-        1 => "AVX-512",
-        2 => "AVX2",
-        4 => "NEON",
-        _ => "scalar",
-    }
-}
-
 impl<S: Simd, const N: usize> Lanes<S, N> {
-    #[inline(always)]
-    pub fn registers(self) -> usize {
-        N
-    }
-
     /// Rows of a product's tile: enough sums in flight to hide an FMA's latency, and no spills.
     #[inline(always)]
     pub fn tile_rows(self) -> usize {
@@ -179,19 +154,6 @@ pub fn exp(x: f32) -> f32 {
 pub fn sigmoid(x: f32) -> f32 {
     let small = exp(-x.abs());
     (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
-}
-
-/// Asks for a cache line ahead of its use.
-#[inline(always)]
-pub fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: a prefetch of any address has no effect on the program, and SSE is stored of x86-64.
-    unsafe {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        _mm_prefetch::<_MM_HINT_T1>(address.cast());
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = address;
 }
 
 #[cfg(test)]

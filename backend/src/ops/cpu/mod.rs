@@ -6,67 +6,99 @@
 
 mod attention;
 mod buffer;
+mod choice;
 mod convolution;
 mod delta;
 mod heap;
 mod lanes;
-mod linear;
 mod packed;
 mod peak;
 mod product;
 mod rowwise;
+mod store;
 
+use std::cell::OnceCell;
 use std::ops::Range;
 use std::rc::Rc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use candle_core::{Device, Result, Tensor, bail};
-use rayon::prelude::*;
+use gavel_kernels::{Encoding, Float, InstructionSet};
+use gavel_protocol::link::Precision;
 
+pub use choice::{check_kernels, chosen_instruction_set, integer_bytes};
 pub use heap::{keep_freed_memory, release_freed_memory};
-pub use lanes::instruction_set;
 pub use packed::Packed;
 pub use peak::fma_peak;
+pub use store::WeightStore;
 
 use super::{
-    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, History, Matrix, Mixers, Norm, Ops, Pass,
+    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, History, Loading, Matrix, Mixers, Norm, Ops,
+    Pass,
 };
 use crate::progress::Progress;
 use crate::weights::Stored;
 
 #[derive(Default)]
 pub struct Cpu {
+    pub set: InstructionSet,
+    pub precision: Precision,
+    /// Unless one is set before the first weights are loaded, the ops make their own.
+    pub store: Rc<OnceCell<WeightStore>>,
     pub progress: Progress,
 }
 
 struct CpuPass {
+    set: InstructionSet,
     pass: Rc<Pass>,
     progress: Progress,
 }
 
-impl Ops for Cpu {
+impl Cpu {
+    pub fn with(set: InstructionSet, precision: Precision) -> Self {
+        Self { set, precision, ..Self::default() }
+    }
+
+    fn load(&self, stack: &[Stored], encoding: fn(Precision, Float) -> Encoding) -> Result<Matrix> {
+        let store = match self.store.get() {
+            Some(store) => store,
+            None => {
+                let own = WeightStore::private()?;
+                self.store.get_or_init(|| own)
+            }
+        };
+        Packed::load(self.set, stack, |stored| encoding(self.precision, stored), store).map(Matrix::Packed)
+    }
+}
+
+impl Loading for Cpu {
     fn device(&self) -> &Device {
         &Device::Cpu
     }
 
     fn matrix(&self, stack: &[Stored]) -> Result<Matrix> {
-        Packed::load(stack).map(Matrix::Packed)
+        self.load(stack, choice::encoding)
     }
 
+    fn table(&self, stored: &Stored) -> Result<Matrix> {
+        self.load(std::slice::from_ref(stored), choice::table_encoding)
+    }
+}
+
+impl Ops for Cpu {
     fn rows(&self, matrix: &Matrix, rows: &[u32]) -> Result<Tensor> {
         packed(matrix)?.gather(rows)
     }
 
     fn linear(&self, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
-        linear::linear(x, packed(matrix)?, &self.progress)
+        packed(matrix)?.multiply(self.set, x, &self.progress)
     }
 
     fn add(&self, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {
-        rowwise::add(residual, update, scale)
+        rowwise::add(self.set, residual, update, scale)
     }
 
     fn gate(&self, gate: &Tensor, value: &Tensor, activation: Activation) -> Result<Tensor> {
-        rowwise::gate(gate, value, activation)
+        rowwise::gate(self.set, gate, value, activation)
     }
 
     fn heads(
@@ -76,11 +108,11 @@ impl Ops for Cpu {
         norm: Option<&Norm>,
         angles: Option<&Angles>,
     ) -> Result<Tensor> {
-        rowwise::heads(x, head_size, norm, angles)
+        rowwise::heads(self.set, x, head_size, norm, angles)
     }
 
     fn prepare(&self, pass: Rc<Pass>) -> Result<Box<dyn Mixers>> {
-        Ok(Box::new(CpuPass { pass, progress: self.progress.clone() }))
+        Ok(Box::new(CpuPass { set: self.set, pass, progress: self.progress.clone() }))
     }
 }
 
@@ -92,11 +124,11 @@ impl Mixers for CpuPass {
         history: &History,
         span: Range<usize>,
     ) -> Result<Tensor> {
-        attention::attention(&self.pass, shape, queries, history, span, &self.progress)
+        attention::attention(self.set, &self.pass, shape, queries, history, span, &self.progress)
     }
 
     fn convolve(&self, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor> {
-        convolution::convolve(&self.pass, x, taps, before)
+        convolution::convolve(self.set, &self.pass, x, taps, before)
     }
 
     fn delta_rule(
@@ -105,7 +137,7 @@ impl Mixers for CpuPass {
         inputs: &DeltaInputs,
         before: &[Option<Tensor>],
     ) -> Result<(Tensor, Vec<Option<Tensor>>)> {
-        delta::delta_rule(&self.pass, rule, inputs, before, &self.progress)
+        delta::delta_rule(self.set, &self.pass, rule, inputs, before, &self.progress)
     }
 }
 
@@ -114,26 +146,4 @@ fn packed(matrix: &Matrix) -> Result<&Packed> {
         Matrix::Packed(packed) => Ok(packed),
         Matrix::Dense(_) => bail!("the CPU ops were given a matrix that they did not pack"),
     }
-}
-
-/// Runs tasks `0..count` on all threads, each thread with a scratch value of its own.
-///
-/// Threads take the next task as they come free, so a slow core holds nobody up.
-fn for_each_task<S>(count: usize, scratch: impl Fn() -> S + Sync, task: impl Fn(&mut S, usize) + Sync) {
-    let next = AtomicUsize::new(0);
-    (0..count.min(rayon::current_num_threads())).into_par_iter().with_max_len(1).for_each(|_| {
-        let mut own = None;
-        loop {
-            let index = next.fetch_add(1, Ordering::Relaxed);
-            if index >= count {
-                return;
-            }
-            task(own.get_or_insert_with(&scratch), index);
-        }
-    });
-}
-
-/// How much of `total` to give one task so that every thread gets several, and at most `most`.
-fn task_size(total: usize, most: usize) -> usize {
-    (total / (8 * rayon::current_num_threads())).clamp(1, most)
 }

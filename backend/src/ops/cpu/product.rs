@@ -1,4 +1,4 @@
-//! The inner kernel of matrix products and attention: a few rows of scalars times a column of lines.
+//! The inner kernel of attention: a few rows of scalars times a column of lines.
 
 use pulp::Simd;
 

@@ -1,32 +1,36 @@
 //! Ops that treat each token alone: residual sums, gates, norms and rotations.
 
 use candle_core::{Result, Tensor, bail};
+use gavel_kernels::InstructionSet;
 
 use super::buffer::{Borrowed, borrow_rows, by_rows};
 use super::lanes::{LANES, sigmoid, vectorize};
 use crate::ops::{Activation, Angles, Norm};
 
-pub fn add(residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {
-    combine(residual, update, move |residual, update| (residual + update) * scale)
+pub fn add(set: InstructionSet, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {
+    combine(set, residual, update, move |residual, update| (residual + update) * scale)
 }
 
-pub fn gate(gate: &Tensor, value: &Tensor, activation: Activation) -> Result<Tensor> {
+pub fn gate(set: InstructionSet, gate: &Tensor, value: &Tensor, activation: Activation) -> Result<Tensor> {
     // 2 · √(2/π), since ½ · (1 + tanh z) is the sigmoid of 2z.
     const GELU: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
     match activation {
         Activation::Silu => combine(
+            set,
             gate,
             value,
             #[inline(always)]
             |x, value| x * sigmoid(x) * value,
         ),
         Activation::Sigmoid => combine(
+            set,
             gate,
             value,
             #[inline(always)]
             |x, value| sigmoid(x) * value,
         ),
         Activation::Gelu => combine(
+            set,
             gate,
             value,
             #[inline(always)]
@@ -35,7 +39,13 @@ pub fn gate(gate: &Tensor, value: &Tensor, activation: Activation) -> Result<Ten
     }
 }
 
-pub fn heads(x: &Tensor, head_size: usize, norm: Option<&Norm>, angles: Option<&Angles>) -> Result<Tensor> {
+pub fn heads(
+    set: InstructionSet,
+    x: &Tensor,
+    head_size: usize,
+    norm: Option<&Norm>,
+    angles: Option<&Angles>,
+) -> Result<Tensor> {
     let (height, width) = x.dims2()?;
     borrow_rows!(x = x);
     let given = Borrowed::each([norm.map(|n| &n.weight), angles.map(|a| &a.cos), angles.map(|a| &a.sin)])?;
@@ -44,7 +54,7 @@ pub fn heads(x: &Tensor, head_size: usize, norm: Option<&Norm>, angles: Option<&
     let angles = given[1].zip(given[2]);
     by_rows(height, width, |row, values| {
         values.copy_from_slice(x.row(row));
-        vectorize!(|_| {
+        vectorize!(set, |_| {
             for head in values.chunks_exact_mut(head_size) {
                 if let Some((weight, epsilon)) = norm {
                     normalize(head, weight.row(0), epsilon);
@@ -57,14 +67,19 @@ pub fn heads(x: &Tensor, head_size: usize, norm: Option<&Norm>, angles: Option<&
     })
 }
 
-fn combine(left: &Tensor, right: &Tensor, f: impl Fn(f32, f32) -> f32 + Sync) -> Result<Tensor> {
+fn combine(
+    set: InstructionSet,
+    left: &Tensor,
+    right: &Tensor,
+    f: impl Fn(f32, f32) -> f32 + Sync,
+) -> Result<Tensor> {
     let (height, width) = left.dims2()?;
     if left.shape() != right.shape() {
         bail!("cannot combine {:?} with {:?}", left.shape(), right.shape());
     }
     borrow_rows!(left = left, right = right);
     by_rows(height, width, |row, values| {
-        vectorize!(|_| {
+        vectorize!(set, |_| {
             for ((value, &left), &right) in values.iter_mut().zip(left.row(row)).zip(right.row(row)) {
                 *value = f(left, right);
             }

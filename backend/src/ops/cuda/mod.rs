@@ -32,7 +32,8 @@ pub use launch::{Gpu, Launch, View};
 pub use pool::Pool;
 
 use super::{
-    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, History, Matrix, Mixers, Norm, Ops, Pass,
+    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, History, Loading, Matrix, Mixers, Norm, Ops,
+    Pass,
 };
 use crate::progress::Progress;
 use crate::weights::Stored;
@@ -70,7 +71,7 @@ impl Cuda {
     }
 }
 
-impl Ops for Cuda {
+impl Loading for Cuda {
     fn device(&self) -> &Device {
         self.gpu.device()
     }
@@ -96,7 +97,9 @@ impl Ops for Cuda {
         }
         Ok(Matrix::Dense(matrix))
     }
+}
 
+impl Ops for Cuda {
     fn rows(&self, matrix: &Matrix, rows: &[u32]) -> Result<Tensor> {
         rowwise::gather(self, dense(matrix)?, rows)
     }

@@ -10,7 +10,7 @@ use candle_core::cuda::WrapErr;
 use candle_core::cuda::cudarc::driver::result::{device, mem_pool};
 use candle_core::cuda::cudarc::driver::sys::CUmemPool_attribute::{self, *};
 use candle_core::cuda::cudarc::driver::{CudaContext, sys};
-use candle_core::{Device, Result, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 
 /// The driver gives only the whole GPU's use. More than this is taken to be other processes'.
 const LARGEST_CONTEXT: u64 = 1 << 30;
@@ -63,6 +63,15 @@ impl Pool {
             mem_pool::set_attribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, threshold).w()?;
             device::set_mem_pool(self.context.cu_device(), pool).w()
         }
+    }
+
+    /// Grows the pool until `peak` is used. What it has taken, it keeps.
+    pub fn reserve(&self, device: &Device, peak: u64) -> Result<()> {
+        let missing = peak.saturating_sub(self.used_bytes()) / GRANULE * GRANULE;
+        if missing > 0 {
+            drop(Tensor::zeros(missing as usize, DType::U8, device)?);
+        }
+        device.synchronize()
     }
 
     pub fn used_bytes(&self) -> u64 {

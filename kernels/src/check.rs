@@ -1,0 +1,66 @@
+//! Machines differ, so a kernel may first run at a user's. A start puts it to this test.
+
+use crate::encoding::{Encoding, Float, Line, PANEL_ROWS};
+use crate::inputs::Inputs;
+use crate::instruction_set::InstructionSet;
+use crate::packed::{Packed, Shape};
+use crate::product::multiply;
+use crate::tiles::TILE_TOKENS;
+
+/// These fill neither a strip nor a block evenly.
+const HEIGHT: usize = 70;
+const WIDTH: usize = 300;
+
+/// Packs and multiplies a small matrix in `set` and in the portable form, and describes the first difference.
+pub fn compare_with_portable(set: InstructionSet, encoding: Encoding) -> Result<(), String> {
+    let shape = Shape { height: HEIGHT, width: WIDTH, encoding };
+    let source = match encoding {
+        Encoding::Exact(float) => float,
+        Encoding::Int16 | Encoding::Int8 => Float::F32,
+    };
+    let weights: Vec<u8> = (0..HEIGHT * WIDTH).flat_map(|index| store(source, small_number(index))).collect();
+    let values: Vec<f32> = (0..2 * TILE_TOKENS * WIDTH).map(|index| small_number(3 * index + 1)).collect();
+    let own = pack(set, shape, source, &weights);
+    let portable = pack(InstructionSet::PORTABLE, shape, source, &weights);
+    // Each count of tokens in a tile is a loop of its own.
+    for tokens in TILE_TOKENS + 1..=2 * TILE_TOKENS {
+        let inputs = Inputs { values: &values, stride: WIDTH, tokens };
+        let got = multiply(set, inputs, Packed::new(shape, &own), &|| ());
+        let wanted = multiply(InstructionSet::PORTABLE, inputs, Packed::new(shape, &portable), &|| ());
+        for token in 0..tokens {
+            let mut pairs = got.row(token).iter().zip(wanted.row(token)).take(HEIGHT).enumerate();
+            if let Some((row, (got, wanted))) = pairs.find(|(_, (got, wanted))| got != wanted) {
+                return Err(format!("output {row} of token {token} of {tokens} is {got}, not {wanted}"));
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Packs a whole matrix in memory.
+pub(crate) fn pack(set: InstructionSet, shape: Shape, source: Float, rows: &[u8]) -> Vec<Line> {
+    let mut lines = vec![[0; PANEL_ROWS]; shape.panel_count() * shape.panel_lines()];
+    let panel_bytes = PANEL_ROWS * shape.width * source.bytes();
+    for (panel, rows) in lines.chunks_exact_mut(shape.panel_lines()).zip(rows.chunks(panel_bytes)) {
+        shape.pack_panel(set, source, rows, panel);
+    }
+    lines
+}
+
+/// A whole number from -128 to 128 but for 0. Sums of their products are exact in f32, fused or not.
+fn small_number(index: usize) -> f32 {
+    let hash = (index as u32).wrapping_mul(2_654_435_761).rotate_left(13).wrapping_mul(2_246_822_519) >> 24;
+    let magnitude = (hash / 2 + 1) as f32;
+    if hash.is_multiple_of(2) { magnitude } else { -magnitude }
+}
+
+/// The bytes of a [`small_number`], which every type holds exactly.
+fn store(float: Float, value: f32) -> Vec<u8> {
+    let bits = value.to_bits();
+    let narrow = match float {
+        Float::F32 => bits,
+        Float::Bf16 => bits >> 16,
+        Float::F16 => (bits >> 16 & 0x8000) | (((bits & 0x7fff_ffff) - (112 << 23)) >> 13),
+    };
+    narrow.to_le_bytes()[..float.bytes()].to_vec()
+}

@@ -1,0 +1,80 @@
+//! How weights are held, and the sizes that every instruction set shares.
+
+pub const PANEL_ROWS: usize = 16;
+pub const BLOCK_COLUMNS: usize = 256;
+
+/// The same word of each row of a panel.
+pub type Line = [u32; PANEL_ROWS];
+
+/// A type that checkpoints store weights in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Float {
+    Bf16,
+    F16,
+    F32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Encoding {
+    /// The checkpoint's own values. Widening them is exact, so the product is the f32 one.
+    Exact(Float),
+    Int16,
+    Int8,
+}
+
+impl Encoding {
+    pub(crate) fn columns_per_word(self) -> usize {
+        match self {
+            Self::Exact(float) => 4 / float.bytes(),
+            Self::Int16 => 2,
+            Self::Int8 => 4,
+        }
+    }
+
+    pub(crate) fn has_scales(self) -> bool {
+        !matches!(self, Self::Exact(_))
+    }
+}
+
+impl Float {
+    pub fn bytes(self) -> usize {
+        match self {
+            Self::Bf16 | Self::F16 => 2,
+            Self::F32 => 4,
+        }
+    }
+
+    /// Fills `values` from as many little-endian ones.
+    #[inline(always)]
+    pub(crate) fn decode(self, bytes: &[u8], values: &mut [f32]) {
+        let halves = bytes.as_chunks().0.iter().map(|&half| u32::from(u16::from_le_bytes(half)));
+        match self {
+            Self::Bf16 => {
+                for (value, bits) in values.iter_mut().zip(halves) {
+                    *value = bf16_to_f32(bits);
+                }
+            }
+            Self::F16 => {
+                for (value, bits) in values.iter_mut().zip(halves) {
+                    *value = f16_to_f32(bits);
+                }
+            }
+            Self::F32 => bytemuck::cast_slice_mut(values).copy_from_slice(bytes),
+        }
+    }
+}
+
+#[inline(always)]
+pub fn bf16_to_f32(bits: u32) -> f32 {
+    f32::from_bits(bits << 16)
+}
+
+/// `half` converts one value at a time behind a feature test; this form vectorises.
+#[inline(always)]
+pub fn f16_to_f32(bits: u32) -> f32 {
+    let magnitude = bits & 0x7fff;
+    let subnormal = (magnitude as i32 as f32 * (1.0 / 16_777_216.0)).to_bits();
+    let rebias = if magnitude >= 0x7c00 { 224 << 23 } else { 112 << 23 };
+    let wide = if magnitude < 0x400 { subnormal } else { (magnitude << 13) + rebias };
+    f32::from_bits(wide | (bits & 0x8000) << 16)
+}

@@ -1,0 +1,136 @@
+//! The innermost loop, and which form of it each instruction set uses.
+//!
+//! One loop serves every precision. A step multiplies a register of words, one for each row of weights, by one
+//! word of a token's inputs, and adds each row's one, two or four products to that row's sum.
+
+#[cfg(target_arch = "aarch64")]
+mod neon;
+#[cfg(target_arch = "x86_64")]
+mod pairs;
+mod portable;
+mod register;
+#[cfg(target_arch = "x86_64")]
+mod x86;
+
+use crate::encoding::{BLOCK_COLUMNS, Encoding, Line};
+use crate::instruction_set::{InstructionSet, Kind};
+use crate::quantize::COLUMN_STEP;
+
+/// With two AVX2 registers or four of AVX-512, this is as many sums as leave room for the operands.
+pub const TILE_TOKENS: usize = 6;
+/// The loop is unrolled this many times.
+pub const STEP_WORDS: usize = 4;
+
+/// The next few words of each token of a tile.
+pub type Group = [[u32; STEP_WORDS]; TILE_TOKENS];
+
+/// What each token's integers in a block need beside them.
+#[derive(Clone, Copy, Default)]
+pub struct Scales {
+    pub factors: [f32; TILE_TOKENS],
+    /// What cancels the bias of int8 weights over the whole block.
+    pub offsets: [i32; TILE_TOKENS],
+    /// The same for each group: two 16-bit halves, one for each of its runs.
+    pub run_offsets: [[u32; BLOCK_COLUMNS / COLUMN_STEP]; TILE_TOKENS],
+}
+
+pub struct Tile<'a> {
+    /// Begins with the block of the strip's first panel. The other panels' follow, `panel_stride` lines apart.
+    pub weights: &'a [Line],
+    pub panel_stride: usize,
+    pub inputs: &'a [Group],
+    pub scales: &'a Scales,
+    pub tokens: usize,
+    pub output: *mut f32,
+    pub output_stride: usize,
+    /// The first block writes the output, and the others add to it.
+    pub is_first_block: bool,
+}
+
+type TileFunction = unsafe fn(&Tile);
+
+/// What one instruction set can do.
+struct Tiles {
+    strip_panels: usize,
+    f32: TileFunction,
+    int16: TileFunction,
+    int8: TileFunction,
+}
+
+/// How one instruction set multiplies one encoding.
+#[derive(Clone, Copy)]
+pub struct Kernel {
+    pub strip_panels: usize,
+    has_scales: bool,
+    function: TileFunction,
+}
+
+/// How many groups hold this many columns of inputs.
+pub fn group_count(weights: Encoding, columns: usize) -> usize {
+    let columns_per_word = if weights.has_scales() { weights.columns_per_word() } else { 1 };
+    columns.next_multiple_of(COLUMN_STEP) / (columns_per_word * STEP_WORDS)
+}
+
+impl Kernel {
+    pub fn of(set: InstructionSet, encoding: Encoding) -> Self {
+        let tiles = match set.kind() {
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512Vnni => x86::AVX512_VNNI,
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx512 => x86::AVX512,
+            #[cfg(target_arch = "x86_64")]
+            Kind::Avx2 => x86::AVX2,
+            #[cfg(target_arch = "aarch64")]
+            Kind::NeonDot => neon::NEON_DOT,
+            #[cfg(target_arch = "aarch64")]
+            Kind::Neon => neon::NEON,
+            Kind::Portable => portable::PORTABLE,
+        };
+        Self::among(tiles, encoding)
+    }
+
+    /// The portable arithmetic in the shape that AVX-512 has, so that any machine can test that shape.
+    #[cfg(test)]
+    pub fn widest_portable(encoding: Encoding) -> Self {
+        Self::among(portable::WIDEST, encoding)
+    }
+
+    fn among(tiles: Tiles, encoding: Encoding) -> Self {
+        let function = match encoding {
+            Encoding::Exact(_) => tiles.f32,
+            Encoding::Int16 => tiles.int16,
+            Encoding::Int8 => tiles.int8,
+        };
+        Self { strip_panels: tiles.strip_panels, has_scales: encoding.has_scales(), function }
+    }
+
+    /// # Safety
+    /// The tile's tokens by the strip's rows must be writable at `output`, and by this thread alone. Unless this is
+    /// the first block, they must have been written.
+    #[inline(always)]
+    pub unsafe fn run(&self, tile: &Tile) {
+        let block_lines = tile.inputs.len() * STEP_WORDS + usize::from(self.has_scales);
+        assert!((self.strip_panels - 1) * tile.panel_stride + block_lines <= tile.weights.len());
+        // SAFETY: the CPU has this kernel's instructions, since an `InstructionSet` chose it. The weights are
+        // checked above, and the output is the caller's promise.
+        unsafe { (self.function)(tile) }
+    }
+}
+
+/// Asks for a cache line ahead of its use.
+#[inline(always)]
+pub fn prefetch<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch of any address has no effect on the program, and SSE is part of x86-64.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T1>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch of any address has no effect on the program.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let _ = address;
+}

@@ -1,0 +1,94 @@
+//! Tiles for int8 on x86 without VNNI. A group's products are added up in 16 bits, and only then widened.
+//!
+//! `int8.rs` says why that is exact. The 16-bit sums fill the registers, so the 32-bit ones stay in memory.
+
+use std::arch::asm;
+use std::arch::x86_64::{__m256, __m512};
+
+use super::register::{Dot, Register, add_words, multiply};
+use super::x86::pairs_then_add;
+use super::{Group, Tile};
+
+#[repr(align(64))]
+struct Ones([i16; 32]);
+
+/// Multiplying by these adds each two 16-bit neighbours into 32 bits.
+static ONES: Ones = Ones([1; 32]);
+
+macro_rules! pairs_function {
+    ($name:ident, $features:literal, [$register:ty; $registers:literal], $class:ident) => {
+        #[target_feature(enable = $features)]
+        pub unsafe fn $name(tile: &Tile) {
+            struct Pairs;
+
+            #[inline]
+            #[target_feature(enable = $features)]
+            fn add_widened(sum: &mut $register, runs: $register) {
+                // SAFETY: it reads `ONES`, which is as long as any register, and updates `sum`.
+                unsafe {
+                    asm!(
+                        "vpmaddwd {runs}, {runs}, [{ones}]",
+                        "vpaddd {runs}, {runs}, [{sum}]",
+                        "vmovups [{sum}], {runs}",
+                        runs = inout($class) runs => _,
+                        ones = in(reg) ONES.0.as_ptr(),
+                        sum = in(reg) sum,
+                        options(nostack, preserves_flags),
+                    );
+                }
+            }
+
+            impl Dot for Pairs {
+                const IS_INTEGER: bool = true;
+                type Register = $register;
+                type Sum = $register;
+
+                /// Each run cancels its own share of the weights' bias, so the block's offset is not needed.
+                #[inline(always)]
+                unsafe fn start(_offset: $register) -> $register {
+                    // SAFETY: by the trait's contract.
+                    unsafe { Register::splat(0) }
+                }
+
+                #[inline]
+                #[target_feature(enable = $features)]
+                unsafe fn add_products(runs: $register, weights: $register, inputs: $register) -> $register {
+                    pairs_then_add!("vpmaddubsw", "vpaddw", $class, runs, weights, inputs)
+                }
+
+                #[inline(always)]
+                unsafe fn finish(sum: $register) -> $register {
+                    sum
+                }
+
+                #[allow(clippy::needless_range_loop)]
+                #[inline(always)]
+                unsafe fn add_group<const REGISTERS: usize, const TOKENS: usize>(
+                    sums: &mut [[$register; REGISTERS]; TOKENS],
+                    lines: [*const u32; REGISTERS],
+                    inputs: &Group,
+                    run_offsets: impl Fn(usize) -> u32,
+                ) {
+                    // SAFETY: the caller makes the same promises.
+                    unsafe {
+                        let mut runs = [[Register::splat(0); REGISTERS]; TOKENS];
+                        for token in 0..TOKENS {
+                            runs[token] = [Register::splat(run_offsets(token)); REGISTERS];
+                        }
+                        add_words::<Self, REGISTERS, TOKENS>(&mut runs, lines, inputs);
+                        for token in 0..TOKENS {
+                            for register in 0..REGISTERS {
+                                add_widened(&mut sums[token][register], runs[token][register]);
+                            }
+                        }
+                    }
+                }
+            }
+            // SAFETY: this function's caller makes the same promises.
+            unsafe { multiply::<Pairs, $registers>(tile, 0) }
+        }
+    };
+}
+
+pairs_function!(avx2_int8, "avx2,fma", [__m256; 2], ymm_reg);
+pairs_function!(avx512_int8, "avx512f,avx512bw", [__m512; 4], zmm_reg);

@@ -1,0 +1,233 @@
+//! A tile, written once over any kind of register and any multiplying instruction.
+
+use super::{Group, STEP_WORDS, Tile};
+use crate::encoding::PANEL_ROWS;
+
+/// Lanes of 32 bits, which each operation takes as floats or integers.
+///
+/// Every method needs the register's instruction set, and a pointer must be valid for all the lanes.
+pub trait Register: Copy {
+    const LANES: usize;
+    unsafe fn load(from: *const u32) -> Self;
+    unsafe fn store(self, to: *mut u32);
+    unsafe fn splat(word: u32) -> Self;
+    unsafe fn integers_to_floats(self) -> Self;
+    unsafe fn times(self, other: Self) -> Self;
+    unsafe fn plus(self, other: Self) -> Self;
+}
+
+/// One way to multiply words and add up their products. Every method needs its instruction set.
+pub trait Dot: Sized {
+    const IS_INTEGER: bool;
+    type Register: Register;
+    type Sum: Copy;
+    unsafe fn start(value: Self::Register) -> Self::Sum;
+    unsafe fn add_products(sum: Self::Sum, weights: Self::Register, inputs: Self::Register) -> Self::Sum;
+    unsafe fn finish(sum: Self::Sum) -> Self::Register;
+
+    /// Adds one group's products to every sum. `lines` point at its first weights, by register.
+    #[inline(always)]
+    unsafe fn add_group<const REGISTERS: usize, const TOKENS: usize>(
+        sums: &mut [[Self::Sum; REGISTERS]; TOKENS],
+        lines: [*const u32; REGISTERS],
+        inputs: &Group,
+        _run_offsets: impl Fn(usize) -> u32,
+    ) {
+        // SAFETY: the caller makes the same promises.
+        unsafe { add_words::<Self, REGISTERS, TOKENS>(sums, lines, inputs) }
+    }
+}
+
+/// Makes a vector of floats a [`Register`], given its intrinsics.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! register {
+    (
+        $type:ty, $lanes:literal, $load:ident, $store:ident, $splat:ident,
+        $cast:ident, $convert:ident, $times:ident, $plus:ident
+    ) => {
+        impl $crate::tiles::register::Register for $type {
+            const LANES: usize = $lanes;
+
+            #[inline(always)]
+            unsafe fn load(from: *const u32) -> Self {
+                // SAFETY: by the trait's contract.
+                unsafe { $load(from.cast()) }
+            }
+
+            #[inline(always)]
+            unsafe fn store(self, to: *mut u32) {
+                // SAFETY: by the trait's contract.
+                unsafe { $store(to.cast(), self) }
+            }
+
+            #[inline(always)]
+            unsafe fn splat(word: u32) -> Self {
+                // SAFETY: by the trait's contract.
+                unsafe { $splat(f32::from_bits(word)) }
+            }
+
+            #[inline(always)]
+            unsafe fn integers_to_floats(self) -> Self {
+                // SAFETY: by the trait's contract.
+                unsafe { $convert($cast(self)) }
+            }
+
+            #[inline(always)]
+            unsafe fn times(self, other: Self) -> Self {
+                // SAFETY: by the trait's contract.
+                unsafe { $times(self, other) }
+            }
+
+            #[inline(always)]
+            unsafe fn plus(self, other: Self) -> Self {
+                // SAFETY: by the trait's contract.
+                unsafe { $plus(self, other) }
+            }
+        }
+    };
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+pub(super) use register;
+
+/// Defines a [`Dot`] whose sum is one register, and a tile function that uses it over `$registers` registers.
+macro_rules! tile_function {
+    (
+        $(#[$features:meta])?
+        fn $name:ident: [$register:ty; $registers:literal], integer: $is_integer:literal,
+        |$sum:ident, $weights:ident, $inputs:ident| $step:expr
+    ) => {
+        $(#[$features])?
+        unsafe fn $name(tile: &$crate::tiles::Tile) {
+            struct Step;
+            impl $crate::tiles::register::Dot for Step {
+                const IS_INTEGER: bool = $is_integer;
+                type Register = $register;
+                type Sum = $register;
+
+                #[inline(always)]
+                unsafe fn start(value: $register) -> $register {
+                    value
+                }
+
+                #[inline]
+                $(#[$features])?
+                unsafe fn add_products($sum: $register, $weights: $register, $inputs: $register) -> $register {
+                    $step
+                }
+
+                #[inline(always)]
+                unsafe fn finish(sum: $register) -> $register {
+                    sum
+                }
+            }
+            // SAFETY: this function's caller makes the same promises.
+            unsafe { $crate::tiles::register::multiply::<Step, $registers>(tile, 0) }
+        }
+    };
+}
+pub(super) use tile_function;
+
+/// Multiplies `REGISTERS` registers' worth of the strip's rows, from `first_row` on.
+///
+/// # Safety
+/// As for `Kernel::run`, which also checks the weights' length. The CPU must have `D`'s instructions.
+#[inline(always)]
+pub unsafe fn multiply<D: Dot, const REGISTERS: usize>(tile: &Tile, first_row: usize) {
+    // SAFETY: the caller makes the same promises.
+    unsafe {
+        match tile.tokens {
+            1 => multiply_tokens::<D, REGISTERS, 1>(tile, first_row),
+            2 => multiply_tokens::<D, REGISTERS, 2>(tile, first_row),
+            3 => multiply_tokens::<D, REGISTERS, 3>(tile, first_row),
+            4 => multiply_tokens::<D, REGISTERS, 4>(tile, first_row),
+            5 => multiply_tokens::<D, REGISTERS, 5>(tile, first_row),
+            6 => multiply_tokens::<D, REGISTERS, 6>(tile, first_row),
+            tokens => unreachable!("a tile of {tokens} tokens"),
+        }
+    }
+}
+
+/// An f32 output is one chain of sums over all its blocks. An integer sum is scaled and added after each block.
+///
+/// The loops index arrays of constant length, which the compiler unrolls into registers.
+#[allow(clippy::needless_range_loop)]
+#[inline(always)]
+unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
+    tile: &Tile,
+    first_row: usize,
+) {
+    let Tile { panel_stride, inputs, scales, output, output_stride, is_first_block, .. } = *tile;
+    let first_word = tile.weights.as_ptr().cast::<u32>();
+    let row = |register: usize| first_row.wrapping_add(register * D::Register::LANES);
+    let output_at = |token: usize, register| {
+        output.cast::<u32>().wrapping_add(token.wrapping_mul(output_stride)).wrapping_add(row(register))
+    };
+    let mut lines: [*const u32; REGISTERS] = std::array::from_fn(|register| {
+        let panel = row(register) / PANEL_ROWS;
+        first_word.wrapping_add(panel * panel_stride * PANEL_ROWS + row(register) % PANEL_ROWS)
+    });
+
+    // SAFETY: `lines` stay inside the block and its line of scales, and `output_at` inside the tile's output.
+    unsafe {
+        let zero = D::Register::splat(0);
+        let mut sums = [[D::start(zero); REGISTERS]; TOKENS];
+        for token in 0..TOKENS {
+            for register in 0..REGISTERS {
+                if D::IS_INTEGER {
+                    sums[token][register] = D::start(D::Register::splat(scales.offsets[token] as u32));
+                } else if !is_first_block {
+                    sums[token][register] = D::start(D::Register::load(output_at(token, register)));
+                }
+            }
+        }
+
+        for (index, group) in inputs.iter().enumerate() {
+            let run_offsets = |token: usize| scales.run_offsets[token][index % scales.run_offsets[0].len()];
+            D::add_group(&mut sums, lines, group, run_offsets);
+            for line in &mut lines {
+                *line = line.add(STEP_WORDS * PANEL_ROWS);
+            }
+        }
+
+        for token in 0..TOKENS {
+            for register in 0..REGISTERS {
+                let mut result = D::finish(sums[token][register]);
+                if D::IS_INTEGER {
+                    let factor = D::Register::splat(scales.factors[token].to_bits());
+                    result =
+                        result.integers_to_floats().times(D::Register::load(lines[register])).times(factor);
+                    if !is_first_block {
+                        result = result.plus(D::Register::load(output_at(token, register)));
+                    }
+                }
+                result.store(output_at(token, register));
+            }
+        }
+    }
+}
+
+/// # Safety
+/// `lines` must point at a whole group's weights, and the CPU must have `D`'s instructions.
+#[allow(clippy::needless_range_loop)]
+#[inline(always)]
+pub unsafe fn add_words<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
+    sums: &mut [[D::Sum; REGISTERS]; TOKENS],
+    lines: [*const u32; REGISTERS],
+    inputs: &Group,
+) {
+    // SAFETY: by the caller's promise.
+    unsafe {
+        for word in 0..STEP_WORDS {
+            let mut weights = [D::Register::splat(0); REGISTERS];
+            for register in 0..REGISTERS {
+                weights[register] = D::Register::load(lines[register].add(word * PANEL_ROWS));
+            }
+            for token in 0..TOKENS {
+                let input = D::Register::splat(inputs[token][word]);
+                for register in 0..REGISTERS {
+                    sums[token][register] = D::add_products(sums[token][register], weights[register], input);
+                }
+            }
+        }
+    }
+}

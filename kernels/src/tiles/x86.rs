@@ -1,0 +1,98 @@
+//! Tiles for AVX2 and AVX-512.
+//!
+//! Each step is inline assembly. Given intrinsics, the compiler reorders the steps of the unrolled loop, runs
+//! out of registers, and keeps sums in memory.
+
+use std::arch::x86_64::*;
+
+use super::Tiles;
+use super::pairs::{avx2_int8, avx512_int8};
+use super::register::{register, tile_function};
+
+pub const AVX2: Tiles = Tiles { strip_panels: 1, f32: avx2_f32, int16: avx2_int16, int8: avx2_int8 };
+pub const AVX512: Tiles = Tiles { strip_panels: 4, f32: avx512_f32, int16: avx512_int16, int8: avx512_int8 };
+pub const AVX512_VNNI: Tiles = Tiles { int16: vnni_int16, int8: vnni_int8, ..AVX512 };
+
+/// One instruction that multiplies and adds.
+macro_rules! fused {
+    ($instruction:literal, $class:ident, $sum:ident, $weights:ident, $inputs:ident) => {{
+        let mut sum = $sum;
+        // SAFETY: it touches only these registers.
+        unsafe {
+            std::arch::asm!(
+                concat!($instruction, " {sum}, {weights}, {inputs}"),
+                sum = inout($class) sum,
+                weights = in($class) $weights,
+                inputs = in($class) $inputs,
+                options(nomem, nostack, preserves_flags),
+            );
+        }
+        sum
+    }};
+}
+
+/// One instruction that multiplies and adds neighbours, and another that adds the result to the sum.
+macro_rules! pairs_then_add {
+    ($multiply:literal, $add:literal, $class:ident, $sum:ident, $weights:ident, $inputs:ident) => {{
+        let mut sum = $sum;
+        // SAFETY: it touches only these registers.
+        unsafe {
+            std::arch::asm!(
+                concat!($multiply, " {pairs}, {weights}, {inputs}"),
+                concat!($add, " {sum}, {sum}, {pairs}"),
+                sum = inout($class) sum,
+                weights = in($class) $weights,
+                inputs = in($class) $inputs,
+                pairs = out($class) _,
+                options(nomem, nostack, preserves_flags),
+            );
+        }
+        sum
+    }};
+}
+pub(super) use pairs_then_add;
+
+tile_function! {
+    #[target_feature(enable = "avx2,fma")]
+    fn avx2_f32: [__m256; 2], integer: false,
+    |sum, weights, inputs| fused!("vfmadd231ps", ymm_reg, sum, weights, inputs)
+}
+
+tile_function! {
+    #[target_feature(enable = "avx2,fma")]
+    fn avx2_int16: [__m256; 2], integer: true,
+    |sum, weights, inputs| pairs_then_add!("vpmaddwd", "vpaddd", ymm_reg, sum, weights, inputs)
+}
+
+tile_function! {
+    #[target_feature(enable = "avx512f")]
+    fn avx512_f32: [__m512; 4], integer: false,
+    |sum, weights, inputs| fused!("vfmadd231ps", zmm_reg, sum, weights, inputs)
+}
+
+tile_function! {
+    #[target_feature(enable = "avx512f,avx512bw")]
+    fn avx512_int16: [__m512; 4], integer: true,
+    |sum, weights, inputs| pairs_then_add!("vpmaddwd", "vpaddd", zmm_reg, sum, weights, inputs)
+}
+
+tile_function! {
+    #[target_feature(enable = "avx512f,avx512vnni")]
+    fn vnni_int16: [__m512; 4], integer: true,
+    |sum, weights, inputs| fused!("vpdpwssd", zmm_reg, sum, weights, inputs)
+}
+
+tile_function! {
+    #[target_feature(enable = "avx512f,avx512vnni")]
+    fn vnni_int8: [__m512; 4], integer: true,
+    |sum, weights, inputs| fused!("vpdpbusd", zmm_reg, sum, weights, inputs)
+}
+
+register! {
+    __m256, 8, _mm256_loadu_ps, _mm256_storeu_ps, _mm256_set1_ps,
+    _mm256_castps_si256, _mm256_cvtepi32_ps, _mm256_mul_ps, _mm256_add_ps
+}
+register! {
+    __m512, 16, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_set1_ps,
+    _mm512_castps_si512, _mm512_cvtepi32_ps, _mm512_mul_ps, _mm512_add_ps
+}
