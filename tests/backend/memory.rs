@@ -1,24 +1,11 @@
 //! Under any cap that the start accepts, no request ends the backend.
 
-use std::path::Path;
-
-use bytesize::ByteSize;
 use proptest::prelude::Rng;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use serde_json::{Value, json};
 
 use crate::changed_fixture;
-use crate::harness::{Call, Reply, Server, about, example, fixture};
-
-/// Starts with the cap that a refused start asks for, and `extra` bytes more.
-fn under_smallest_cap(model: &Path, flags: &str, extra: u64) -> Server {
-    let log = Server::real(model).flags(flags).flags("--memory-cap 8MiB").fail();
-    let needed =
-        log.split_once(" needs ").and_then(|(_, rest)| rest.split(',').next()?.parse::<ByteSize>().ok());
-    // The figure in the message is rounded, and what the program itself takes varies by a few pages.
-    let cap = needed.expect(&log).as_u64() + (512 << 10) + extra;
-    Server::real(model).flags(flags).flags(&format!("--memory-cap {cap}")).start()
-}
+use crate::harness::{Call, Reply, Server, about, example, fixture, under_smallest_cap};
 
 fn ask_at_once(server: &Server, requests: &[Value]) -> Vec<Reply> {
     let callers: Vec<_> = requests.iter().map(|request| server.begin(&Call::ask(request))).collect();
