@@ -1,8 +1,11 @@
 //! Runs jobs' trees through their models, in packed passes.
 //!
 //! A job has one tree for each part of the checkpoint, and runs them one after another. The scheduler
-//! chooses each pass, and the engine only carries it out.
+//! chooses each pass, and the engine only carries it out. A job begins from the prefix cache where it can.
 
+mod cache;
+mod prefixes;
+mod reuse;
 mod scheduler;
 mod task;
 #[cfg(test)]
@@ -13,6 +16,7 @@ use std::collections::VecDeque;
 use std::rc::Rc;
 
 use candle_core::Result;
+use gavel_protocol::link::Owner;
 
 pub use scheduler::Turn;
 pub use task::Logits;
@@ -22,6 +26,7 @@ use crate::memory::{EngineLimits, Footprint};
 use crate::model::{Head, Model};
 use crate::ops::Ops;
 use crate::tree::Tree;
+use prefixes::Prefixes;
 use scheduler::{Demand, Scheduler};
 use task::Task;
 
@@ -30,6 +35,7 @@ pub struct Engine<T> {
     parts: Vec<Part>,
     pass_tokens: usize,
     scheduler: Scheduler,
+    prefixes: Prefixes,
     /// Oldest first.
     jobs: Vec<Job<T>>,
 }
@@ -47,10 +53,18 @@ pub struct Step<T> {
     pub jobs: usize,
     /// Each with its logits, by part.
     pub finished: Vec<(T, Vec<Logits>)>,
+    /// For each of those, how many of its trees' tokens came from the prefix cache.
+    pub cached_tokens: Vec<usize>,
 }
 
 struct Job<T> {
     ticket: T,
+    /// `None` if it neither reads the prefix cache nor adds to it.
+    owner: Option<Owner>,
+    /// In the parts that are done.
+    cached_tokens: usize,
+    /// It waits while an older job computes this many of its tokens.
+    awaited_tokens: usize,
     /// Of the parts that are done, so that its length is the number of the part that `task` is for.
     logits: Vec<Logits>,
     task: Task,
@@ -66,9 +80,9 @@ impl Part {
 
 impl<T> Engine<T> {
     pub fn new(parts: Vec<Part>, limits: EngineLimits) -> Self {
-        let EngineLimits { pass_tokens, jobs_bytes } = limits;
+        let EngineLimits { pass_tokens, jobs_bytes, .. } = limits;
         let scheduler = Scheduler::new(pass_tokens, jobs_bytes, parts.len());
-        Self { parts, pass_tokens, scheduler, jobs: Vec::new() }
+        Self { parts, pass_tokens, scheduler, prefixes: Prefixes::new(limits), jobs: Vec::new() }
     }
 
     /// The same parts and limits, for tickets of another type.
@@ -78,6 +92,7 @@ impl<T> Engine<T> {
             parts: self.parts,
             pass_tokens: self.pass_tokens,
             scheduler: self.scheduler,
+            prefixes: self.prefixes,
             jobs: Vec::new(),
         }
     }
@@ -86,43 +101,61 @@ impl<T> Engine<T> {
         self.jobs.is_empty()
     }
 
+    /// What the prefix cache holds now.
+    pub fn prefix_cache_bytes(&self) -> u64 {
+        self.prefixes.bytes()
+    }
+
+    /// Adds a job that neither reads the prefix cache nor adds to it.
+    ///
     /// # Panics
     /// Unless there is one tree for each part.
     pub fn submit(&mut self, ticket: T, trees: Vec<Tree>) {
-        assert_eq!(trees.len(), self.parts.len());
-        debug_assert!(trees.iter().all(|tree| tree.token_count() > 0));
-        let mut later_trees = VecDeque::from(trees);
-        let first = later_trees.pop_front().expect("an engine has a part");
-        let task = Task::new(first, &self.parts[0]);
-        self.jobs.push(Job { ticket, logits: Vec::new(), task, later_trees });
+        self.add_job(None, ticket, trees);
+    }
+
+    /// The same for a job that shares prefixes with the others of its owner.
+    pub fn submit_as(&mut self, owner: Owner, ticket: T, trees: Vec<Tree>) {
+        self.add_job(Some(owner), ticket, trees);
     }
 
     /// Drops the jobs that are no longer wanted, and gives their tickets.
-    pub fn cancel(&mut self, is_unwanted: impl Fn(&T) -> bool) -> Vec<T> {
-        self.jobs.extract_if(.., |job| is_unwanted(&job.ticket)).map(|job| job.ticket).collect()
+    pub fn cancel(&mut self, is_unwanted: impl Fn(&T) -> bool) -> Result<Vec<T>> {
+        let mut tickets = Vec::new();
+        for mut job in self.jobs.extract_if(.., |job| is_unwanted(&job.ticket)) {
+            self.prefixes.save_interrupted(&mut job.task)?;
+            tickets.push(job.ticket);
+        }
+        Ok(tickets)
     }
 
-    /// Each job's ticket and the tokens that it has left, oldest first, as a [`Turn`] numbers them.
+    /// Each job's ticket and the tokens that it has yet to compute itself, oldest first, as a [`Turn`] numbers them.
     pub fn jobs(&mut self) -> impl Iterator<Item = (&mut T, usize)> {
         let demands = self.demands();
         self.jobs.iter_mut().zip(demands).map(|(job, demand)| {
-            (
-                &mut job.ticket,
-                demand.tokens_left + job.later_trees.iter().map(Tree::token_count).sum::<usize>(),
-            )
+            let later_tokens: usize = job.later_trees.iter().map(Tree::token_count).sum();
+            (&mut job.ticket, demand.tokens_left - job.awaited_tokens + later_tokens)
         })
     }
 
     /// Chooses the next pass, if there is any job. Nothing may be submitted or cancelled before it is run.
     pub fn next_turn(&mut self) -> Option<Turn> {
-        self.scheduler.next(&self.demands())
+        // A turn is chosen again only if the cache has shrunk for it, so this ends.
+        loop {
+            self.look_up_prefixes();
+            let turn = self.schedule()?;
+            let tasks = self.jobs.iter_mut().map(|job| &mut job.task);
+            if self.prefixes.make_room(tasks.zip(turn.shares.iter().copied())) {
+                return Some(turn);
+            }
+        }
     }
 
     /// Chooses a pass and runs it.
     pub fn step(&mut self) -> Result<Step<T>> {
         match self.next_turn() {
             Some(turn) => self.run(&turn),
-            None => Ok(Step { tokens: 0, jobs: 0, finished: Vec::new() }),
+            None => Ok(Step { tokens: 0, jobs: 0, finished: Vec::new(), cached_tokens: Vec::new() }),
         }
     }
 
@@ -133,6 +166,9 @@ impl<T> Engine<T> {
         let mut packed = Vec::new();
         let mut packed_shares = Vec::new();
         for (job, &share) in self.jobs.iter_mut().zip(&turn.shares).filter(|(_, share)| **share > 0) {
+            if !job.task.has_begun {
+                self.prefixes.begin(&mut job.task, share)?;
+            }
             if job.task.is_at_long_block(self.pass_tokens) {
                 job.task.advance_long_block(part, share, self.pass_tokens)?;
             } else {
@@ -143,13 +179,59 @@ impl<T> Engine<T> {
         if !packed.is_empty() {
             task::run_together(part, &mut packed, &packed_shares)?;
         }
+        for job in &mut self.jobs {
+            self.prefixes.save_completed(&mut job.task)?;
+        }
 
         let tokens_left = |demands: &[Demand]| demands.iter().map(|demand| demand.tokens_left).sum::<usize>();
+        let tokens = tokens_left(&demands) - tokens_left(&self.demands());
+        let finished = self.take_finished();
         Ok(Step {
-            tokens: tokens_left(&demands) - tokens_left(&self.demands()),
+            tokens,
             jobs: turn.shares.iter().filter(|&&share| share > 0).count(),
-            finished: self.take_finished(),
+            cached_tokens: finished.iter().map(|job| job.cached_tokens).collect(),
+            finished: finished.into_iter().map(|job| (job.ticket, job.logits)).collect(),
         })
+    }
+
+    fn add_job(&mut self, owner: Option<Owner>, ticket: T, trees: Vec<Tree>) {
+        assert_eq!(trees.len(), self.parts.len());
+        debug_assert!(trees.iter().all(|tree| tree.token_count() > 0));
+        let mut later_trees = VecDeque::from(trees);
+        let first = later_trees.pop_front().expect("an engine has a part");
+        let task = self.prefixes.task(owner, 0, &self.parts[0], first);
+        self.jobs.push(Job {
+            ticket,
+            owner,
+            cached_tokens: 0,
+            awaited_tokens: 0,
+            logits: Vec::new(),
+            task,
+            later_trees,
+        });
+    }
+
+    fn look_up_prefixes(&mut self) {
+        for index in 0..self.jobs.len() {
+            let (older, rest) = self.jobs.split_at_mut(index);
+            let job = &mut rest[0];
+            self.prefixes.look_up(&mut job.task);
+            let mut gains = older.iter().map(|older| self.prefixes.awaited_tokens(&job.task, &older.task));
+            job.awaited_tokens = gains.find(|&tokens| tokens > 0).unwrap_or(0);
+        }
+    }
+
+    /// Asks the scheduler for a pass of the jobs that wait for no other's prefix. The oldest is always one.
+    fn schedule(&mut self) -> Option<Turn> {
+        let ready: Vec<_> =
+            (0..self.jobs.len()).filter(|&index| self.jobs[index].awaited_tokens == 0).collect();
+        let demands = self.demands();
+        let turn = self.scheduler.next(&Vec::from_iter(ready.iter().map(|&index| demands[index])))?;
+        let mut shares = vec![0; self.jobs.len()];
+        for (&index, &share) in ready.iter().zip(&turn.shares) {
+            shares[index] = share;
+        }
+        Some(Turn { shares, ..turn })
     }
 
     fn demands(&self) -> Vec<Demand> {
@@ -163,16 +245,17 @@ impl<T> Engine<T> {
     }
 
     /// Moves each job whose task is done on to its next part, and gives those that have none.
-    fn take_finished(&mut self) -> Vec<(T, Vec<Logits>)> {
+    fn take_finished(&mut self) -> Vec<Job<T>> {
         for job in &mut self.jobs {
             if job.task.tokens_left(&self.parts[job.logits.len()]) == 0 {
+                job.cached_tokens += job.task.cached_tokens();
                 job.logits.push(std::mem::take(&mut job.task.logits));
                 if let Some(tree) = job.later_trees.pop_front() {
-                    job.task = Task::new(tree, &self.parts[job.logits.len()]);
+                    let number = job.logits.len();
+                    job.task = self.prefixes.task(job.owner, number, &self.parts[number], tree);
                 }
             }
         }
-        let finished = self.jobs.extract_if(.., |job| job.logits.len() == self.parts.len());
-        finished.map(|job| (job.ticket, job.logits)).collect()
+        self.jobs.extract_if(.., |job| job.logits.len() == self.parts.len()).collect()
     }
 }

@@ -3,6 +3,8 @@
 use candle_core::Result;
 
 use super::Part;
+use super::cache::Entry;
+use super::reuse::Reuse;
 use super::walk::{PlacedRead, Walk};
 use crate::memory::JobMemory;
 use crate::model::{Forward, Past, Query};
@@ -18,6 +20,8 @@ pub struct Task {
     pub has_begun: bool,
     pub past: Past,
     pub logits: Logits,
+    /// `None` if it has nothing to do with the prefix cache.
+    pub reuse: Option<Reuse>,
     walk: Walk,
     /// A block that is longer than a pass, part of the way through the layers.
     block: Option<Underway>,
@@ -26,6 +30,7 @@ pub struct Task {
 /// A pass that has begun.
 struct Underway {
     forward: Forward,
+    tokens: usize,
     /// By task.
     reads: Vec<Vec<PlacedRead>>,
     /// The tokens that are read, each once and in rising order.
@@ -33,23 +38,66 @@ struct Underway {
 }
 
 impl Task {
-    pub fn new(tree: Tree, part: &Part) -> Self {
-        let extent = tree.extent();
-        let memory = part.footprint.job(extent);
+    pub fn new(tree: Tree, part: &Part, reuse: Option<Reuse>) -> Self {
         Self {
-            memory,
+            memory: part.footprint.job(tree.extent()),
             has_begun: false,
-            past: Past::new(extent.longest_row, memory.sliding),
+            past: Past::for_one_pass(),
             logits: vec![Vec::new(); tree.read_count],
+            reuse,
             walk: Walk::new(&tree),
             block: None,
             tree,
         }
     }
 
+    /// Call before its first pass, with the entry of its hit if it has one.
+    pub fn begin(&mut self, entry: Option<&Entry>, spans_passes: bool) -> Result<()> {
+        debug_assert_eq!(entry.is_some(), self.cached_tokens() > 0);
+        self.has_begun = true;
+        if spans_passes {
+            self.past = Past::for_many_passes(self.tree.extent().longest_row, self.memory.sliding);
+        }
+        let Some(reuse) = &self.reuse else { return Ok(()) };
+        for &point in &reuse.points {
+            self.tree.cut_trunk(point);
+        }
+        self.past.expect_points(reuse.points.clone());
+        if let Some(entry) = entry {
+            self.walk = Walk::resuming(&self.tree, reuse.cached_tokens());
+            self.past.resume(reuse.cached_tokens(), entry.positions(), entry.point())?;
+        }
+        Ok(())
+    }
+
+    /// Until it has begun, this changes with the cache.
+    pub fn cached_tokens(&self) -> usize {
+        self.reuse.as_ref().map_or(0, Reuse::cached_tokens)
+    }
+
     pub fn tokens_left(&self, part: &Part) -> usize {
         let in_block = self.block.as_ref().map_or(0, |block| block.forward.tokens_left(&part.model));
-        self.walk.tokens_left() + in_block
+        self.unwalked_tokens() + in_block
+    }
+
+    /// The tokens that no pass has taken yet, and that the cache does not supply.
+    pub fn unwalked_tokens(&self) -> usize {
+        if self.has_begun { self.walk.tokens_left() } else { self.walk.tokens_left() - self.cached_tokens() }
+    }
+
+    /// How many of the trunk's tokens its past holds in every layer.
+    pub fn trunk_progress(&self) -> usize {
+        let in_block = self.block.as_ref().map_or(0, |block| block.tokens);
+        let computed = self.tree.token_count() - self.walk.tokens_left() - in_block;
+        computed.min(self.tree.trunk.tokens().len())
+    }
+
+    /// Lets go of what it kept for the prefix cache, and keeps no more.
+    pub fn stop_saving(&mut self) {
+        if let Some(reuse) = &mut self.reuse {
+            reuse.points.clear();
+        }
+        self.past.expect_points(Vec::new());
     }
 
     /// Whether its next tokens are a block that would hold everyone up as one pass.
@@ -94,13 +142,14 @@ impl Underway {
         for (number, (task, &share)) in tasks.iter_mut().zip(shares).enumerate() {
             let stride = task.walk.advance(&task.tree, number, share, &mut pass);
             task.past.expect_forks(stride.forks);
-            task.has_begun = true;
+            task.past.keep_points(number, &mut pass);
             reads.push(stride.reads);
         }
         let mut wanted: Vec<_> = reads.iter().flatten().map(|read| read.token).collect();
         wanted.sort_unstable();
         wanted.dedup();
-        Ok(Self { forward: Forward::new(&part.model, pass, wanted.clone())?, reads, wanted })
+        let tokens = pass.tokens().len();
+        Ok(Self { forward: Forward::new(&part.model, pass, wanted.clone())?, tokens, reads, wanted })
     }
 
     /// Gives each read of the pass its logits.

@@ -1,8 +1,11 @@
 //! The engine on the tiny checkpoints: against transformers, against the plain ops, and against itself.
 
+mod prefixes;
+
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
+use candle_core::DType;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde::Deserialize;
@@ -50,6 +53,13 @@ fn engine(name: &str, pass_tokens: usize) -> Engine {
 
 fn plain(name: &str, pass_tokens: usize) -> Engine {
     engine_with(Plain::on_cpu(), name, pass_tokens)
+}
+
+/// The CUDA kernels, run on the host, and how far their rounding may move a logit.
+fn shim(name: &str, pass_tokens: usize) -> (Engine, f32) {
+    let needs_bf16 = family(name).blueprint.needs_bf16_range;
+    let (narrow, tolerance) = if needs_bf16 { (DType::BF16, 0.1) } else { (DType::F16, 0.03) };
+    (engine_with(crate::ops::cuda::shim::ops(narrow), name, pass_tokens), tolerance)
 }
 
 fn tree(rows: &[Row]) -> Tree {
@@ -126,7 +136,7 @@ fn label_logits_are_those_of_transformers() {
         {
             expected.extend(reads.iter().map(|read| read.logits.clone()));
             let reads = reads.into_iter().map(|read| Read { position: read.position, labels: read.labels });
-            rows.push(Row { prefix: Arc::default(), suffix: tokens, block_ends, reads: reads.collect() });
+            rows.push(Row { suffix: tokens, block_ends, reads: reads.collect(), ..Row::default() });
         }
         assert!(!expected.is_empty());
         assert_close(&run_one(engine(name, 64), &rows), &expected, 1e-3, name);
@@ -223,7 +233,6 @@ proptest! {
 
 #[test]
 fn the_cuda_kernels_give_the_logits_of_the_cpu_to_within_their_rounding() {
-    use candle_core::DType;
     let fork = |(at, first): (usize, u32)| {
         read_at_end((7..47).take(at).chain(first..first + 5).collect(), vec![3, 250, 17])
     };
@@ -231,9 +240,8 @@ fn the_cuda_kernels_give_the_logits_of_the_cpu_to_within_their_rounding() {
     let jobs =
         [in_blocks(rows[2..].to_vec(), 4), rows, line(40, 5), line(3, 150), in_blocks(line(9, 50), 45)];
     for name in CHECKPOINTS {
-        let needs_bf16 = family(name).blueprint.needs_bf16_range;
-        let (narrow, tolerance) = if needs_bf16 { (DType::BF16, 0.1) } else { (DType::F16, 0.03) };
-        let in_pieces = run(engine_with(crate::ops::cuda::shim::ops(narrow), name, 20), &jobs);
+        let (on_shim, tolerance) = shim(name, 20);
+        let in_pieces = run(on_shim, &jobs);
         assert_close(&in_pieces.concat(), &run(engine(name, 4096), &jobs).concat(), tolerance, name);
     }
 }
@@ -269,7 +277,7 @@ fn a_cancelled_job_computes_no_more_and_disturbs_no_other() {
     let mut tokens = shared.step().unwrap().tokens;
     shared.submit(1, vec![tree(&line(5, 40))]);
     tokens += shared.step().unwrap().tokens;
-    assert_eq!(shared.cancel(|&number| number == 0), [0]);
+    assert_eq!(shared.cancel(|&number| number == 0).unwrap(), [0]);
     let mut finished = Vec::new();
     while !shared.is_idle() {
         let step = shared.step().unwrap();

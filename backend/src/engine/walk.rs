@@ -31,6 +31,14 @@ impl Walk {
         Self { segment: 0, offset: 0, tokens_left: tree.token_count() }
     }
 
+    /// Begins at `position` of the trunk, with all before that taken as computed.
+    pub fn resuming(tree: &Tree, position: usize) -> Self {
+        debug_assert!(position <= tree.trunk.tokens().len());
+        let segment = tree.segments.iter().take_while(|segment| segment.end() <= position).count();
+        let offset = position - tree.segments[segment].position;
+        Self { segment, offset, tokens_left: tree.token_count() - position }
+    }
+
     pub fn tokens_left(&self) -> usize {
         self.tokens_left
     }

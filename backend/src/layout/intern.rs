@@ -96,7 +96,7 @@ impl Layout for Intern {
                         meanings.push(shown.options());
                     }
                 }
-                sink.add(Row { prefix: prefix.clone(), suffix, reads, block_ends: Vec::new() }, meanings)?;
+                sink.add(Row { prefix: prefix.clone(), suffix, reads, ..Row::default() }, meanings)?;
             }
         }
         Ok(())

@@ -11,6 +11,7 @@ mod files;
 mod instruct;
 mod intern;
 mod knowline;
+mod landmarks;
 mod memory;
 mod orderings;
 mod python;
@@ -31,6 +32,7 @@ use crate::{folder::Folder, row::Row};
 pub use error::PromptError;
 pub use files::FILES;
 use files::Files;
+use landmarks::FixedText;
 pub use memory::{Allowance, parsing_bytes};
 pub use readout::{Readout, average};
 use sink::RowSink;
@@ -57,6 +59,7 @@ pub struct Prompter {
     layout: Box<dyn Layout>,
     temperatures: Temperatures,
     surface: Surface,
+    fixed_text: FixedText,
 }
 
 /// What a layout can express, and what it needs of the model.
@@ -126,7 +129,10 @@ impl Prompter {
             .with_context(|| format!("this checkpoint cannot be read in the `{}` layout", format.name))?;
         let temperatures = Temperatures::new(temperature, &options.temperatures)?;
         let surface = Surface { layout: format.name, temperatures: temperatures.describe(), ..surface };
-        Ok(Self { tokenizer, layout, temperatures, surface })
+        let mut prompter =
+            Self { tokenizer, layout, temperatures, surface, fixed_text: FixedText::default() };
+        prompter.fixed_text = FixedText::of(&prompter);
+        Ok(prompter)
     }
 
     pub fn surface(&self) -> &Surface {
@@ -153,7 +159,8 @@ impl Prompter {
         let mut encoder = Encoder::new(&self.tokenizer, allowance);
         encoder.set_aside(memory::spelling_bytes(request) + Readout::building_bytes(request))?;
         self.check(request)?;
-        let mut sink = RowSink::new(request, &self.temperatures, sink);
+        let mut pass_on = |row| sink(self.fixed_text.mark(row));
+        let mut sink = RowSink::new(request, &self.temperatures, &mut pass_on);
         self.layout.write(&mut encoder, request, &mut sink)?;
         Ok(sink.finish())
     }

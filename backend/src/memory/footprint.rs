@@ -2,7 +2,9 @@
 
 use crate::device::Profile;
 use crate::family::Family;
-use crate::model::{AttentionSpec, Blueprint, KeySource, LOGITS_AT_ONCE, MixerSpec, Sliding};
+use crate::model::{
+    AttentionSpec, Blueprint, KeySource, LOGITS_AT_ONCE, MixerSpec, Sliding, TENSOR_OVERHEAD_BYTES,
+};
 use crate::tree::Extent;
 use crate::weights::is_language_head;
 
@@ -25,6 +27,9 @@ pub struct Footprint {
     /// fork can so take twice, in windows and in recurrent states.
     doubled_window_bytes: u64,
     doubled_recurrence_bytes: u64,
+    /// The layers that keep every position, and those that can resume only at a point. Each keeps two tensors.
+    global_layers: u64,
+    point_layers: u64,
 }
 
 /// What a job that spans passes holds, and how.
@@ -52,8 +57,10 @@ impl Footprint {
                     let position_bytes = 2 * (shape.kv_heads * shape.head_size) as u64 * value_bytes;
                     let Some(window) = shape.window else {
                         footprint.global_position_bytes += position_bytes;
+                        footprint.global_layers += 1;
                         continue;
                     };
+                    footprint.point_layers += 1;
                     footprint.sliding_position_bytes += position_bytes;
                     footprint.window = footprint.window.max(window);
                     largest_window_bytes = largest_window_bytes.max(window as u64 * position_bytes);
@@ -68,6 +75,7 @@ impl Footprint {
                     widest = widest.max(6 * (keys + values));
                     let state_bytes = (values * shape.key_size) as u64 * F32_BYTES;
                     let bytes = state_bytes + ((kernel - 1) * (2 * keys + values)) as u64 * value_bytes;
+                    footprint.point_layers += 1;
                     footprint.recurrence_bytes += bytes;
                     footprint.doubled_recurrence_bytes = footprint.doubled_recurrence_bytes.max(bytes);
                 }
@@ -95,6 +103,22 @@ impl Footprint {
             bytes,
             sliding: if as_windows < by_position { Sliding::Windows } else { Sliding::ByPosition },
         }
+    }
+
+    /// Whether it has sliding or recurrent layers, which can resume only where a point was saved.
+    pub fn needs_points(&self) -> bool {
+        self.point_layers > 0
+    }
+
+    /// What the prefix cache holds for a point at this position.
+    pub fn point_bytes(&self, position: usize) -> u64 {
+        let windows = self.window.min(position) as u64 * self.sliding_position_bytes;
+        windows + self.recurrence_bytes + 2 * self.point_layers * TENSOR_OVERHEAD_BYTES
+    }
+
+    /// What the prefix cache holds for a prompt's first `count` positions.
+    pub fn positions_bytes(&self, count: usize) -> u64 {
+        count as u64 * self.global_position_bytes + 2 * self.global_layers * TENSOR_OVERHEAD_BYTES
     }
 }
 

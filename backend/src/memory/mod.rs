@@ -19,6 +19,7 @@ use crate::tree::Extent;
 
 /// Of the memory beyond what is needed, planning gets one in this many bytes, and jobs the rest.
 const SPARE_PER_PLANNING_BYTE: u64 = 4;
+pub const DEFAULT_PREFIX_CACHE_BYTES: u64 = 512 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -33,6 +34,8 @@ pub struct Plan {
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
     pub max_rows: usize,
+    /// `None` for the default.
+    pub prefix_cache: Option<u64>,
 }
 
 /// The engine's share of the plan.
@@ -41,6 +44,8 @@ pub struct EngineLimits {
     pub pass_tokens: usize,
     /// For all the jobs that span passes, together.
     pub jobs_bytes: u64,
+    /// The most that the prefix cache holds. It borrows what jobs leave of their share.
+    pub prefix_cache_bytes: u64,
 }
 
 /// What it takes to answer the largest request that will be accepted, alone.
@@ -67,7 +72,7 @@ pub enum Verdict {
 
 impl Plan {
     pub fn new(families: &[Family], profile: &Profile, room: Room, options: Options) -> Self {
-        let Options { max_rows } = options;
+        let Options { max_rows, prefix_cache } = options;
         let footprints: Vec<_> =
             families.iter().map(|family| Footprint::of(&family.blueprint, profile)).collect();
         let is_on_host = profile.id == DeviceId::Cpu;
@@ -94,13 +99,13 @@ impl Plan {
             planning = Planning::within(needs.planning + extra);
             spare -= extra;
         }
-        Self {
-            needs,
-            room,
-            footprints,
-            engine: EngineLimits { pass_tokens: profile.pass_tokens, jobs_bytes: needs.largest_job + spare },
-            planning,
-        }
+        // Forgotten prefixes leave gaps in the heap that a long job's tensors may not fit in, so as much again as
+        // the cache holds is given to nobody.
+        let prefix_cache_bytes = prefix_cache.unwrap_or(DEFAULT_PREFIX_CACHE_BYTES).min(spare / 2);
+        spare -= prefix_cache_bytes;
+        let jobs_bytes = needs.largest_job + spare;
+        let engine = EngineLimits { pass_tokens: profile.pass_tokens, jobs_bytes, prefix_cache_bytes };
+        Self { needs, room, footprints, engine, planning }
     }
 
     pub fn verdict(&self) -> Verdict {
@@ -116,14 +121,14 @@ impl Plan {
 
 impl Options {
     pub fn of(settings: &Settings) -> Self {
-        Self { max_rows: settings.max_rows }
+        Self { max_rows: settings.max_rows, prefix_cache: settings.prefix_cache }
     }
 }
 
 impl EngineLimits {
-    /// With no bound on memory.
+    /// With no bound on memory, and no prefix cache.
     pub fn unbounded(pass_tokens: usize) -> Self {
-        Self { pass_tokens, jobs_bytes: u64::MAX }
+        Self { pass_tokens, jobs_bytes: u64::MAX, prefix_cache_bytes: 0 }
     }
 }
 

@@ -62,6 +62,19 @@ fn a_cap_is_refused_below_the_needs_and_every_share_fits_above_them() {
 }
 
 #[test]
+fn the_prefix_cache_has_its_default_or_half_of_what_is_spare_and_the_largest_job_still_fits() {
+    for id in [DeviceId::Cpu, DeviceId::Cuda(0)] {
+        let needs = plan("decider", id, 80 * GIB, None).needs;
+        assert_eq!(plan("decider", id, 80 * GIB, None).engine.prefix_cache_bytes, GIB / 2);
+        for spare in [0, 1 << 20, GIB / 2] {
+            let engine = plan("decider", id, needs.total() + spare, None).engine;
+            assert_eq!(engine.prefix_cache_bytes, spare / 2);
+            assert_eq!(engine.jobs_bytes, needs.largest_job + spare / 2);
+        }
+    }
+}
+
+#[test]
 fn sliding_layers_of_a_long_prompt_cost_their_window_in_the_devices_own_type() {
     let extent = Extent { longest_row: 36_864, leaves: 1, largest_block: 0 };
     let job = |id| Footprint::of(&gemma_31b(), &profile(id)).job(extent);

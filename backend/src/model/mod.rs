@@ -24,7 +24,7 @@ use anyhow::Result;
 pub use blueprint::{AttentionSpec, Blueprint, CONFIG, KeySource, MixerSpec};
 pub use forward::Forward;
 pub use head::{Head, HeadSpec, LOGITS_AT_ONCE, Query};
-pub use past::{Past, Sliding};
+pub use past::{Past, Point, Positions, Sliding, TENSOR_OVERHEAD_BYTES};
 
 use crate::ops::{Matrix, Norm, Ops};
 use crate::weights::Weights;

@@ -32,6 +32,7 @@ pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
     let families = &checkpoints.families;
     let plan = Plan::new(families, &device.profile, device.room(), memory::Options::of(settings));
     judge(&plan, families, reporter)?;
+    report_smaller_cache(&plan, settings, reporter);
     device.begin_loading(&checkpoints.digests, plan.needs.weights)?;
 
     let mut parts = Vec::new();
@@ -94,6 +95,19 @@ fn judge(plan: &Plan, families: &[Family], reporter: &Reporter) -> Result<()> {
         Verdict::OverTheCap => bail!("{supply}, but {need}; raise the cap or lower --max-tokens"),
     }
     Ok(())
+}
+
+fn report_smaller_cache(plan: &Plan, settings: &Settings, reporter: &Reporter) {
+    let asked = ByteSize(settings.prefix_cache.unwrap_or(memory::DEFAULT_PREFIX_CACHE_BYTES));
+    let given = ByteSize(plan.engine.prefix_cache_bytes);
+    if given < asked {
+        let level = if settings.prefix_cache.is_some() { Level::Warn } else { Level::Info };
+        let advice = "for more, allow more memory or lower --max-tokens";
+        reporter.log(
+            level,
+            format!("--prefix-cache is {asked}, but the memory plan leaves it {given}; {advice}"),
+        );
+    }
 }
 
 fn parts_of(checkpoints: &Checkpoints) -> Vec<link::Part> {

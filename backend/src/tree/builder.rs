@@ -3,8 +3,8 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{NumberedRead, Segment, Tree};
-use crate::row::Row;
+use super::{NumberedRead, Segment, Tree, Trunk};
+use crate::row::{Row, shared_length};
 
 const ROOT: usize = 0;
 const TOKEN_BYTES: u64 = size_of::<u32>() as u64;
@@ -96,6 +96,7 @@ impl TreeBuilder {
             pending.extend(children.into_iter().rev().map(|child| (child, Some(index))));
         }
         Tree {
+            trunk: Trunk::of(&segments, self.first_row.unwrap_or_default()),
             segments,
             read_count: self.read_count,
             row_tokens: self.row_tokens,
@@ -231,11 +232,4 @@ fn block_of(row: &Row, positions: Range<usize>) -> Segment {
     let opening = if holds_prefix { row.prefix.clone() } else { Arc::default() };
     let own = row.tokens().take(positions.end).skip(positions.start + opening.len()).collect();
     Segment { opening, own, bidirectional: true, ..Segment::default() }
-}
-
-fn shared_length<T: PartialEq>(
-    left: impl IntoIterator<Item = T>,
-    right: impl IntoIterator<Item = T>,
-) -> usize {
-    left.into_iter().zip(right).take_while(|(left, right)| left == right).count()
 }

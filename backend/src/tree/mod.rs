@@ -1,11 +1,13 @@
 //! A request's rows, merged so that no token is computed twice.
 
 mod builder;
+mod trunk;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 pub use builder::TreeBuilder;
+pub use trunk::Trunk;
 
 use crate::row::Row;
 
@@ -16,6 +18,7 @@ use crate::row::Row;
 #[derive(Debug, Default)]
 pub struct Tree {
     pub segments: Vec<Segment>,
+    pub trunk: Trunk,
     pub read_count: usize,
     /// Tokens of all rows, each counted in full.
     pub row_tokens: usize,

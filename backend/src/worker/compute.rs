@@ -88,7 +88,7 @@ pub fn drive(
         let awaited = if engine.is_idle() { Some(orders.recv()?) } else { None };
         for order in awaited.into_iter().chain(orders.try_iter()) {
             match order {
-                Order::Run(job, trees) => engine.submit(job, trees),
+                Order::Run(job, trees) => engine.submit_as(job.ticket.owner, job, trees),
                 Order::Ping => {
                     device.synchronize()?;
                     outbox.send(FromBackend::Pong { memory: device.memory() });
@@ -97,7 +97,7 @@ pub fn drive(
                 Order::Fail(error) => return Err(error),
             }
         }
-        for job in engine.cancel(|job| job.ticket.is_cancelled()) {
+        for job in engine.cancel(|job| job.ticket.is_cancelled())? {
             outbox.done(job.ticket.id, JobResult::Cancelled {});
             activity.settle();
         }
@@ -124,7 +124,8 @@ pub fn drive(
             file: None,
             pass: Some(pass),
         }));
-        for (mut job, logits) in step.finished {
+        for ((mut job, logits), cached_tokens) in step.finished.into_iter().zip(step.cached_tokens) {
+            job.cached_tokens = cached_tokens;
             job.compute_time += took;
             outbox.post(Message::Computed(job, logits));
             activity.settle();

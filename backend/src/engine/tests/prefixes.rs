@@ -1,0 +1,312 @@
+//! The prefix cache: what it spares, what it holds, and that it changes no bit.
+
+use super::*;
+use crate::row::Landmarks;
+
+const MIB: u64 = 1 << 20;
+const PASS: usize = 64;
+const OPENING: usize = 20;
+const QUESTION: usize = 10;
+const ANNA: Owner = [1; 32];
+const BEN: Owner = [2; 32];
+
+fn roomy() -> EngineLimits {
+    EngineLimits { prefix_cache_bytes: 64 * MIB, ..EngineLimits::unbounded(PASS) }
+}
+
+fn caching(name: &str, limits: EngineLimits) -> Engine {
+    Engine::new(engine(name, PASS).parts, limits)
+}
+
+/// The first `length` tokens of state number `topic`, between the fixed opening and a closing bracket.
+fn state(topic: u32, length: usize) -> Vec<u32> {
+    let words = (0..length as u32).map(|at| (topic * 97 + at * (topic + 1) + at / 300) % 300);
+    (300..).take(OPENING).chain(words).chain([499]).collect()
+}
+
+/// A row for each question. Those with an even number begin alike.
+fn ask(state: &[u32], questions: impl IntoIterator<Item = u32>) -> Vec<Row> {
+    let prefix: Arc<[u32]> = state.into();
+    let landmarks = Landmarks { opening_end: OPENING, state_end: state.len() };
+    let row = |question: u32| {
+        let suffix = [400 + question % 2; QUESTION / 2].into_iter().chain([question; QUESTION / 2]).collect();
+        Row { landmarks, ..Row::read_at_end(prefix.clone(), suffix, vec![3, 250, 17]) }
+    };
+    questions.into_iter().map(row).collect()
+}
+
+/// Runs every job to its end. It gives their logits in the order of their tickets, and the tokens computed.
+fn drain(engine: &mut Engine) -> (Vec<Logits>, usize) {
+    let mut finished = Vec::new();
+    let mut tokens = 0;
+    while !engine.is_idle() {
+        let step = engine.step().unwrap();
+        tokens += step.tokens;
+        finished.extend(step.finished);
+    }
+    finished.sort_by_key(|(ticket, _)| *ticket);
+    (finished.into_iter().map(|(_, mut logits)| logits.remove(0)).collect(), tokens)
+}
+
+/// How many tokens the job computes alone. It must give the bits that it does with no cache.
+#[track_caller]
+fn cost(name: &str, warm: &mut Engine, owner: Owner, rows: &[Row]) -> usize {
+    warm.submit_as(owner, 0, vec![tree(rows)]);
+    let (logits, tokens) = drain(warm);
+    assert_eq!(logits, [run_one(engine(name, 4096), rows)], "{name}");
+    tokens
+}
+
+#[test]
+fn a_new_question_about_a_long_state_computes_only_the_question() {
+    for name in VARIED {
+        let mut warm = caching(name, roomy());
+        let state = state(1, 900);
+        assert_eq!(cost(name, &mut warm, ANNA, &ask(&state, [0])), state.len() + QUESTION);
+        assert_eq!(cost(name, &mut warm, ANNA, &ask(&state, [1])), QUESTION);
+        let many = ask(&state, 0..30);
+        assert_eq!(cost(name, &mut warm, ANNA, &many), tree(&many).token_count() - state.len());
+    }
+}
+
+#[test]
+fn a_conversation_computes_only_its_new_turn_and_holds_its_positions_once() {
+    for name in VARIED {
+        let mut warm = caching(name, roomy());
+        cost(name, &mut warm, ANNA, &ask(&state(1, 1200), [0]));
+        let first_bytes = warm.prefix_cache_bytes();
+        for length in [1280, 1360, 1440] {
+            let tokens = cost(name, &mut warm, ANNA, &ask(&state(1, length), [0]));
+            assert!(tokens <= 80 + 16 + QUESTION, "{name}: {tokens}");
+        }
+        assert!(warm.prefix_cache_bytes() < 2 * first_bytes, "{name}");
+    }
+}
+
+#[test]
+fn the_fixed_opening_is_computed_once_however_short_the_states_are() {
+    for name in VARIED {
+        let mut warm = caching(name, roomy());
+        cost(name, &mut warm, ANNA, &ask(&state(1, 5), [0]));
+        assert_eq!(cost(name, &mut warm, ANNA, &ask(&state(2, 5), [0])), 6 + QUESTION, "{name}");
+    }
+}
+
+#[test]
+fn a_text_that_many_states_begin_with_is_found_by_the_third() {
+    for name in VARIED {
+        let mut warm = caching(name, roomy());
+        let with_policy = |topic| [&state(9, 300)[..], &state(topic, 100)[OPENING..]].concat();
+        let costs = [1, 2, 3].map(|topic| cost(name, &mut warm, ANNA, &ask(&with_policy(topic), [0])));
+        assert!(costs[2] <= 101 + 16 + QUESTION, "{name}: {costs:?}");
+    }
+}
+
+#[test]
+fn a_block_is_reused_whole_or_not_at_all() {
+    let mut warm = caching("d3", roomy());
+    let rows = |length, question| in_blocks(ask(&state(1, length), [question]), OPENING + length);
+    cost("d3", &mut warm, ANNA, &rows(200, 0));
+    assert_eq!(cost("d3", &mut warm, ANNA, &rows(200, 1)), 1 + QUESTION);
+    assert_eq!(cost("d3", &mut warm, ANNA, &rows(300, 1)), OPENING + 301 + QUESTION);
+    assert_eq!(cost("d3", &mut warm, ANNA, &ask(&state(1, 200), [0])), OPENING + 201 + QUESTION);
+}
+
+#[test]
+fn owners_and_parts_share_nothing_and_a_job_without_an_owner_leaves_nothing() {
+    let rows = ask(&state(1, 600), [0]);
+    let whole = tree(&rows).token_count();
+    let mut warm = caching("decider", roomy());
+    warm.submit(0, vec![tree(&rows)]);
+    drain(&mut warm);
+    assert_eq!(warm.prefix_cache_bytes(), 0);
+    let costs = [ANNA, BEN, ANNA, BEN].map(|owner| cost("decider", &mut warm, owner, &rows));
+    assert_eq!(costs, [whole, whole, QUESTION, QUESTION]);
+
+    let names = ["decider", "intern"];
+    let mut ensemble =
+        Engine::new(names.into_iter().flat_map(|name| engine(name, PASS).parts).collect(), roomy());
+    for cached in [0, 2 * (whole - QUESTION)] {
+        ensemble.submit_as(ANNA, 0, vec![tree(&rows), tree(&rows)]);
+        let last = std::iter::repeat_with(|| ensemble.step().unwrap()).find(|step| !step.finished.is_empty());
+        let Step { finished, cached_tokens, .. } = last.unwrap();
+        assert_eq!(finished[0].1, names.map(|name| run_one(engine(name, PASS), &rows)));
+        assert_eq!(cached_tokens, [cached]);
+    }
+}
+
+#[test]
+fn requests_that_arrive_together_compute_their_state_once() {
+    for name in VARIED {
+        let mut warm = caching(name, roomy());
+        let state = state(1, 600);
+        for question in 0..4 {
+            warm.submit_as(ANNA, question as usize, vec![tree(&ask(&state, [question]))]);
+        }
+        warm.next_turn();
+        let expected = state.len() + 4 * QUESTION;
+        assert_eq!(warm.jobs().map(|(_, tokens)| tokens).sum::<usize>(), expected, "{name}");
+        assert_eq!(drain(&mut warm).1, expected, "{name}");
+    }
+}
+
+#[test]
+fn a_cached_job_behind_a_long_one_finishes_in_the_next_pass() {
+    let mut warm = caching("decider", roomy());
+    cost("decider", &mut warm, ANNA, &ask(&state(1, 600), [0]));
+    warm.submit_as(ANNA, 1, vec![tree(&ask(&state(2, 400), [0]))]);
+    warm.step().unwrap();
+    warm.submit_as(ANNA, 2, vec![tree(&ask(&state(1, 600), [1]))]);
+    assert_eq!(warm.jobs().last().unwrap().1, QUESTION);
+    assert_eq!(warm.step().unwrap().finished[0].0, 2);
+}
+
+#[test]
+fn a_retry_goes_on_from_where_the_cancelled_request_got_to() {
+    for name in VARIED {
+        let mut warm = caching(name, roomy());
+        let rows = ask(&state(1, 600), [0]);
+        warm.submit_as(ANNA, 0, vec![tree(&rows)]);
+        let done: usize = (0..3).map(|_| warm.step().unwrap().tokens).sum();
+        warm.cancel(|_| true).unwrap();
+        assert_eq!(cost(name, &mut warm, ANNA, &rows), tree(&rows).token_count() - done, "{name}");
+    }
+}
+
+#[test]
+fn the_state_that_was_used_longest_ago_is_forgotten_first() {
+    for name in VARIED {
+        let about = |topic| ask(&state(topic, 600), [0]);
+        let mut measured = caching(name, roomy());
+        cost(name, &mut measured, ANNA, &about(1));
+        cost(name, &mut measured, ANNA, &about(2));
+        let limits = EngineLimits { prefix_cache_bytes: measured.prefix_cache_bytes() * 21 / 20, ..roomy() };
+        let mut warm = caching(name, limits);
+        let hits = [1, 2, 1, 3, 1, 2].map(|topic| cost(name, &mut warm, ANNA, &about(topic)) < 100);
+        assert_eq!(hits, [false, false, true, false, true, false], "{name}");
+    }
+}
+
+#[test]
+fn a_state_in_steady_use_can_still_grow_after_others_have_filled_the_cache() {
+    let mut warm = caching("decider", EngineLimits { prefix_cache_bytes: 2 * MIB, ..roomy() });
+    for topic in 2..8 {
+        cost("decider", &mut warm, ANNA, &ask(&state(1, 600), [topic]));
+        cost("decider", &mut warm, ANNA, &ask(&state(topic, 600), [0]));
+    }
+    assert!(cost("decider", &mut warm, ANNA, &ask(&state(2, 600), [0])) > 600);
+    assert_eq!(cost("decider", &mut warm, ANNA, &ask(&state(1, 680), [0])), 80 + 16 + QUESTION);
+}
+
+#[test]
+fn a_state_too_large_for_the_cache_is_kept_in_part() {
+    for name in VARIED {
+        let rows = ask(&state(1, 900), [0]);
+        let footprint = engine(name, PASS).parts[0].footprint;
+        let prefix_cache_bytes = footprint.positions_bytes(500) + footprint.point_bytes(500) + 4096;
+        let mut warm = caching(name, EngineLimits { prefix_cache_bytes, ..roomy() });
+        let whole = cost(name, &mut warm, ANNA, &rows);
+        assert!((500..550).contains(&(whole - cost(name, &mut warm, ANNA, &rows))), "{name}");
+    }
+}
+
+#[test]
+fn the_cache_gives_its_memory_to_a_job_that_needs_it() {
+    let large = ask(&state(2, 1500), [0]);
+    let jobs_bytes = engine("decider", PASS).parts[0].footprint.job(tree(&large).extent()).bytes;
+    let mut warm = caching("decider", EngineLimits { jobs_bytes, ..roomy() });
+    cost("decider", &mut warm, ANNA, &ask(&state(1, 200), [0]));
+    assert!(warm.prefix_cache_bytes() > 0);
+    warm.submit_as(ANNA, 0, vec![tree(&large)]);
+    assert_eq!(warm.step().unwrap().tokens, PASS);
+    assert_eq!(warm.prefix_cache_bytes(), 0);
+    assert_eq!(drain(&mut warm).0, [run_one(engine("decider", PASS), &large)]);
+}
+
+#[test]
+fn the_cuda_kernels_resume_from_the_cache_to_within_their_rounding() {
+    for name in VARIED {
+        let (on_shim, tolerance) = shim(name, PASS);
+        let mut warm = Engine::new(on_shim.parts, roomy());
+        let jobs = [ask(&state(1, 90), [0]), ask(&state(1, 90), [1]), ask(&state(1, 160), [2, 3])];
+        for (number, rows) in jobs.iter().enumerate() {
+            warm.submit_as(ANNA, 0, vec![tree(rows)]);
+            let (logits, tokens) = drain(&mut warm);
+            assert_close(&logits[0], &run_one(engine(name, 4096), rows), tolerance, name);
+            assert_eq!(tokens + 90 < tree(rows).token_count(), number > 0, "{name}");
+        }
+    }
+}
+
+/// A request among a few growing states, and what happens before the next.
+#[derive(Clone, Debug)]
+struct Arrival {
+    owner: Owner,
+    rows: Vec<Row>,
+    passes: usize,
+    is_cancelled: bool,
+}
+
+fn arrival() -> impl Strategy<Value = Arrival> {
+    let owner = prop_oneof![5 => Just(ANNA), 1 => Just(BEN)];
+    let length = prop::sample::select(&[0, 30, 100, 100, 180, 180, 260, 600]);
+    let questions = prop::collection::vec(0..40u32, 1..10);
+    let request = (0..2u32, length, questions, prop::bool::weighted(0.2));
+    let passes = prop_oneof![0..4usize, Just(100)];
+    (owner, request, passes, prop::bool::weighted(0.15)).prop_map(|(owner, request, passes, is_cancelled)| {
+        let (topic, length, questions, has_blocks) = request;
+        let rows = ask(&state(topic, length), questions);
+        let rows = if has_blocks { in_blocks(rows, OPENING + length) } else { rows };
+        Arrival { owner, rows, passes, is_cancelled }
+    })
+}
+
+/// Runs a pass, if there is any job, and checks that jobs and the cache keep to their memory.
+fn checked_step(engine: &mut Engine, limits: EngineLimits) -> Vec<(usize, Vec<Logits>)> {
+    let Some(turn) = engine.next_turn() else { return Vec::new() };
+    let cache_bytes = engine.prefix_cache_bytes();
+    let finished = engine.run(&turn).unwrap().finished;
+    let mut held = 0;
+    for task in engine.jobs.iter().map(|job| &job.task).filter(|task| task.has_begun) {
+        let allowed = task.memory.bytes + task.reuse.as_ref().map_or(0, |reuse| reuse.saving_bytes());
+        assert!(task.past.bytes() <= allowed);
+        held += allowed;
+    }
+    assert!(cache_bytes == 0 || cache_bytes + held <= limits.jobs_bytes);
+    assert!(engine.prefix_cache_bytes() <= limits.prefix_cache_bytes);
+    finished
+}
+
+proptest! {
+    #![proptest_config(Config { cases: 24, rng_seed: RngSeed::Fixed(12), failure_persistence: None, ..Config::default() })]
+
+    #[test]
+    fn hits_evictions_cancellations_and_neighbours_change_no_bit(
+        name in prop::sample::select(&VARIED),
+        arrivals in prop::collection::vec(arrival(), 4..10),
+        pass_tokens in 16..300usize,
+        prefix_cache_bytes in prop_oneof![10_000..MIB, Just(64 * MIB)],
+        spare_bytes in prop_oneof![0..MIB, Just(64 * MIB)],
+    ) {
+        let footprint = engine(name, PASS).parts[0].footprint;
+        let needs = arrivals.iter().map(|arrival| footprint.job(tree(&arrival.rows).extent()).bytes);
+        let limits = EngineLimits { pass_tokens, jobs_bytes: needs.max().unwrap() + spare_bytes, prefix_cache_bytes };
+        let mut warm = caching(name, limits);
+        let mut finished = Vec::new();
+        let mut cancelled = 0;
+        for (number, arrival) in arrivals.iter().enumerate() {
+            warm.submit_as(arrival.owner, number, vec![tree(&arrival.rows)]);
+            for _ in 0..arrival.passes {
+                finished.extend(checked_step(&mut warm, limits));
+            }
+            cancelled += warm.cancel(|&ticket| ticket == number && arrival.is_cancelled).unwrap().len();
+        }
+        while !warm.is_idle() {
+            finished.extend(checked_step(&mut warm, limits));
+        }
+        prop_assert_eq!(finished.len() + cancelled, arrivals.len());
+        for (number, logits) in finished {
+            prop_assert_eq!(&logits[0], &run_one(engine(name, 4096), &arrivals[number].rows));
+        }
+    }
+}

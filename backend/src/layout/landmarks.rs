@@ -1,0 +1,54 @@
+//! Finds a layout's own text on either side of the state, by comparing the prompts of two unlike requests.
+//!
+//! It decides only where the prefix cache saves a point. A wrong landmark costs time and changes no answer.
+
+use std::sync::Arc;
+
+use gavel_protocol::{Request, Route};
+
+use super::{Allowance, Prompter};
+use crate::row::{Landmarks, Row, shared_length};
+
+const PROBES: [&str; 2] = [
+    r#"{"state": "Late", "questions": {"a": {"type": "noul", "instructions": "Is it?"}}}"#,
+    r#"{"state": {"paid": 7}, "questions": {"b": {"type": "noul", "instructions": "Was it?"}}}"#,
+];
+
+/// What a layout writes in a row's prefix whatever the request is.
+#[derive(Default)]
+pub struct FixedText {
+    opening: Vec<u32>,
+    /// How many tokens follow the state.
+    closing: usize,
+}
+
+impl FixedText {
+    /// A layout that refuses the probes has none.
+    pub fn of(prompter: &Prompter) -> Self {
+        let [Some(one), Some(other)] = PROBES.map(|body| prefix_of(prompter, body)) else {
+            return Self::default();
+        };
+        let opening = shared_length(one.iter(), other.iter());
+        let closing = shared_length(one[opening..].iter().rev(), other[opening..].iter().rev());
+        Self { opening: one[..opening].to_vec(), closing }
+    }
+
+    pub fn mark(&self, row: Row) -> Row {
+        let landmarks = Landmarks {
+            opening_end: if row.prefix.starts_with(&self.opening) { self.opening.len() } else { 0 },
+            state_end: row.prefix.len().saturating_sub(self.closing),
+        };
+        Row { landmarks, ..row }
+    }
+}
+
+fn prefix_of(prompter: &Prompter, body: &str) -> Option<Arc<[u32]>> {
+    let request = Request::parse(Route::SystemOne, body.as_bytes(), usize::MAX).ok()?;
+    let allowance = Allowance { bytes: u64::MAX, max_tokens: usize::MAX };
+    let mut prefix = None;
+    let written = prompter.write(&request, &allowance, &mut |row| {
+        prefix = Some(row.prefix);
+        Ok(())
+    });
+    written.ok().and(prefix)
+}
