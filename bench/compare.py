@@ -1,10 +1,15 @@
 #!/usr/bin/env python3
-"""Runs Gavel and its peers over HTTP, one at a time on the same requests, and prints medians and ratios.
+"""Runs Gavel and its peers over HTTP on the same requests, and prints medians and ratios.
 
-decider    latency against decider.serve, peak memory, and death to ready (2B-shape stand-in)
-llama      latency against llama.cpp (SmolLM2-360M)
-scaling    ten times the questions, and ten times the state (2B-shape stand-in)
-fairness   one question behind a 16k-token request (2B-shape stand-in)
+precisions  each precision against --baseline, with peak memory and death to ready (2B-shape stand-in)
+decider     latency against decider.serve (2B-shape stand-in)
+llama       int8 against llama.cpp's Q8_0 (SmolLM2)
+drift       how far int16, int8 and Q8_0 move the answers (SmolLM2)
+scaling     ten times the questions, and ten times the state (2B-shape stand-in)
+fairness    one question behind a 16k-token request (2B-shape stand-in)
+
+Servers that are compared take each request in turn, so that a slow minute slows them all.
+The prefix cache is off; prefixes.py measures it.
 """
 
 import argparse
@@ -13,15 +18,17 @@ import os
 import signal
 import socket
 import time
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
 from typing import Any
 
 from huggingface_hub import snapshot_download
 
+import drift
 import servers
 from servers import Server, running
-from workload import Request, access_log, cases
+from workload import Request, access_log, cases, messages
 
 Timed = list[tuple[float, dict[str, Any]]]
 
@@ -30,36 +37,52 @@ ONE_QUESTION = {
     "questions": {"urgent": {"type": "noul", "instructions": "Does this need an urgent fix?"}},
 }
 COMPUTED_TOKENS = "gavel_tokens_computed_total"
+PRECISIONS = ["full", "int16", "int8"]
+# These hold just over 300 questions.
+LONG_DRIFT_CASES = 33
 GB = 1e9
 
 
-def time_all(server: Server, requests: list[Request]) -> Timed:
-    server.ask(ONE_QUESTION)
-    return [server.ask(request) for request in requests]
+def uncached(args: argparse.Namespace, model: Path, precision: str, *flags: str) -> list[str]:
+    return servers.gavel(args.gavel, model, "--precision", precision, "--prefix-cache", "0", *flags)
+
+
+def smol(size: str) -> Path:
+    patterns = ["*.json", "model.safetensors"]
+    return Path(snapshot_download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", allow_patterns=patterns))
+
+
+def time_in_turn(contenders: dict[str, Server], requests: list[Request]) -> dict[str, Timed]:
+    timed: dict[str, Timed] = {name: [] for name in contenders}
+    for server in contenders.values():
+        server.ask(ONE_QUESTION)
+    for request in requests:
+        for name, server in contenders.items():
+            timed[name].append(server.ask(request))
+    return timed
 
 
 def probabilities(response: dict[str, Any]) -> list[float]:
-    answers = response["answers"].values()
-    return [p for a in answers for p in ([a["noul"]] if a["type"] == "noul" else a["probabilities"].values())]
+    return [p for distribution in drift.distributions(response) for p in distribution]
 
 
-def report(peer: str, ours: Timed, theirs: Timed) -> None:
-    """The last request is the long state. Differences in the answers show that both did the same work."""
-    for name, part in (f"{len(ours) - 1} cases", slice(-1)), ("long state", slice(-1, None)):
-        pairs = list(zip(ours[part], theirs[part], strict=True))
-        if any(a["usage"]["input_tokens"] != b["usage"]["input_tokens"] for (_, a), (_, b) in pairs):
-            raise SystemExit(f"{peer} did not read the same tokens as Gavel")
-        gaps = [
-            abs(p - q)
-            for (_, a), (_, b) in pairs
-            for p, q in zip(probabilities(a), probabilities(b), strict=True)
-        ]
-        ratios = [their_seconds / our_seconds for (our_seconds, _), (their_seconds, _) in pairs]
-        print(
-            f"{name}: Gavel {median(s for s, _ in ours[part]):.2f} s, "
-            f"{peer} {median(s for s, _ in theirs[part]):.2f} s, median ratio {median(ratios):.2f} "
-            f"({min(ratios):.2f} to {max(ratios):.2f}); probabilities within {max(gaps):.4f}"
-        )
+def report(timed: dict[str, Timed], name: str, peer: str) -> None:
+    """The differences in the answers show that both did the same work."""
+    pairs = list(zip(timed[name], timed[peer], strict=True))
+    if any(a["usage"]["input_tokens"] != b["usage"]["input_tokens"] for (_, a), (_, b) in pairs):
+        raise SystemExit(f"{peer} did not read the same tokens as {name}")
+    gaps = [
+        abs(p - q)
+        for (_, a), (_, b) in pairs
+        for p, q in zip(probabilities(a), probabilities(b), strict=True)
+    ]
+    ratios = [their_seconds / our_seconds for (our_seconds, _), (their_seconds, _) in pairs]
+    print(
+        f"{name} {median(s for s, _ in timed[name]):.2f} s, {peer} {median(s for s, _ in timed[peer]):.2f} s: "
+        f"median ratio of {len(pairs)} cases {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}); "
+        f"probabilities within {max(gaps):.4f}",
+        flush=True,
+    )
 
 
 def seconds_to_recover(server: Server) -> float:
@@ -73,57 +96,77 @@ def seconds_to_recover(server: Server) -> float:
     return time.perf_counter() - started
 
 
-def against_decider(args: argparse.Namespace) -> None:
-    requests = [*cases()[: args.slow_cases], access_log(50, 16)]
+def precisions(args: argparse.Namespace) -> None:
+    commands = {precision: uncached(args, args.standin, precision) for precision in PRECISIONS}
+    if args.baseline:
+        commands = {"baseline": servers.gavel(args.baseline, args.standin), **commands}
     weights = (args.standin / "model.safetensors").stat().st_size
-    with running(servers.gavel(args.gavel, args.standin)) as gavel:
-        ours = time_all(gavel, requests)
-        peak = gavel.backend_peak_bytes()
-        recovery = median(seconds_to_recover(gavel) for _ in range(3))
-    with running(servers.decider_serve(), DECIDER_MODEL=str(args.standin), DECIDER_DEVICE="cpu") as peer:
-        report("decider.serve", ours, time_all(peer, requests))
-    print(f"backend's peak memory: {peak / GB:.2f} GB, {peak / weights:.2f} times the weight file")
-    print(
-        f"death to ready: {recovery:.2f} s, {recovery / peer.start_seconds:.2f} of decider.serve's start "
-        f"({peer.start_seconds:.1f} s); Gavel's first start, which hashes the weights: "
-        f"{gavel.start_seconds:.1f} s"
-    )
-
-
-def against_llama(args: argparse.Namespace) -> None:
-    patterns = ["*.json", "model.safetensors"]
-    model = Path(snapshot_download("HuggingFaceTB/SmolLM2-360M-Instruct", allow_patterns=patterns))
-    requests = [*cases()[: args.cases], access_log(50, 16)]
-    with running(servers.gavel(args.gavel, model, "--layout", "decider-chat")) as gavel:
-        ours = time_all(gavel, requests)
-    for name, flags in ("llama.cpp", []), ("llama.cpp with questions batched", ["--batched"]):
-        with running(servers.llama_cpp(model, *flags)) as peer:
-            report(name, ours, time_all(peer, requests))
-
-
-def scaling(args: argparse.Namespace) -> None:
-    with running(servers.gavel(args.gavel, args.standin)) as gavel:
-
-        def measure(request: Request) -> tuple[float, float]:
-            before = gavel.metric(COMPUTED_TOKENS)
-            return gavel.ask(request)[0], gavel.metric(COMPUTED_TOKENS) - before
-
-        gavel.ask(access_log(14, 6))
-        seconds, tokens = measure(access_log(14, 6))
-        peak = gavel.backend_peak_bytes()
-        print(f"base: {tokens:.0f} tokens in {seconds:.2f} s")
-        for name, request in ("questions", access_log(14, 60)), ("state", access_log(140, 6)):
-            more_seconds, more_tokens = measure(request)
+    with ExitStack() as stack:
+        contenders = {name: stack.enter_context(running(command)) for name, command in commands.items()}
+        timed = time_in_turn(contenders, cases()[: args.cases])
+        first, *others = contenders
+        for name in others:
+            report(timed, name, first)
+        for name, server in contenders.items():
+            peak = server.backend_peak_bytes()
             print(
-                f"ten times the {name}: {more_tokens / tokens:.2f} times the tokens, "
-                f"{more_seconds / seconds:.2f} times the time, "
-                f"{(gavel.backend_peak_bytes() - peak) / 1e6:.0f} MB more at the peak"
+                f"{name}: peak memory {peak / GB:.2f} GB, {peak / weights:.2f} of the weight file; "
+                f"first start {server.start_seconds:.1f} s; "
+                f"death to ready {median(seconds_to_recover(server) for _ in range(5)):.2f} s"
             )
 
 
+def against_decider(args: argparse.Namespace) -> None:
+    with (
+        running(servers.decider_serve(), DECIDER_MODEL=str(args.standin), DECIDER_DEVICE="cpu") as peer,
+        running(uncached(args, args.standin, "full")) as gavel,
+    ):
+        timed = time_in_turn({"full": gavel, "decider.serve": peer}, cases()[: args.cases])
+    report(timed, "full", "decider.serve")
+
+
+def against_llama(args: argparse.Namespace) -> None:
+    for size in args.sizes:
+        model = smol(size)
+        flags = ["--batched"] if args.batched else []
+        with (
+            running(uncached(args, model, "int8", "--layout", "decider-chat")) as gavel,
+            running(servers.llama_cpp(model, *flags)) as peer,
+        ):
+            timed = time_in_turn({"int8": gavel, "llama.cpp Q8_0": peer}, cases()[: args.cases])
+        print(f"SmolLM2-{size}")
+        report(timed, "int8", "llama.cpp Q8_0")
+
+
+def drifts(args: argparse.Namespace) -> None:
+    for size in args.sizes:
+        print(f"SmolLM2-{size}", flush=True)
+        drift.measure(args.gavel, smol(size), cases()[:LONG_DRIFT_CASES] if args.long else messages())
+
+
+def scaling(args: argparse.Namespace) -> None:
+    requests = {"base": access_log(14, 6), "questions": access_log(14, 60), "state": access_log(140, 6)}
+    seconds: dict[str, list[float]] = {name: [] for name in requests}
+    tokens = {}
+    with running(uncached(args, args.standin, args.precision)) as gavel:
+        gavel.ask(ONE_QUESTION)
+        for _ in range(args.cases):
+            for name, request in requests.items():
+                before = gavel.metric(COMPUTED_TOKENS)
+                seconds[name].append(gavel.ask(request)[0])
+                tokens[name] = gavel.metric(COMPUTED_TOKENS) - before
+    print(f"base: {tokens['base']:.0f} tokens in {median(seconds['base']):.2f} s")
+    for name in "questions", "state":
+        ratios = [more / base for more, base in zip(seconds[name], seconds["base"], strict=True)]
+        print(
+            f"ten times the {name}: {tokens[name] / tokens['base']:.2f} times the tokens, "
+            f"{median(ratios):.2f} times the time ({min(ratios):.2f} to {max(ratios):.2f})"
+        )
+
+
 def fairness(args: argparse.Namespace) -> None:
-    with running(servers.gavel(args.gavel, args.standin)) as gavel:
-        alone = median(seconds for seconds, _ in time_all(gavel, [ONE_QUESTION] * 3))
+    with running(uncached(args, args.standin, args.precision)) as gavel:
+        alone = median(gavel.ask(ONE_QUESTION)[0] for _ in range(5))
         body = json.dumps(access_log(865, 1)).encode()
         head = f"POST /v1/systemone HTTP/1.1\r\nhost: gavel\r\ncontent-length: {len(body)}\r\n\r\n"
         # Closing the socket cancels the long request, so the benchmark need not wait for it.
@@ -146,7 +189,14 @@ def fairness(args: argparse.Namespace) -> None:
     )
 
 
-MEASURES = {"decider": against_decider, "llama": against_llama, "scaling": scaling, "fairness": fairness}
+MEASURES = {
+    "precisions": precisions,
+    "decider": against_decider,
+    "llama": against_llama,
+    "drift": drifts,
+    "scaling": scaling,
+    "fairness": fairness,
+}
 
 
 def main() -> None:
@@ -154,8 +204,18 @@ def main() -> None:
     parser.add_argument("measures", nargs="*", metavar="MEASURE", help="default: all")
     parser.add_argument("--gavel", type=Path, required=True, help="the gavel binary")
     parser.add_argument("--standin", type=Path, required=True, help="from reference/standin.py --size 2b")
-    parser.add_argument("--cases", type=int, default=12, help="cases for llama.cpp")
-    parser.add_argument("--slow-cases", type=int, default=3, help="cases for decider.serve")
+    parser.add_argument(
+        "--baseline", type=Path, help="another release's gavel, to set the precisions against"
+    )
+    parser.add_argument("--cases", type=int, default=5, help="requests in each median")
+    parser.add_argument("--sizes", nargs="+", default=["360M", "1.7B"], help="of SmolLM2")
+    parser.add_argument("--precision", choices=PRECISIONS, default="full", help="for scaling and fairness")
+    parser.add_argument(
+        "--batched", action="store_true", help="llama.cpp decodes a request's questions at once"
+    )
+    parser.add_argument(
+        "--long", action="store_true", help="measure drift on the cases, not on short messages"
+    )
     args = parser.parse_args()
     if unknown := set(args.measures) - set(MEASURES):
         parser.error(f"unknown measure {unknown.pop()}; choose from {', '.join(MEASURES)}")

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """llama.cpp behind `/v1/systemone`, as a peer to measure against.
 
-It reads a Llama checkpoint in f16, on the token rows that decider-ai builds for its chat layout, which
+It reads a Llama checkpoint as Q8_0, on the token rows that decider-ai builds for its chat layout, which
 are the rows of `gavel serve --layout decider-chat`. The state is computed once a request.
 """
 
@@ -44,8 +44,9 @@ def write_gguf(folder: Path, path: Path) -> None:
             # llama.cpp turns neighbouring columns together, and transformers a head's two halves.
             halves = tensor.unflatten(0, (-1, 2, config.head_dim // 2))
             tensor = halves.transpose(1, 2).flatten(0, 2)
-        values = (tensor.half() if tensor.ndim == 2 else tensor.float()).numpy()
-        writer.add_tensor(f"{names.get_name(name.removesuffix('.weight'))}.weight", values)
+        kind = gguf.GGMLQuantizationType.Q8_0 if tensor.ndim == 2 else gguf.GGMLQuantizationType.F32
+        values = gguf.quants.quantize(tensor.float().numpy(), kind)
+        writer.add_tensor(f"{names.get_name(name.removesuffix('.weight'))}.weight", values, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -12,6 +12,7 @@ import argparse
 import json
 import random
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 Request = dict[str, Any]
@@ -45,6 +46,32 @@ def labelled(split: str) -> list[Request]:
         expected = {name: answer for name, answer in gold.items() if answer != "unknown"}
         rows.append({key: case[key] for key in ("id", "state", "questions")} | {"expected": expected})
     return rows
+
+
+def messages() -> list[Request]:
+    """Thirty short support messages, written by a model, with ten questions about each."""
+    yes_or_no = [
+        "Is this urgent?",
+        "Is it about money?",
+        "Is the writer angry?",
+        "Does it need a reply?",
+        "Is a product faulty?",
+        "Might the writer leave us?",
+    ]
+    questions: dict[str, Any] = {text: {"type": "noul", "instructions": text} for text in yes_or_no}
+    for text, options in {
+        "Which team?": ["billing", "delivery", "technical", "sales"],
+        "What kind of message?": ["complaint", "question", "praise"],
+        "What next?": ["refund", "explain", "escalate", "nothing"],
+    }.items():
+        questions[text] = {"type": "choice", "instructions": text, "criteria": dict.fromkeys(options)}
+    questions["harm"] = {
+        "type": "score",
+        "instructions": "How bad is it?",
+        "criteria": ["mild", "bad", "dire"],
+    }
+    states = Path(__file__).with_name("messages.txt").read_text(encoding="utf-8").splitlines()
+    return [{"state": state, "questions": questions} for state in states]
 
 
 def access_log(lines: int, questions: int) -> Request:
