@@ -78,7 +78,8 @@ def report(timed: dict[str, Timed], name: str, peer: str) -> None:
     ]
     ratios = [their_seconds / our_seconds for (our_seconds, _), (their_seconds, _) in pairs]
     print(
-        f"{name} {median(s for s, _ in timed[name]):.2f} s, {peer} {median(s for s, _ in timed[peer]):.2f} s: "
+        f"{name} {median(s for s, _ in timed[name]):.2f} s, "
+        f"{peer} {median(s for s, _ in timed[peer]):.2f} s: "
         f"median ratio of {len(pairs)} cases {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}); "
         f"probabilities within {max(gaps):.4f}",
         flush=True,

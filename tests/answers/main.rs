@@ -10,5 +10,6 @@ mod limits;
 mod loading;
 mod orderings;
 mod parity;
+mod precisions;
 mod prompts;
 mod reference_rows;
