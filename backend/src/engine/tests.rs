@@ -6,6 +6,8 @@ use std::path::Path;
 use std::sync::{Arc, LazyLock};
 
 use candle_core::DType;
+use gavel_kernels::InstructionSet;
+use gavel_protocol::link::Precision;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde::Deserialize;
@@ -48,7 +50,11 @@ fn engine_with(ops: impl Ops + 'static, name: &str, pass_tokens: usize) -> Engin
 }
 
 fn engine(name: &str, pass_tokens: usize) -> Engine {
-    engine_with(Cpu::default(), name, pass_tokens)
+    engine_at(Precision::Full, name, pass_tokens)
+}
+
+fn engine_at(precision: Precision, name: &str, pass_tokens: usize) -> Engine {
+    engine_with(Cpu::with(InstructionSet::fastest(), precision), name, pass_tokens)
 }
 
 fn plain(name: &str, pass_tokens: usize) -> Engine {
@@ -180,17 +186,23 @@ fn job() -> impl Strategy<Value = Vec<Row>> {
 }
 
 proptest! {
-    #![proptest_config(Config { cases: 48, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
+    #![proptest_config(Config { cases: 32, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() })]
 
     #[test]
     fn a_tree_gives_the_bits_of_its_rows_run_alone(name in prop::sample::select(&VARIED), rows in job()) {
         let alone: Vec<_> = rows.iter().map(|row| vec![row.clone()]).collect();
-        prop_assert_eq!(run_one(engine(name, 4096), &rows), run(engine(name, 4096), &alone).concat());
+        for precision in Precision::ALL {
+            let engine = || engine_at(precision, name, 4096);
+            prop_assert_eq!(run_one(engine(), &rows), run(engine(), &alone).concat(), "{:?}", precision);
+        }
     }
 
     #[test]
     fn pieces_give_the_bits_of_the_whole(name in prop::sample::select(&VARIED), rows in job(), pass in 1..60usize) {
-        prop_assert_eq!(run_one(engine(name, pass), &rows), run_one(engine(name, 4096), &rows));
+        for precision in Precision::ALL {
+            let in_passes_of = |tokens| run_one(engine_at(precision, name, tokens), &rows);
+            prop_assert_eq!(in_passes_of(pass), in_passes_of(4096), "{:?}", precision);
+        }
     }
 
     #[test]
@@ -199,17 +211,21 @@ proptest! {
         jobs in prop::collection::vec(job(), 2..6),
         pass in 8..200usize,
     ) {
-        let alone: Vec<_> = jobs.iter().map(|rows| run_one(engine(name, 4096), rows)).collect();
-        prop_assert_eq!(run(engine(name, pass), &jobs), alone);
+        for precision in Precision::ALL {
+            let alone: Vec<_> = jobs.iter().map(|rows| run_one(engine_at(precision, name, 4096), rows)).collect();
+            prop_assert_eq!(run(engine_at(precision, name, pass), &jobs), alone, "{:?}", precision);
+        }
     }
 
     #[test]
     fn the_thread_count_changes_no_bit(name in prop::sample::select(&VARIED), rows in job()) {
-        let with = |threads| {
-            let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
-            pool.install(|| run_one(engine(name, 100), &rows))
-        };
-        prop_assert_eq!(with(1), with(5));
+        for precision in Precision::ALL {
+            let with = |threads| {
+                let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+                pool.install(|| run_one(engine_at(precision, name, 100), &rows))
+            };
+            prop_assert_eq!(with(1), with(5), "{:?}", precision);
+        }
     }
 
     #[test]
