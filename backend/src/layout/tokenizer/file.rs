@@ -1,9 +1,12 @@
 //! The files that describe a tokenizer.
 
 use std::collections::{BTreeMap, HashMap};
+use std::fmt;
 
 use anyhow::{Result, anyhow, ensure};
-use serde::Deserialize;
+use serde::de::value::SeqAccessDeserializer;
+use serde::de::{SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::{NormalizerWrapper, PreTokenizerWrapper};
 
@@ -62,12 +65,34 @@ pub struct Model {
     ignore_merges: Option<bool>,
 }
 
-#[derive(Deserialize)]
-#[serde(untagged)]
-enum Merge {
-    Pair(String, String),
+/// The two halves of a merge, or `None` for a string that has no space.
+struct Merge(Option<(String, String)>);
+
+// An untagged enum would first copy each of some 250,000 merges, and every respawn waits for this.
+impl<'de> Deserialize<'de> for Merge {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_any(MergeVisitor)
+    }
+}
+
+struct MergeVisitor;
+
+impl<'de> Visitor<'de> for MergeVisitor {
+    type Value = Merge;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a pair of tokens")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, halves: A) -> Result<Merge, A::Error> {
+        let pair = Deserialize::deserialize(SeqAccessDeserializer::new(halves))?;
+        Ok(Merge(Some(pair)))
+    }
+
     /// Older files write both halves in one string, with a space between them.
-    Spaced(String),
+    fn visit_str<E>(self, pair: &str) -> Result<Merge, E> {
+        Ok(Merge(pair.split_once(' ').map(|(left, right)| (left.into(), right.into()))))
+    }
 }
 
 /// The added tokens of all three files, by spelling. Where they disagree, `tokenizer.json` wins.
@@ -99,10 +124,7 @@ impl Model {
             affixes.iter().flatten().all(String::is_empty),
             "{FILE} sets `continuing_subword_prefix` or `end_of_word_suffix`, which are not supported"
         );
-        let merges = self.merges.into_iter().filter_map(|merge| match merge {
-            Merge::Pair(left, right) => Some((left, right)),
-            Merge::Spaced(pair) => pair.split_once(' ').map(|(left, right)| (left.into(), right.into())),
-        });
+        let merges = self.merges.into_iter().filter_map(|Merge(pair)| pair);
         let merges = merges.filter(|(left, right)| !makes_control_token(left, right)).collect();
         let mut builder = BPE::builder()
             .vocab_and_merges(self.vocab, merges)
