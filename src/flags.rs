@@ -1,4 +1,4 @@
-//! `gavel serve`: from flags and variables to the supervisor's configuration.
+//! The flags and variables of `gavel serve` and `gavel check`, and the configuration that they make.
 
 use std::collections::BTreeMap;
 use std::env::{self, VarError};
@@ -21,13 +21,7 @@ const DEFAULT_MODEL: &str = "Mapika/decider-2b@533964dae8be954c5b5e19fa4948e4840
 const MIN_CONNECTIONS: usize = 1024;
 
 #[derive(clap::Args)]
-#[command(after_help = "GAVEL_API_KEY gives one bearer key; a key is never a flag's value.
-
-Examples:
-  gavel serve
-  gavel serve --model HuggingFaceTB/SmolLM2-1.7B-Instruct
-  gavel serve --model /models/decider-2b --host 0.0.0.0 --api-key-file keys.txt --memory-cap 8GiB")]
-pub struct Args {
+pub struct Flags {
     /// A hub repository, with an optional @revision, or a folder; give it twice for an ensemble
     #[arg(long = "model", env = "GAVEL_MODEL", value_name = "MODEL", default_value = DEFAULT_MODEL)]
     #[arg(help_heading = "Model")]
@@ -140,23 +134,21 @@ struct Timeouts {
     idle_timeout: Duration,
 }
 
-pub fn run(args: Args, warnings: &[String]) -> Result<ExitCode> {
-    let format = args.log_format;
-    let _flush = logging::start(format, args.log_level.max(LevelFilter::ERROR));
-    for warning in warnings {
-        tracing::warn!("{warning}");
-    }
-    match args.into_config().and_then(gavel_supervisor::serve) {
-        Ok(()) => Ok(ExitCode::SUCCESS),
-        Err(error) if format == Format::Json => {
-            tracing::error!("{error:#}");
-            Ok(ExitCode::FAILURE)
+impl Flags {
+    /// Starts the log and runs `command`. A log of JSON also gets its error, so that stderr holds only JSON.
+    pub fn run(self, warnings: &[String], command: impl FnOnce(Config) -> Result<()>) -> Result<ExitCode> {
+        let format = self.log_format;
+        let _flush = logging::start(format, self.log_level.max(LevelFilter::ERROR), warnings);
+        match self.into_config().and_then(command) {
+            Ok(()) => Ok(ExitCode::SUCCESS),
+            Err(error) if format == Format::Json => {
+                tracing::error!("{error:#}");
+                Ok(ExitCode::FAILURE)
+            }
+            Err(error) => Err(error),
         }
-        Err(error) => Err(error),
     }
-}
 
-impl Args {
     fn into_config(self) -> Result<Config> {
         let Self { limits, timeouts, .. } = self;
         let api_key = match env::var("GAVEL_API_KEY") {
@@ -201,7 +193,7 @@ impl Args {
 }
 
 /// Found once: after an upgrade in place, this program's own path no longer leads anywhere.
-fn find_backend(given: Option<PathBuf>) -> Result<PathBuf> {
+pub fn find_backend(given: Option<PathBuf>) -> Result<PathBuf> {
     let path = match given {
         Some(path) => std::path::absolute(path)?,
         None => env::current_exe()
@@ -213,7 +205,7 @@ fn find_backend(given: Option<PathBuf>) -> Result<PathBuf> {
 }
 
 /// A variable cannot be given twice, so commas separate models too, except in a folder's name.
-fn split_ensemble(model: &str) -> Vec<String> {
+pub fn split_ensemble(model: &str) -> Vec<String> {
     if Path::new(model).exists() { vec![model.into()] } else { model.split(',').map(String::from).collect() }
 }
 

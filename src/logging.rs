@@ -13,8 +13,8 @@ pub enum Format {
     Json,
 }
 
-/// Dropping the guard writes out what is still buffered.
-pub fn start(format: Format, level: LevelFilter) -> WorkerGuard {
+/// The log begins with `warnings`. Dropping the guard writes out what is still buffered.
+pub fn start(format: Format, level: LevelFilter, warnings: &[String]) -> WorkerGuard {
     let (writer, guard) =
         NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES).finish(std::io::stderr());
     let colour = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
@@ -22,6 +22,9 @@ pub fn start(format: Format, level: LevelFilter) -> WorkerGuard {
     match format {
         Format::Text => log.with_ansi(colour).init(),
         Format::Json => log.json().flatten_event(true).init(),
+    }
+    for warning in warnings {
+        tracing::warn!("{warning}");
     }
     guard
 }

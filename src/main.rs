@@ -1,7 +1,10 @@
 //! The `gavel` command. Each subcommand is a file with its `Args` and a `run`.
 
+mod check;
 mod completions;
+mod flags;
 mod logging;
+mod pull;
 mod restart;
 mod serve;
 mod status;
@@ -31,6 +34,10 @@ struct Cli {
 enum Command {
     /// Serve a model over HTTP
     Serve(Box<serve::Args>),
+    /// Say whether `serve` would start with these flags, and what it would need
+    Check(Box<check::Args>),
+    /// Download a model from the hub, and verify it
+    Pull(pull::Args),
     /// Show a running server's state; exit 0 only when it is ready
     Status(status::Args),
     /// Replace a running server's backend without failing a request
@@ -46,14 +53,16 @@ enum Command {
 fn main() -> ExitCode {
     let command = Cli::parse().command;
     let warnings = variables::unknown(&Cli::command());
-    // The server's warnings belong in its log.
-    if !matches!(command, Command::Serve(_)) {
+    // A command that has a log puts them there.
+    if !matches!(command, Command::Serve(_) | Command::Check(_) | Command::Pull(_)) {
         for warning in &warnings {
             let _ = writeln!(std::io::stderr(), "warning: {warning}");
         }
     }
     let result = match command {
         Command::Serve(args) => serve::run(*args, &warnings),
+        Command::Check(args) => check::run(*args, &warnings),
+        Command::Pull(args) => pull::run(args, &warnings),
         Command::Status(args) => status::run(&args),
         Command::Restart(args) => restart::run(&args),
         Command::Ask(args) => ask::run(*args),

@@ -182,6 +182,19 @@ pub struct Settings {
 pub struct CheckOnly {
     /// The memory that a serving backend gives back before these settings are started. It counts as free.
     pub freed_bytes: u64,
+    pub purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Purpose {
+    /// A start will follow, from the check's pin.
+    #[default]
+    Swap,
+    /// Nothing will start, so weights are read only if they have a published hash.
+    Report,
+    /// As for a report, and only as far as verifying the files.
+    Pull,
 }
 
 /// What a start would serve.
@@ -191,7 +204,28 @@ pub struct Checked {
     pub parts: Vec<Part>,
     /// What it takes to answer the largest request that would be accepted.
     pub needs_bytes: u64,
+    pub memory: MemoryPlan,
+    pub device: Option<DeviceId>,
     pub pin: Pin,
+    /// Where a pull left each model. A pull gives only this and `model`.
+    pub folders: Vec<PathBuf>,
+}
+
+/// In bytes. The fields down to `scratch` add up to what a start needs.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MemoryPlan {
+    /// The program and its tokenizers, or on CUDA the context.
+    pub program: u64,
+    pub weights: u64,
+    pub pass: u64,
+    pub largest_job: u64,
+    pub planning: u64,
+    pub scratch: u64,
+    /// The most that the prefix cache would take of the rest.
+    pub prefix_cache: u64,
+    /// `None` for a card, which a check does not open.
+    pub free: Option<u64>,
+    pub cap: Option<u64>,
 }
 
 /// The arithmetic of the products with weights.

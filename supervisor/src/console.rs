@@ -15,6 +15,7 @@ const EXAMPLE: &str = concat!(
     r#""instructions": "Which team?", "criteria": {"delivery": "Delivery", "billing": "Billing"}}}}"#
 );
 
+#[derive(Default)]
 pub(crate) struct Console {
     url: String,
     needs_key: bool,

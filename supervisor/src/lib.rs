@@ -3,6 +3,7 @@
 //! [`serve`] runs it; [`control`] is how the `gavel` command reaches a running one. This crate knows no
 //! token and no tensor.
 
+pub mod check;
 mod config;
 mod console;
 pub mod control;

@@ -188,7 +188,7 @@ fn gauges(now: &Snapshot, max_queue: usize) -> Registry {
     if let Some(ready) = &now.ready {
         let labels = [
             ("model", ready.model.clone()),
-            ("layout", crate::http::layout_of(ready)),
+            ("layout", crate::http::layout_of(&ready.parts)),
             ("device", ready.device.to_string()),
             ("device_name", ready.device_name.clone()),
             ("version", env!("CARGO_PKG_VERSION").into()),

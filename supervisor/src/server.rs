@@ -35,7 +35,7 @@ pub fn serve(config: Config) -> Result<()> {
 async fn run(mut config: Config, signals: Signals) -> Result<()> {
     let keys =
         Keys::load(config.api_key.take(), config.api_key_file.clone()).map_err(|error| anyhow!(error))?;
-    let listener = listen(&config, keys.are_required())?;
+    let listener = listen(address_of(&config, keys.are_required())?)?;
     let address = listener.local_addr()?;
     let control = control::bind(config.control_socket.as_deref(), address.port())?;
     config.max_connections = fit_descriptor_limit(config.max_connections)?;
@@ -60,7 +60,8 @@ async fn run(mut config: Config, signals: Signals) -> Result<()> {
     result.map_err(|message| anyhow!(message))
 }
 
-fn listen(config: &Config, has_keys: bool) -> Result<TcpListener> {
+/// Where the server is to listen, if it may.
+pub(crate) fn address_of(config: &Config, has_keys: bool) -> Result<SocketAddr> {
     let Config { host, port, .. } = config;
     let unknown = || format!("--host {host} is not an address or a known name");
     let addresses = (host.trim_matches(['[', ']']), *port).to_socket_addrs().with_context(unknown)?;
@@ -70,6 +71,10 @@ fn listen(config: &Config, has_keys: bool) -> Result<TcpListener> {
         "--host {host} can be reached from other machines; set GAVEL_API_KEY or --api-key-file, or pass \
          --no-auth if something else guards it"
     );
+    Ok(address)
+}
+
+fn listen(address: SocketAddr) -> Result<TcpListener> {
     let bind = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;

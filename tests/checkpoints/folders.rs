@@ -1,19 +1,12 @@
 use std::fs;
 use std::path::Path;
 
-use serde_json::{Value, json};
-use tempfile::TempDir;
+use serde_json::json;
 
-use crate::harness::{Server, example};
-use crate::{assert_says, files_of, flip_a_bit, sha256};
+use crate::harness::{Server, changed_fixture, example};
+use crate::{assert_says, copy_of, flip_a_bit, sha256};
 
 const WEIGHTS: &str = "model.safetensors";
-
-fn copy_of(checkpoint: &str) -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    files_of(checkpoint).iter().for_each(|(name, bytes)| fs::write(folder.path().join(name), bytes).unwrap());
-    folder
-}
 
 #[track_caller]
 fn check(checkpoint: &str, spoil: impl FnOnce(&Path), cause: &str, advice: &str) {
@@ -103,12 +96,8 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
         ("gemma4-shared", "enable_moe_block", json!(true), "experts"),
         ("gemma4-shared", "hidden_size_per_layer_input", json!(256), "per-layer embeddings"),
     ] {
-        let set = |bytes: &mut Vec<u8>| {
-            let mut config: Value = serde_json::from_slice(bytes).unwrap();
-            config[key] = value;
-            *bytes = config.to_string().into();
-        };
-        check(checkpoint, |folder| edit(&folder.join("config.json"), set), cause, "config.json");
+        let folder = changed_fixture(checkpoint, "config.json", json!({key: value}));
+        assert_says(&Server::real(folder.path()).fail(), cause, "config.json");
     }
 }
 

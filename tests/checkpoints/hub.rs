@@ -1,6 +1,6 @@
 use nix::sys::signal::Signal;
 
-use crate::harness::{Server, example, process};
+use crate::harness::{Server, assert_contains, example, printed, process};
 use crate::mock_hub::{COMMIT, MockHub};
 use crate::{assert_says, flip_a_bit};
 
@@ -86,7 +86,7 @@ fn a_gated_repository_asks_for_a_token_and_takes_one() {
 #[test]
 fn what_the_hub_does_not_have_is_explained() {
     let hub = MockHub::serving("decider");
-    assert_says(&hub.launch("acme/absent").fail(), "was not found", "check the name");
+    assert_says(&hub.launch("acme/absent").fail(), "spelling", "HF_TOKEN");
     assert_says(&hub.launch("acme/tiny@v9").fail(), "no revision", "v9");
     assert_says(&hub.launch(MODEL).env("HF_HUB_OFFLINE", "1").fail(), "not in the cache", "HF_HUB_OFFLINE");
     hub.state().files.retain(|(name, _)| name != "model.safetensors");
@@ -111,4 +111,42 @@ fn an_unreachable_hub_stops_a_first_start_but_not_a_later_one() {
     hub.launch(MODEL).start();
     hub.state().down = true;
     hub.launch(MODEL).start().ask(&example()).ok();
+}
+
+#[test]
+fn a_pull_needs_no_server_and_leaves_nothing_for_a_start_to_download() {
+    let hub = MockHub::serving("decider");
+    let pulled = hub.run("pull acme/tiny");
+    assert!(pulled.status.success(), "{}", printed(&pulled));
+    let folder = hub.cached(&format!("snapshots/{COMMIT}"));
+    assert_contains(&printed(&pulled), &format!("tiny@0123456789ab is in {}\n", folder.display()));
+
+    hub.state().requests.clear();
+    hub.launch(MODEL).env("HF_HUB_OFFLINE", "1").start().ask(&example()).ok();
+    assert!(hub.run("pull acme/tiny").status.success());
+    assert_eq!(downloads(&hub), []);
+}
+
+#[test]
+fn a_pull_fails_on_a_wrong_name_and_on_weights_that_are_damaged_on_the_way_or_in_the_cache() {
+    let hub = MockHub::serving("decider");
+    let failure = |args| {
+        let output = hub.run(args);
+        assert_eq!(output.status.code(), Some(1), "{}", printed(&output));
+        printed(&output)
+    };
+    assert_says(&failure("pull acme/tiyn"), "spelling", "HF_TOKEN");
+    hub.state().garbles = true;
+    assert_says(&failure("pull acme/tiny"), "SHA-256", "again");
+    hub.state().garbles = false;
+    assert!(hub.run("pull acme/tiny").status.success());
+    flip_a_bit(&weights(&hub));
+    assert_says(&failure("pull acme/tiny"), "does not match the hub's SHA-256", "delete");
+}
+
+#[test]
+fn a_check_downloads_the_model_and_names_its_revision() {
+    let hub = MockHub::serving("decider");
+    assert_contains(&printed(&hub.run("check --model acme/tiny")), "model     tiny@0123456789ab\n");
+    assert!(weights(&hub).exists());
 }

@@ -1,5 +1,6 @@
 //! Finding, fetching and checking a model's files, and saying what is wrong when they will not do.
 
+mod check;
 mod folders;
 #[path = "../harness/mod.rs"]
 mod harness;
@@ -11,11 +12,20 @@ use std::path::Path;
 
 use harness::{assert_contains, fixture};
 use sha2::{Digest, Sha256};
+use tempfile::TempDir;
 
 /// Each file's name and contents.
 fn files_of(checkpoint: &str) -> Vec<(String, Vec<u8>)> {
     let read = |file: fs::DirEntry| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap());
     fs::read_dir(fixture(checkpoint)).unwrap().map(|file| read(file.unwrap())).collect()
+}
+
+fn copy_of(checkpoint: &str) -> TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    for (name, bytes) in files_of(checkpoint) {
+        fs::write(folder.path().join(name), bytes).unwrap();
+    }
+    folder
 }
 
 fn sha256(bytes: &[u8]) -> String {

@@ -3,15 +3,28 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::PathBuf;
+use std::process::Output;
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::harness::{Launch, Server};
+use crate::harness::{Launch, Server, gavel};
 use crate::{files_of, sha256};
 
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
+/// Variables that would lead a test to the developer's own proxy, cache or token.
+const INHERITED: [&str; 9] = [
+    "ALL_PROXY",
+    "all_proxy",
+    "HTTPS_PROXY",
+    "https_proxy",
+    "HTTP_PROXY",
+    "http_proxy",
+    "HF_HUB_OFFLINE",
+    "HF_HUB_CACHE",
+    "HF_TOKEN",
+];
 
 pub struct MockHub {
     url: String,
@@ -50,10 +63,18 @@ impl MockHub {
     }
 
     pub fn launch(&self, model: &str) -> Launch {
-        let proxies = ["ALL_PROXY", "all_proxy", "HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy"];
-        let inherited = ["HF_HUB_OFFLINE", "HF_HUB_CACHE", "HF_TOKEN"].into_iter().chain(proxies);
-        let launch = inherited.fold(Server::real(""), Launch::without_env);
+        let launch = INHERITED.into_iter().fold(Server::real(""), Launch::without_env);
         launch.env("GAVEL_MODEL", model).env("HF_ENDPOINT", &self.url).env("HF_HOME", self.home.path())
+    }
+
+    /// `gavel ARGS`, with this hub and its cache.
+    pub fn run(&self, args: &str) -> Output {
+        let mut command = gavel();
+        for name in INHERITED {
+            command.env_remove(name);
+        }
+        command.env("HF_ENDPOINT", &self.url).env("HF_HOME", self.home.path());
+        command.args(args.split_whitespace()).output().unwrap()
     }
 
     pub fn cached(&self, path: &str) -> PathBuf {

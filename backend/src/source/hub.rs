@@ -124,7 +124,7 @@ impl<'a> Repository<'a> {
         if ["1", "true", "yes", "on"].contains(&offline.as_str()) {
             return self
                 .cached()
-                .context("it is not in the cache, and HF_HUB_OFFLINE is set; unset it to download");
+                .context("it is not in the cache, and HF_HUB_OFFLINE is set; check the name's spelling, or unset it to download");
         }
         let commit = match self.commit() {
             Ok(commit) => commit,
@@ -218,11 +218,12 @@ impl<'a> Repository<'a> {
             }
             // Without a token the hub answers 401 for what does not exist.
             (401 | 404, _) => anyhow!(
-                "it was not found, as a folder or on the hub ({status}); check the name and the revision, and set \
-                 HF_TOKEN if it is private"
+                "it was not found, as a folder or on the hub ({status}); check the name's spelling and the \
+                 revision, and set HF_TOKEN if it is private"
             ),
             (403, _) => anyhow!(
-                "the hub refused access (403); if it is gated or private, {access}, or choose another --model"
+                "the hub refused access (403); check the name's spelling, and if it is gated or private, {access}, \
+                 or choose another --model"
             ),
             _ => Unreachable(format!("it answered {status}")).into(),
         }

@@ -15,32 +15,53 @@ use crate::report::Reporter;
 
 const SUMS: &str = "SHA256SUMS";
 
-/// Checks each file that has a published hash, and gives one hash of them all.
-pub fn verify(root: &Path, files: &[String], subfolders: &[String], reporter: &Reporter) -> Result<String> {
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Hashing {
+    Everything,
+    /// Leaves out the weights that have no published hash.
+    WhatCanBeChecked,
+}
+
+/// Checks each file that has a published hash. Gives one hash of all the files, if none was left out.
+pub fn verify(
+    root: &Path,
+    files: &[String],
+    subfolders: &[String],
+    hashing: Hashing,
+    reporter: &Reporter,
+) -> Result<Option<String>> {
     let listed = listed_hashes(root, subfolders)?;
     let mut digest = Sha256::new();
+    let mut is_whole = true;
     for name in files {
-        let path = root.join(name);
-        let actual = sha256(&path, name, reporter).with_context(|| format!("{name} cannot be read"))?;
+        let unreadable = || format!("{name} cannot be read");
+        let path = root.join(name).canonicalize().with_context(unreadable)?;
+        // The hub's cache names each large file by its hash.
+        let blob = path.file_name().and_then(|name| name.to_str()).filter(|name| is_hex(name, 64));
+        if name.ends_with(".safetensors") && !listed.contains_key(name) {
+            if !listed.is_empty() {
+                reporter.log(Level::Warn, format!("{SUMS} does not list {name}, so it was not checked"));
+            }
+            if hashing == Hashing::WhatCanBeChecked && blob.is_none() {
+                is_whole = false;
+                continue;
+            }
+        }
+        let actual = sha256(&path, name, reporter).with_context(unreadable)?;
         if let Some(expected) = listed.get(name) {
             ensure!(
                 *expected == actual,
                 "{name} does not match its SHA-256 in {SUMS} (it has {actual}, not {expected}); copy it again"
             );
-        } else if !listed.is_empty() && name.ends_with(".safetensors") {
-            reporter.log(Level::Warn, format!("{SUMS} does not list {name}, so it was not checked"));
         }
-        // The hub's cache names each large file by its hash.
-        let target = path.canonicalize()?;
-        let blob = target.file_name().and_then(|name| name.to_str()).filter(|name| is_hex(name, 64));
         ensure!(
             blob.is_none_or(|expected| expected == actual),
             "{name} does not match the hub's SHA-256; delete {} and start again to download it",
-            target.display()
+            path.display()
         );
         digest.update(format!("{actual}  {name}\n"));
     }
-    Ok(hex(&digest.finalize()))
+    Ok(is_whole.then(|| hex(&digest.finalize())))
 }
 
 /// Changes whenever one of the files is written or replaced.

@@ -14,6 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::folder::Folder;
 use crate::report::Reporter;
+pub use integrity::Hashing;
 
 /// How many digits of a commit or digest name a revision.
 const REVISION_DIGITS: usize = 12;
@@ -31,8 +32,8 @@ pub struct Source<'a> {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verified {
     place: Place,
-    /// A hash of the contents of every file in use.
-    digest: String,
+    /// A hash of the contents of every file in use, unless [`Hashing`] left some out.
+    digest: Option<String>,
     /// A hash of their sizes and times. While it holds, the contents need no second reading.
     stamp: String,
 }
@@ -105,7 +106,7 @@ impl<'a> Source<'a> {
     }
 
     /// Checks `files` against their published hashes, which may be listed at the root or in `subfolders`.
-    pub fn verify(self, files: &[String], subfolders: &[String]) -> Result<Verified> {
+    pub fn verify(self, files: &[String], subfolders: &[String], hashing: Hashing) -> Result<Verified> {
         if let Some(listing) = &self.listing {
             listing.remember_commit()?;
         }
@@ -116,7 +117,7 @@ impl<'a> Source<'a> {
             return Ok(earlier.verified.clone());
         }
         self.reporter.enter(Phase::Verifying);
-        let digest = integrity::verify(&self.place.root, files, subfolders, self.reporter)?;
+        let digest = integrity::verify(&self.place.root, files, subfolders, hashing, self.reporter)?;
         if let Some(earlier) = &self.earlier {
             ensure!(
                 earlier.may_have_changed || earlier.verified.digest == digest,
@@ -128,14 +129,25 @@ impl<'a> Source<'a> {
 }
 
 impl Verified {
-    pub fn digest(&self) -> &str {
-        &self.digest
+    pub fn root(&self) -> &Path {
+        &self.place.root
     }
 
-    /// `name@revision` for the part in `subfolder`.
+    pub fn digest(&self) -> Option<&str> {
+        self.digest.as_deref()
+    }
+
+    /// The name of the part in `subfolder`.
+    pub fn name(&self, subfolder: &str) -> String {
+        format!("{}/{subfolder}", self.place.name).trim_end_matches('/').into()
+    }
+
+    /// `name@revision` for that part, or only its name if the revision is unknown.
     pub fn model_name(&self, subfolder: &str) -> String {
-        let revision = &self.place.commit.as_ref().unwrap_or(&self.digest)[..REVISION_DIGITS];
-        let path = format!("{}/{subfolder}", self.place.name);
-        format!("{}@{revision}", path.trim_end_matches('/'))
+        let name = self.name(subfolder);
+        match self.place.commit.as_deref().or(self.digest()) {
+            Some(revision) => format!("{name}@{}", &revision[..REVISION_DIGITS]),
+            None => name,
+        }
     }
 }

@@ -1,13 +1,24 @@
 //! From each `--model` to its families: fetched, verified and read, with each file read once.
 
+use std::path::PathBuf;
+
 use anyhow::{Context, Result, ensure};
-use gavel_protocol::link::{Phase, Pin, Settings};
+use gavel_protocol::link::{self, Phase, Pin, Purpose, Settings};
 
 use crate::family::{self, Family, Outline};
 use crate::layout;
+use crate::model::Model;
 use crate::report::Reporter;
-use crate::source::{Source, Verified};
+use crate::source::{Hashing, Source, Verified};
 use crate::weights::Weights;
+
+/// The files of all that will be served, on the disk and verified.
+pub struct Files {
+    /// One for each `--model`.
+    verified: Vec<Verified>,
+    /// Each part of an ensemble, with the index of its `--model`.
+    parts: Vec<(usize, Fetched)>,
+}
 
 /// All that will be served.
 pub struct Checkpoints {
@@ -27,46 +38,84 @@ struct Fetched {
     weights: Weights,
 }
 
-impl Checkpoints {
-    pub fn read(settings: &Settings, reporter: &Reporter) -> Result<Self> {
+impl Files {
+    pub fn fetch(settings: &Settings, reporter: &Reporter) -> Result<Self> {
         ensure!(!settings.models.is_empty(), "no model was given; pass --model");
         let pinned: Vec<Verified> = match &settings.pin {
             Some(pin) => serde_json::from_value(pin.0.clone())?,
             None => Vec::new(),
         };
-        let mut verified = Vec::new();
-        let mut parts = Vec::new();
+        let will_serve = settings.check_only.is_none_or(|check| check.purpose == Purpose::Swap);
+        let hashing = if will_serve { Hashing::Everything } else { Hashing::WhatCanBeChecked };
+        let mut files = Self { verified: Vec::new(), parts: Vec::new() };
         for (index, model) in settings.models.iter().enumerate() {
             let source = match pinned.get(index) {
                 Some(earlier) => Source::reopen(earlier.clone(), settings.accept_changes, reporter),
                 None => Source::find(model, reporter),
             };
             let (checkpoint, fetched) = source
-                .and_then(|source| fetch(source, reporter))
+                .and_then(|source| fetch(source, hashing, reporter))
                 .with_context(|| format!("cannot load {model}"))?;
-            parts.extend(fetched.into_iter().map(|part| (checkpoint.model_name(&part.subfolder), part)));
-            verified.push(checkpoint);
+            files.parts.extend(fetched.into_iter().map(|part| (index, part)));
+            files.verified.push(checkpoint);
         }
+        Ok(files)
+    }
 
+    pub fn names(&self) -> Vec<String> {
+        self.parts.iter().map(|(model, part)| self.verified[*model].model_name(&part.subfolder)).collect()
+    }
+
+    pub fn folders(&self) -> Vec<PathBuf> {
+        // The link carries only UTF-8.
+        self.verified.iter().map(|model| model.root().to_string_lossy().into_owned().into()).collect()
+    }
+}
+
+impl Checkpoints {
+    /// Checks every tensor's name, shape and type, and loads none.
+    pub fn read(settings: &Settings, reporter: &Reporter) -> Result<Self> {
+        let files = Files::fetch(settings, reporter)?;
         reporter.enter(Phase::Loading);
         let options = layout::Options {
             layout: settings.layout.clone(),
             temperatures: settings.temperatures.clone(),
             max_tokens: settings.max_tokens,
         };
-        let pin = Pin(serde_json::to_value(&verified).context("the model's path is not valid UTF-8")?);
-        let digests = verified.iter().map(Verified::digest).collect();
-        let mut checkpoints = Self { families: Vec::new(), names: Vec::new(), pin, digests };
-        for (name, Fetched { outline, weights, .. }) in parts {
-            let family = Family::read(outline, weights, &options, &reporter.progress);
-            checkpoints.families.push(family.with_context(|| format!("cannot load {name}"))?);
-            checkpoints.names.push(name);
+        let pin = Pin(serde_json::to_value(&files.verified).context("the model's path is not valid UTF-8")?);
+        let digests = files.verified.iter().filter_map(Verified::digest).collect();
+        let names = files.names();
+        let mut families = Vec::new();
+        for (model, Fetched { subfolder, outline, weights }) in files.parts {
+            let failure = || format!("cannot load {}", files.verified[model].name(&subfolder));
+            let family =
+                Family::read(outline, weights, &options, &reporter.progress).with_context(failure)?;
+            Model::check(&family.blueprint, &family.weights).with_context(failure)?;
+            families.push(family);
         }
-        Ok(checkpoints)
+        Ok(Self { families, names, pin, digests })
+    }
+
+    pub fn parts(&self) -> Vec<link::Part> {
+        let mut parts = Vec::new();
+        for (family, name) in self.families.iter().zip(&self.names) {
+            let surface = family.prompter.surface();
+            parts.push(link::Part {
+                model: name.clone(),
+                architecture: family.blueprint.architecture.into(),
+                layout: surface.layout.into(),
+                max_tokens: family.max_tokens,
+                max_questions: surface.max_questions,
+                max_options: surface.max_options,
+                depends_on_siblings: surface.depends_on_siblings,
+                temperatures: surface.temperatures.clone(),
+            });
+        }
+        parts
     }
 }
 
-fn fetch(source: Source, reporter: &Reporter) -> Result<(Verified, Vec<Fetched>)> {
+fn fetch(source: Source, hashing: Hashing, reporter: &Reporter) -> Result<(Verified, Vec<Fetched>)> {
     let subfolders = family::part_folders(|file| source.offers(file));
     // Weights come last, so a snapshot that has them has everything, and an unsupported model costs little.
     let mut outlines = Vec::new();
@@ -98,5 +147,5 @@ fn fetch(source: Source, reporter: &Reporter) -> Result<(Verified, Vec<Fetched>)
         let weights = outline.open_weights(&reporter.progress)?;
         parts.push(Fetched { subfolder: subfolder.clone(), outline, weights });
     }
-    Ok((source.verify(&files, &subfolders)?, parts))
+    Ok((source.verify(&files, &subfolders, hashing)?, parts))
 }

@@ -2,20 +2,21 @@
 //!
 //! Each step is cheaper than the next, so a start fails as early as its fault allows.
 
+mod check;
 mod checkpoints;
 mod trial;
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
-use gavel_protocol::link::{self, Checked, DeviceId, Level, Phase, Ready, Settings};
+use gavel_protocol::link::{DeviceId, Level, Phase, Ready, Settings};
 
 use crate::device::{self, Device, Profile, Room};
 use crate::engine::{self, Engine};
 use crate::family::Family;
-use crate::host;
 use crate::memory::{self, Plan, Verdict};
 use crate::planner::Planner;
 use crate::report::Reporter;
+pub use check::check;
 use checkpoints::Checkpoints;
 
 pub struct Started {
@@ -30,9 +31,7 @@ pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
     let mut device = Device::open(&device::Options::of(settings), &reporter.progress)?;
     let checkpoints = Checkpoints::read(settings, reporter)?;
     let families = &checkpoints.families;
-    let plan = Plan::new(families, &device.profile, device.room(), memory::Options::of(settings));
-    judge(&plan, families, reporter)?;
-    report_smaller_cache(&plan, settings, reporter);
+    let plan = plan(settings, families, &device.profile, device.room(), reporter)?;
     device.begin_loading(&checkpoints.digests, plan.needs.weights)?;
 
     let mut parts = Vec::new();
@@ -43,42 +42,31 @@ pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
     let mut engine = Engine::new(parts, plan.engine);
 
     reporter.enter(Phase::WarmingUp);
-    // On a CPU this would take minutes, and the plan has to do.
-    if device.profile.id != DeviceId::Cpu {
-        let extents: Vec<_> =
-            families.iter().map(|family| memory::largest_extent(family, settings.max_rows)).collect();
-        trial::rehearse(&mut engine, &extents, &device, reporter)?;
+    let is_on_cpu = device.profile.id == DeviceId::Cpu;
+    // On a CPU the largest request would take minutes, and the plan has to do.
+    if !is_on_cpu {
+        trial::claim_peak(&mut engine, families, &device, settings, reporter)?;
     }
     let mut ready = describe(&checkpoints, &device, &plan);
     let planner = Planner::new(checkpoints.families, settings.max_rows);
-    trial::warm_up(&mut engine, &planner, &device)?;
+    // These very weights have answered before, and on a CPU a pass would be much of a respawn's time.
+    if !(is_on_cpu && settings.proven_peak.is_some()) {
+        trial::warm_up(&mut engine, &planner, &device)?;
+    }
     device.finish_loading()?;
     ready.memory = device.memory();
     Ok(Started { device, plan, engine, planner, ready })
 }
 
-/// Does all of a start that needs no device.
-pub fn check(settings: &Settings, reporter: &Reporter) -> Result<Checked> {
-    let profile = Profile::of(&device::Options::of(settings));
-    let checkpoints = Checkpoints::read(settings, reporter)?;
-    let mut room = Room { committed: 0, available: u64::MAX, cap: settings.memory_cap };
-    if profile.id == DeviceId::Cpu {
-        let freed = settings.check_only.unwrap_or_default().freed_bytes;
-        room.committed = host::allocated_bytes();
-        room.available = host::available_bytes(freed).saturating_add(room.committed);
-    }
-    let plan = Plan::new(&checkpoints.families, &profile, room, memory::Options::of(settings));
-    judge(&plan, &checkpoints.families, reporter)?;
-    Ok(Checked {
-        model: checkpoints.names.join("+"),
-        parts: parts_of(&checkpoints),
-        needs_bytes: plan.needs.total(),
-        pin: checkpoints.pin,
-    })
-}
-
 /// Stops a start whose cap is too small, and warns of one that may run short.
-fn judge(plan: &Plan, families: &[Family], reporter: &Reporter) -> Result<()> {
+fn plan(
+    settings: &Settings,
+    families: &[Family],
+    profile: &Profile,
+    room: Room,
+    reporter: &Reporter,
+) -> Result<Plan> {
+    let plan = Plan::new(families, profile, room, memory::Options::of(settings));
     let tokens = families.iter().map(|family| family.max_tokens).max().unwrap_or(0);
     let needed = ByteSize(plan.needs.total());
     let weights = ByteSize(plan.needs.weights);
@@ -94,7 +82,8 @@ fn judge(plan: &Plan, families: &[Family], reporter: &Reporter) -> Result<()> {
         }
         Verdict::OverTheCap => bail!("{supply}, but {need}; raise the cap or lower --max-tokens"),
     }
-    Ok(())
+    report_smaller_cache(&plan, settings, reporter);
+    Ok(plan)
 }
 
 fn report_smaller_cache(plan: &Plan, settings: &Settings, reporter: &Reporter) {
@@ -110,27 +99,8 @@ fn report_smaller_cache(plan: &Plan, settings: &Settings, reporter: &Reporter) {
     }
 }
 
-fn parts_of(checkpoints: &Checkpoints) -> Vec<link::Part> {
-    let mut parts = Vec::new();
-    for (family, name) in checkpoints.families.iter().zip(&checkpoints.names) {
-        let architecture = family.blueprint.architecture;
-        let surface = family.prompter.surface();
-        parts.push(link::Part {
-            model: name.clone(),
-            architecture: architecture.into(),
-            layout: surface.layout.into(),
-            max_tokens: family.max_tokens,
-            max_questions: surface.max_questions,
-            max_options: surface.max_options,
-            depends_on_siblings: surface.depends_on_siblings,
-            temperatures: surface.temperatures.clone(),
-        });
-    }
-    parts
-}
-
 fn describe(checkpoints: &Checkpoints, device: &Device, plan: &Plan) -> Ready {
-    let parts = parts_of(checkpoints);
+    let parts = checkpoints.parts();
     let descriptions: Vec<_> = parts
         .iter()
         .map(|part| format!("{} checkpoint read in the {} layout", part.architecture, part.layout))

@@ -2,23 +2,31 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
-use gavel_protocol::link::{DeviceId, Level};
+use gavel_protocol::link::{DeviceId, Level, Settings};
 use gavel_protocol::{Request, Route};
 
 use crate::device::Device;
 use crate::engine::{Engine, Logits};
+use crate::family::Family;
+use crate::memory::largest_extent;
 use crate::planner::Planner;
 use crate::report::Reporter;
-use crate::tree::{Extent, Tree};
+use crate::tree::Tree;
 
-/// Runs the largest request that will be accepted, so that too little memory shows now. `extents` are by part.
-pub fn rehearse(
+/// Takes the device memory that the largest request needs, so that too little of it shows now. The first start
+/// finds out how much by running that request.
+pub fn claim_peak(
     engine: &mut Engine<()>,
-    extents: &[Extent],
+    families: &[Family],
     device: &Device,
+    settings: &Settings,
     reporter: &Reporter,
 ) -> Result<()> {
-    run_alone(engine, extents.iter().copied().map(Tree::largest).collect())
+    if let Some(peak) = settings.proven_peak {
+        return device.reserve(peak);
+    }
+    let extents = families.iter().map(|family| largest_extent(family, settings.max_rows));
+    run_alone(engine, extents.map(Tree::largest).collect())
         .context("a trial request as large as --max-tokens and --max-rows allow failed")?;
     let memory = device.memory();
     let peak = ByteSize(memory.peak);

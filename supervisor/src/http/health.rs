@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use gavel_protocol::link::{Part, Ready};
+use gavel_protocol::link::Part;
 use gavel_protocol::{MAX_DECISIONS, MAX_LEVELS, MAX_OPTIONS, MAX_ORDERINGS, MAX_QUESTIONS};
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -67,18 +67,19 @@ pub(super) struct Health {
 
 /// Where the parts of an ensemble differ, the least limit is shown.
 #[derive(Serialize, JsonSchema)]
-struct Limits {
-    max_body: usize,
-    max_input_proxy_tokens: usize,
-    max_tokens: Option<usize>,
-    max_rows: usize,
-    max_queue: usize,
-    max_questions: Option<usize>,
-    max_options: Option<usize>,
-    max_levels: usize,
-    max_orderings: usize,
-    max_decisions: usize,
-    request_timeout_seconds: f64,
+#[non_exhaustive]
+pub struct Limits {
+    pub max_body: usize,
+    pub max_input_proxy_tokens: usize,
+    pub max_tokens: Option<usize>,
+    pub max_rows: usize,
+    pub max_queue: usize,
+    pub max_questions: Option<usize>,
+    pub max_options: Option<usize>,
+    pub max_levels: usize,
+    pub max_orderings: usize,
+    pub max_decisions: usize,
+    pub request_timeout_seconds: f64,
 }
 
 pub(super) fn livez(_: &Front) -> Json<Liveness> {
@@ -102,7 +103,7 @@ pub(super) fn health(front: &Front) -> Probe<Health> {
         readiness: Readiness::of(&now),
         version: env!("CARGO_PKG_VERSION"),
         model: ready.map(|ready| ready.model.clone()),
-        layout: ready.map(layout_of),
+        layout: ready.map(|ready| layout_of(&ready.parts)),
         device: ready.map(|ready| ready.device.to_string()),
         device_name: ready.map(|ready| ready.device_name.clone()),
         needs_key: front.keys.are_required(),
@@ -116,8 +117,8 @@ pub(super) fn health(front: &Front) -> Probe<Health> {
 }
 
 /// An ensemble's layouts are joined with `+`, as its models are.
-pub(crate) fn layout_of(ready: &Ready) -> String {
-    ready.parts.iter().map(|part| part.layout.as_str()).collect::<Vec<_>>().join("+")
+pub(crate) fn layout_of(parts: &[Part]) -> String {
+    parts.iter().map(|part| part.layout.as_str()).collect::<Vec<_>>().join("+")
 }
 
 impl Readiness {
@@ -131,7 +132,7 @@ impl Readiness {
 }
 
 impl Limits {
-    fn of(config: &Config, parts: &[Part]) -> Self {
+    pub(crate) fn of(config: &Config, parts: &[Part]) -> Self {
         Self {
             max_body: config.max_body,
             max_input_proxy_tokens: config.max_input_proxy_tokens,

@@ -25,6 +25,7 @@ use crate::front::Front;
 pub(crate) use budget::Budget;
 pub(crate) use connections::accept;
 use envelope::Refusal;
+pub use health::Limits;
 pub(crate) use health::layout_of;
 use routes::ENDPOINTS;
 

@@ -12,6 +12,7 @@ mod handle;
 mod incident;
 mod jobs;
 mod life;
+mod lone_check;
 mod machine;
 mod oom;
 mod output;
@@ -34,6 +35,7 @@ pub(crate) use handle::{Command, Handle, Snapshot};
 use incident::Exit;
 pub use incident::{Cause, Incident};
 pub(crate) use jobs::Job;
+pub(crate) use lone_check::check_alone;
 
 /// What to tell someone whose two binaries do not belong together.
 pub const REBUILD_ADVICE: &str = "run `cargo build` (with `--release` if you use it) to build both binaries, \

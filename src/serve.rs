@@ -1,0 +1,23 @@
+//! `gavel serve`: runs the front until it is stopped.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::flags::Flags;
+
+#[derive(clap::Args)]
+#[command(after_help = "GAVEL_API_KEY gives one bearer key; a key is never a flag's value.
+
+Examples:
+  gavel serve
+  gavel serve --model HuggingFaceTB/SmolLM2-1.7B-Instruct
+  gavel serve --model /models/decider-2b --host 0.0.0.0 --api-key-file keys.txt --memory-cap 8GiB")]
+pub struct Args {
+    #[command(flatten)]
+    flags: Flags,
+}
+
+pub fn run(args: Args, warnings: &[String]) -> Result<ExitCode> {
+    args.flags.run(warnings, gavel_supervisor::serve)
+}

@@ -1,0 +1,71 @@
+//! The steps of a start that need no server: what `gavel check` and `gavel pull` do.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use gavel_protocol::link::{CheckOnly, Checked, MemoryPlan, Part, Precision, Purpose, Settings};
+use serde::Serialize;
+
+use crate::Config;
+pub use crate::http::Limits;
+use crate::keys::Keys;
+use crate::lifecycle::check_alone;
+use crate::server::address_of;
+
+/// What a server would serve. The fields that `/health` also has are as they would be there.
+#[derive(Serialize)]
+#[non_exhaustive]
+pub struct Findings {
+    /// A folder with no hashes to check has no revision here, since that would take reading its weights.
+    pub model: String,
+    /// The architecture. An ensemble's are joined with `+`, as its layouts are.
+    pub family: String,
+    pub layout: String,
+    pub device: String,
+    pub precision: Precision,
+    pub limits: Limits,
+    pub parts: Vec<Part>,
+    /// What it takes to answer the largest request that would be accepted.
+    pub needs_bytes: u64,
+    pub memory: MemoryPlan,
+}
+
+/// A model whose files are on the disk and verified.
+#[non_exhaustive]
+pub struct Pulled {
+    pub model: String,
+    pub folders: Vec<PathBuf>,
+}
+
+/// Does all that [`serve`](crate::serve) does first, short of opening the port, the device or the weights' data.
+pub fn check(config: &Config) -> Result<Findings> {
+    let keys =
+        Keys::load(config.api_key.clone(), config.api_key_file.clone()).map_err(|error| anyhow!(error))?;
+    address_of(config, keys.are_required())?;
+    let checked = run(&config.backend, config.settings.clone(), Purpose::Report, config.stall_timeout)?;
+    let Checked { model, parts, device, needs_bytes, memory, .. } = checked;
+    Ok(Findings {
+        model,
+        family: parts.iter().map(|part| part.architecture.as_str()).collect::<Vec<_>>().join("+"),
+        layout: crate::http::layout_of(&parts),
+        device: device.map(|device| device.to_string()).unwrap_or_default(),
+        precision: config.settings.precision,
+        limits: Limits::of(config, &parts),
+        parts,
+        needs_bytes,
+        memory,
+    })
+}
+
+/// Downloads and verifies the models in `settings`.
+pub fn pull(backend: &Path, settings: Settings, stall_timeout: Duration) -> Result<Pulled> {
+    let Checked { model, folders, .. } = run(backend, settings, Purpose::Pull, stall_timeout)?;
+    Ok(Pulled { model, folders })
+}
+
+fn run(backend: &Path, mut settings: Settings, purpose: Purpose, stall_timeout: Duration) -> Result<Checked> {
+    settings.check_only = Some(CheckOnly { purpose, ..CheckOnly::default() });
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    runtime.block_on(check_alone(backend, settings, stall_timeout))
+}
