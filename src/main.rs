@@ -5,6 +5,7 @@ mod completions;
 mod flags;
 mod logging;
 mod pull;
+mod reload;
 mod restart;
 mod serve;
 mod status;
@@ -42,6 +43,8 @@ enum Command {
     Status(status::Args),
     /// Replace a running server's backend without failing a request
     Restart(restart::Args),
+    /// Have a running server reread its keys and lift its quarantines
+    Reload(reload::Args),
     /// Ask a server one question, or the same questions about every row of a file
     Ask(Box<ask::Args>),
     /// Measure a server's accuracy and calibration on labelled requests
@@ -65,6 +68,7 @@ fn main() -> ExitCode {
         Command::Pull(args) => pull::run(args, &warnings),
         Command::Status(args) => status::run(&args),
         Command::Restart(args) => restart::run(&args),
+        Command::Reload(args) => reload::run(&args),
         Command::Ask(args) => ask::run(*args),
         Command::Eval(args) => eval::run(*args),
         Command::Completions(args) => completions::run(&args, Cli::command()),

@@ -9,9 +9,14 @@ use anyhow::{Context, Result};
 use crate::target::Target;
 
 #[derive(clap::Args)]
-#[command(after_help = "Examples:
+#[command(
+    after_help = "The old backend serves until the new model has been downloaded and checked. Until then,
+Ctrl-C calls the restart off.
+
+Examples:
   gavel restart                      # reread the key file and load the model again
-  gavel restart --model ./tuned      # swap; the previous model comes back if this one fails")]
+  gavel restart --model ./tuned      # swap; the previous model stays if this one fails"
+)]
 pub struct Args {
     /// Serve this hub repository or folder from now on; give it twice for an ensemble
     // This flag has no variable, because GAVEL_MODEL in an operator's shell must not turn a restart into a swap.

@@ -6,12 +6,14 @@
 //! | File | Effect |
 //! |---|---|
 //! | `broken` | A start fails, with the file's text as the cause. |
+//! | `fails-check` | So does a restart's check. |
+//! | `slow-check` | A check reports progress for as long as the file is there. |
 //! | `slow-load` | A start reports progress for as long as the file is there. |
 //! | `hung-load` | A start stops reporting progress. |
 //! | `gate` | Jobs are held, with progress, for as long as the file is there. |
 //! | `warning` | A start logs the file's text as a warning. |
 //! | `window-bytes` | The number in the file is the window's size in bytes. |
-//! | `journal` | If it exists, gets a line for each start (`start SETTINGS`), job (`run STATE`) and cancel. |
+//! | `journal` | If it exists, gets a line for a `start` or `check` (with its settings), and for a job's `begin`, `run` and `cancel` (with its state). |
 //!
 //! It greets the front before it knows its folder, so the build that it claims is in `build` in the working
 //! directory. Without that file it claims none.
@@ -30,7 +32,7 @@ use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use gavel_protocol::link::{
-    self, DeviceId, Effort, FatalCause, FileProgress, FromBackend, JobResult, Level, Memory, Part,
+    self, Checked, DeviceId, Effort, FatalCause, FileProgress, FromBackend, JobResult, Level, Memory, Part,
     PassReport, Phase, Pin, Progress, Ready, Settings, ToBackend,
 };
 use gavel_protocol::{Content, Distribution, Error, MAX_OPTIONS, MAX_QUESTIONS, Outcome, Request};
@@ -95,9 +97,14 @@ struct Backend {
 impl Backend {
     fn take(&mut self, frame: ToBackend) {
         match frame {
+            ToBackend::Start(settings) if settings.check_only.is_some() => self.check(&settings),
             ToBackend::Start(settings) => self.load(&settings),
             ToBackend::Job { id, .. } if self.is_stuck => self.refuse(id),
-            ToBackend::Job { id, request, .. } => self.jobs.push_back((id, request)),
+            ToBackend::Job { id, request, .. } => {
+                self.send(&FromBackend::Begun { id });
+                self.note("begin", state_of(&request));
+                self.jobs.push_back((id, request));
+            }
             ToBackend::Cancel { id } => {
                 let index = self.jobs.iter().position(|(held, _)| *held == id);
                 if let Some(index) = index
@@ -112,29 +119,52 @@ impl Backend {
         }
     }
 
-    fn load(&mut self, settings: &Settings) {
+    /// Takes the folder that the settings name, and gives the model's name.
+    fn open(&mut self, what: &str, settings: &Settings) -> String {
         self.folder = PathBuf::from(&settings.models[0]);
         self.journal = File::options().append(true).open(self.folder.join("journal")).ok();
-        self.note("start", &json!(settings).to_string());
+        self.note(what, &json!(settings).to_string());
         if !self.folder.is_dir() {
             self.die(FatalCause::Other, format!("there is no folder {}", self.folder.display()));
         }
+        let name = self.folder.file_name().unwrap_or_default().to_string_lossy();
+        format!("{name}@0123456789ab")
+    }
+
+    fn download_while(&mut self, cue_file: &str) {
+        let mut file = FileProgress { name: "model.safetensors".into(), done_bytes: 0, total_bytes: 1 << 30 };
+        while self.folder.join(cue_file).exists() {
+            file.done_bytes = file.total_bytes.min(file.done_bytes + (1 << 20));
+            self.beat(Phase::Downloading, Some(file.clone()));
+        }
+    }
+
+    fn check(&mut self, settings: &Settings) -> ! {
+        let model = self.open("check", settings);
+        self.download_while("slow-check");
+        if let Ok(cause) = fs::read_to_string(self.folder.join("fails-check")) {
+            self.die(FatalCause::Other, cause);
+        }
+        self.send(&FromBackend::Checked(Box::new(Checked {
+            pin: Pin(json!(model)),
+            model,
+            ..Checked::default()
+        })));
+        process::exit(0);
+    }
+
+    fn load(&mut self, settings: &Settings) {
+        let model = self.open("start", settings);
         if let Ok(warning) = fs::read_to_string(self.folder.join("warning")) {
             self.log(Level::Warn, &warning);
         }
         if let Ok(cause) = fs::read_to_string(self.folder.join("broken")) {
             self.die(FatalCause::Other, cause);
         }
-        let mut file = FileProgress { name: "model.safetensors".into(), done_bytes: 0, total_bytes: 1 << 30 };
-        while self.folder.join("slow-load").exists() {
-            file.done_bytes = file.total_bytes.min(file.done_bytes + (1 << 20));
-            self.beat(Phase::Downloading, Some(file.clone()));
-        }
+        self.download_while("slow-load");
         if self.folder.join("hung-load").exists() {
             hang();
         }
-        let name = self.folder.file_name().unwrap_or_default().to_string_lossy();
-        let model = format!("{name}@0123456789ab");
         let window_bytes = match fs::read_to_string(self.folder.join("window-bytes")) {
             Ok(text) => text.parse().expect("`window-bytes` holds a number"),
             Err(_) => u64::MAX,

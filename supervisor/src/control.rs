@@ -28,12 +28,23 @@ use crate::status::{Report, Status};
 const MAX_REQUEST: u64 = 64 << 10;
 const MAX_CLIENTS: usize = 32;
 const LINE_TIMEOUT: Duration = Duration::from_secs(10);
+const HANG_UP_PROBE_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Request {
     Status {},
     Restart { models: Vec<String> },
+    Reload {},
+}
+
+/// What a reload changed.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Reloaded {
+    /// How many keys are accepted now. `None` if the server has no key file.
+    pub keys: Option<usize>,
+    pub lifted_quarantines: usize,
 }
 
 /// A connection to a running server, good for one request.
@@ -73,8 +84,15 @@ impl Client {
     }
 
     /// Waits for the new backend, and gives its model. No `models` means the same ones again.
+    /// If this process ends before the old backend has been stopped, the restart is called off.
     pub fn restart(self, models: Vec<String>) -> Result<String> {
         self.ask(&Request::Restart { models })
+    }
+
+    /// Has the server reread its keys and lift its quarantines.
+    pub fn reload(self) -> Result<Reloaded> {
+        self.0.set_recv_timeout(Some(LINE_TIMEOUT))?;
+        self.ask(&Request::Reload {})
     }
 
     fn ask<T: DeserializeOwned>(mut self, request: &Request) -> Result<T> {
@@ -144,10 +162,27 @@ async fn answer(mut stream: AsyncStream, front: Arc<Front>) -> io::Result<()> {
     timeout(LINE_TIMEOUT, BufReader::new(&mut stream).take(MAX_REQUEST).read_line(&mut line)).await??;
     let reply = match serde_json::from_str(&line) {
         Ok(Request::Status {}) => to_line(&Ok::<_, ()>(Report::of(&front))),
-        Ok(Request::Restart { models }) => to_line(&front.restart(models).await),
+        Ok(Request::Restart { models }) => tokio::select! {
+            biased;
+            result = front.restart(models) => to_line(&result),
+            () = hang_up(&mut stream) => {
+                tracing::info!("the operator hung up; the restart is called off, unless it has swapped already");
+                return Ok(());
+            }
+        },
+        Ok(Request::Reload {}) => to_line(&front.reload().await),
         Err(error) => to_line(&Err::<(), _>(format!("not a command that this server knows: {error}"))),
     };
     timeout(LINE_TIMEOUT, stream.write_all(&reply)).await?
+}
+
+/// Returns when the client has gone.
+async fn hang_up(stream: &mut AsyncStream) {
+    let _ = tokio::io::copy(stream, &mut tokio::io::sink()).await;
+    // A script may close only its writing side and still await the answer. A space before that is valid JSON.
+    while stream.write_all(b" ").await.is_ok() {
+        tokio::time::sleep(HANG_UP_PROBE_INTERVAL).await;
+    }
 }
 
 /// Replaces a socket left by a crash, but never a live one or another kind of file.

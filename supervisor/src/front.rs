@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use crate::Config;
+use crate::control::Reloaded;
 use crate::http::Budget;
 use crate::keys::Keys;
 use crate::lifecycle::Handle;
@@ -19,6 +20,18 @@ pub(crate) struct Front {
 }
 
 impl Front {
+    /// Rereads the keys and lifts the quarantines, without touching the backend.
+    pub async fn reload(&self) -> Result<Reloaded, String> {
+        if let Err(problem) = self.keys.reload() {
+            tracing::warn!(detail = problem, "the reload failed");
+            return Err(format!("{problem}. The keys are unchanged."));
+        }
+        let keys = self.keys.has_file().then(|| self.keys.count());
+        let lifted_quarantines = self.backend.acquit().await?;
+        tracing::info!(keys, lifted_quarantines, "reloaded");
+        Ok(Reloaded { keys, lifted_quarantines })
+    }
+
     /// Rereads the keys and replaces the backend. Gives the model now served.
     pub async fn restart(&self, models: Vec<String>) -> Result<String, String> {
         tracing::info!(?models, "restart requested");

@@ -65,6 +65,10 @@ impl Keys {
         self.from_variable.is_some() || self.has_file()
     }
 
+    pub fn count(&self) -> usize {
+        self.accepted.read().unwrap_or_else(PoisonError::into_inner).len()
+    }
+
     pub fn has_file(&self) -> bool {
         self.file.is_some()
     }

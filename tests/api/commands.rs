@@ -90,7 +90,8 @@ fn a_respawn_loads_what_was_pinned_and_only_an_operator_accepts_changes() {
     signal(server.backend_pid(), Signal::SIGKILL);
     server.wait_for_recovery(&["operator", "operator", "crash"]);
     let pinned = |accept_changes| (pin(), accept_changes, Some(DeviceId::Cpu));
-    assert_eq!(starts(&server), [(None, false, None), pinned(true), pinned(true), pinned(false)]);
+    assert_eq!(starts(&server), [(None, false, None), pinned(false), pinned(false), pinned(false)]);
+    assert_contains(&server.journal("check")[1], r#""accept_changes":true"#);
 }
 
 #[test]
@@ -129,6 +130,6 @@ fn a_real_backend_swaps_checkpoints() {
     let server = Server::real("decider").start();
     let output = server.command("restart --model").arg(crate::harness::fixture("llama")).output().unwrap();
     assert_contains(&printed(&output), "serving llama@");
-    check(&server, "restart --model ./absent", false, &["absent", "is serving again"]);
+    check(&server, "restart --model ./absent", false, &["absent", "is still serving"]);
     assert_contains(server.ask(&example()).ok()["model"].as_str().unwrap(), "llama@");
 }

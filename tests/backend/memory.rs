@@ -60,7 +60,7 @@ fn a_state_of_42000_empty_objects_is_refused_under_the_smallest_cap() {
 fn sixteen_requests_of_a_thousand_whole_blocks_each_wait_under_the_smallest_cap() {
     let settings = json!({"attention_mode": "noncausal_full_attention", "prompt_layout": null});
     let model = changed_fixture("d3", "decision_config.json", settings);
-    let server = under_smallest_cap(model.path(), "--max-tokens 2048", 0);
+    let server = under_smallest_cap(model.path(), "--max-tokens 2048 --request-timeout 24h", 0);
     let large = |number| Call::ask(&choices(json!(format!("{number} {}", "7".repeat(1600))), 64, 8, 16));
     let callers: Vec<_> = (0..16).map(|number| server.begin(&large(number))).collect();
     // Each is two million tokens, so the test sees only that all of them wait while the work goes on.

@@ -93,7 +93,7 @@ fn json_lines(text: &str) -> Vec<Value> {
 
 #[test]
 fn every_command_has_examples_in_its_help() {
-    for command in ["", "serve", "status", "restart", "ask", "eval", "completions"] {
+    for command in ["", "serve", "status", "restart", "reload", "ask", "eval", "completions"] {
         let help = Ran::of(gavel().args(command.split_whitespace()).arg("--help")).ok();
         assert_contains(help.split_once("Examples:").expect(command).1, &format!("gavel {command}"));
     }

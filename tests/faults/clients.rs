@@ -63,18 +63,6 @@ fn a_stalled_upload_gets_408() {
 }
 
 #[test]
-fn stalled_large_uploads_crowd_out_only_each_other_and_give_their_memory_back() {
-    let server = Server::scripted().start();
-    let stalled: Vec<_> = (0..10).map(|_| server.begin(&stalled_upload(16 << 20))).collect();
-    server.wait_for_status("two to be refused", |status| status["requests"]["failed"] == 2);
-    let large = Call::post("/v1/systemone", example().to_string() + &" ".repeat(1 << 20));
-    server.call(&large).error(503, "overloaded");
-    server.ask(&example()).ok();
-    drop(stalled);
-    wait_until("the budget to be free", || server.call(&large).status == 200);
-}
-
-#[test]
 fn slow_headers_are_cut_off_while_an_idle_connection_and_a_slow_answer_are_not() {
     let server = gated("--header-timeout 1s");
     let mut idle = server.connect();

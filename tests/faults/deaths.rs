@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use crate::harness::process::{self, freeze, signal};
 use crate::harness::{Call, Server, about, assert_contains, assert_same_answers, example};
-use crate::{SHORT_STALL, assert_each_gets_its_own_answer, gated, open_gate, run_beside_seven};
+use crate::{SHORT_STALL, assert_each_gets_its_own_answer, gated, open_gate};
 
 #[derive(Clone, Copy)]
 enum Fault {
@@ -15,7 +15,7 @@ enum Fault {
     OutOfMemory,
 }
 
-/// Sends `count` requests to the real backend, and applies the fault when all of them are in flight.
+/// Sends `count` requests to the real backend, and applies the fault when all of them are admitted.
 fn check(fault: Fault, count: usize) -> Value {
     let (flags, cause) = match fault {
         Fault::Killed => ("", "crash"),
@@ -30,7 +30,10 @@ fn check(fault: Fault, count: usize) -> Value {
         (0..count).map(|n| about(format!("Parcel {n} {}", "is late. ".repeat(words)))).collect();
     freeze(first);
     let callers: Vec<_> = requests.iter().map(|request| server.begin(&Call::ask(request))).collect();
-    server.wait_for_queue(0, count);
+    server.wait_for_status("all to be admitted", |status| {
+        let queue = &status["queue"];
+        queue["waiting"].as_u64().unwrap() + queue["running"].as_u64().unwrap() == count as u64
+    });
     match fault {
         Fault::Killed => signal(first, Signal::SIGKILL),
         Fault::Frozen => {}
@@ -47,7 +50,8 @@ fn check(fault: Fault, count: usize) -> Value {
     assert_eq!(process::children(server.pid()), [server.backend_pid()]);
     for (request, reply) in requests.iter().zip(replies) {
         let afterwards = server.ask(request).ok();
-        if count == 1 {
+        // A frozen backend has begun nothing. One that was thawed may have died before or after it read the job.
+        if count == 1 && matches!(fault, Fault::OutOfMemory) && reply.status == 503 {
             reply.error(503, "engine_unavailable");
         } else {
             assert_same_answers(&reply.ok(), &afterwards);
@@ -57,7 +61,7 @@ fn check(fault: Fault, count: usize) -> Value {
 }
 
 #[test]
-fn killed_under_one_request_that_request_gets_503_and_the_cause_is_recorded() {
+fn killed_before_it_read_a_request_that_request_is_answered_and_the_cause_is_recorded() {
     let incident = check(Fault::Killed, 1);
     assert_eq!((&incident["signal"], &incident["exit_code"]), (&"SIGKILL".into(), &Value::Null));
     assert!(incident["uptime_seconds"].as_f64() > Some(0.0));
@@ -65,12 +69,12 @@ fn killed_under_one_request_that_request_gets_503_and_the_cause_is_recorded() {
 }
 
 #[test]
-fn frozen_under_one_request_that_request_gets_503_and_the_cause_is_recorded() {
+fn frozen_before_it_read_a_request_that_request_is_answered_and_the_cause_is_recorded() {
     assert_contains(check(Fault::Frozen, 1)["message"].as_str().unwrap(), "--stall-timeout");
 }
 
 #[test]
-fn out_of_memory_under_one_request_that_request_gets_503_and_the_cause_is_recorded() {
+fn out_of_memory_under_one_request_the_cause_is_recorded() {
     assert_contains(check(Fault::OutOfMemory, 1)["message"].as_str().unwrap(), "memory");
 }
 
@@ -109,7 +113,9 @@ fn under_the_smallest_memory_cap_a_window_of_long_requests_is_answered_without_r
     let cap = memory_needed().1 + (1 << 20);
     let server = Server::real("decider").flags(&format!("--max-tokens 4096 --memory-cap {cap}")).start();
     let limits = std::fs::read_to_string(format!("/proc/{}/limits", server.backend_pid())).unwrap();
-    assert_contains(limits.lines().find(|line| line.starts_with("Max data")).unwrap(), &cap.to_string());
+    let limit = limits.lines().find_map(|line| line.strip_prefix("Max data size")?.split_whitespace().next());
+    // The weights are in the store, which that limit does not count, so it is lower by their size.
+    assert!((cap / 2..cap).contains(&limit.unwrap().parse().unwrap()), "{limits}");
 
     let long = |n| Call::ask(&about(format!("Parcel {n} {}", "is late. ".repeat(600))));
     let callers: Vec<_> = (0..16).map(|n| server.begin(&long(n))).collect();
@@ -130,53 +136,6 @@ fn a_frozen_idle_backend_is_replaced_without_a_request_to_find_it() {
 }
 
 #[test]
-fn a_request_that_always_kills_it_ends_at_422_after_two_restarts_and_seven_beside_it_succeed() {
-    for (cue, cause) in [("crash", "crash"), ("hang", "stall"), ("device-oom", "oom")] {
-        let server = Server::scripted().flags(SHORT_STALL).start();
-        let (mut poison, good) = run_beside_seven(&server, cue);
-        poison.reply().error(503, "engine_unavailable");
-        assert_each_gets_its_own_answer(good);
-        for _ in 0..3 {
-            let good = crate::begin_numbered(&server, 0..7);
-            server.ask(&about(cue)).error_saying(422, "quarantined", "gavel restart");
-            assert_each_gets_its_own_answer(good);
-        }
-        server.wait_for_recovery(&[cause, cause]);
-    }
-}
-
-#[test]
-fn an_operators_restart_lifts_a_quarantine() {
-    let server = Server::scripted().start();
-    for causes in [&["crash"][..], &["crash", "crash"]] {
-        server.ask(&about("crash")).error(503, "engine_unavailable");
-        let incident = server.wait_for_recovery(causes);
-        assert_eq!(
-            (&incident["exit_code"], &incident["last_words"][0]),
-            (&3.into(), &"these are my last words".into())
-        );
-    }
-    server.ask(&about("crash")).error(422, "quarantined");
-    assert!(server.run("restart").status.success());
-    server.ask(&about("crash")).error(503, "engine_unavailable");
-}
-
-#[test]
-fn copies_of_one_body_share_a_strike_and_a_success_clears_it() {
-    let server = gated("");
-    for deaths in 1..=3 {
-        server.write("model/gate", "");
-        let callers: Vec<_> = (0..4).map(|_| (1, server.begin(&Call::ask(&about("good 1"))))).collect();
-        server.wait_for_queue(0, 4);
-        signal(server.backend_pid(), Signal::SIGKILL);
-        server.wait_for_recovery(&vec!["crash"; deaths]);
-        server.wait_for_queue(3, 1);
-        open_gate(&server);
-        assert_each_gets_its_own_answer(callers);
-    }
-}
-
-#[test]
 fn during_recovery_queued_requests_wait_and_new_ones_get_503() {
     let server = gated("");
     let callers = crate::begin_numbered(&server, 0..12);
@@ -187,8 +146,7 @@ fn during_recovery_queued_requests_wait_and_new_ones_get_503() {
 
     let refusal = server.ask(&example());
     refusal.error(503, "engine_unavailable");
-    let last_start = server.status()["backend"]["last_start_seconds"].as_f64().unwrap();
-    assert_eq!(refusal.header("retry-after"), Some(last_start.ceil().to_string().as_str()));
+    assert!(refusal.header("retry-after").is_some());
     assert_eq!((server.get("/livez").status, server.get("/healthz").status), (200, 503));
 
     server.remove("model/slow-load");

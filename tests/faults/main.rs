@@ -2,6 +2,7 @@
 //!
 //! No test asserts a speed. Where order matters, a gate or a frozen process holds things still.
 
+mod blame;
 mod builds;
 mod clients;
 mod clocks;
@@ -11,6 +12,7 @@ mod harness;
 mod link;
 mod logs;
 mod operator;
+mod restarts;
 mod starts;
 mod window;
 

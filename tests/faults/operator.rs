@@ -1,63 +1,13 @@
-//! Restarts and stops under load, and life as PID 1.
-
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
+//! Stops under load, and life as PID 1.
 
 use nix::sys::signal::Signal;
 
 use crate::harness::process::{self, signal};
-use crate::harness::{Call, Server, about, assert_same_answers, example, printed, wait_until};
+use crate::harness::{Call, Server, about, example, wait_until};
 use crate::{assert_each_gets_its_own_answer, begin_numbered, gated, open_gate};
 
 /// Set this variable on a system that allows no user namespace, where nothing can be run as PID 1.
 const NO_NAMESPACES: &str = "GAVEL_TEST_NO_NAMESPACES";
-
-#[test]
-fn restarts_of_the_real_backend_under_load_fail_no_request() {
-    let server = Server::real("decider").start();
-    let expected = server.ask(&example()).ok();
-    let finished = AtomicBool::new(false);
-    let outputs = thread::scope(|scope| {
-        for _ in 0..4 {
-            scope.spawn(|| {
-                while !finished.load(Ordering::Relaxed) {
-                    assert_same_answers(&server.ask(&example()).ok(), &expected);
-                    server.get("/healthz").ok();
-                }
-            });
-        }
-        let outputs = [(); 3].map(|()| server.run("restart"));
-        finished.store(true, Ordering::Relaxed);
-        outputs
-    });
-    for output in outputs {
-        assert!(output.status.success(), "{}", printed(&output));
-    }
-    server.wait_for_recovery(&["operator"; 3]);
-}
-
-#[test]
-fn a_restart_lets_running_work_finish_while_arrivals_wait_and_healthz_stays_200() {
-    let server = gated("");
-    let first = server.backend_pid();
-    let running = begin_numbered(&server, 0..3);
-    server.wait_for_queue(0, 3);
-    server.write("model/slow-load", "");
-    let restart = server.command("restart").spawn().unwrap();
-    server.wait_for_status("the restart to begin", |status| status["backend"]["state"] == "restarting");
-    let arrivals = begin_numbered(&server, 3..8);
-    server.wait_for_queue(5, 3);
-    assert_eq!(server.backend_pid(), first);
-
-    open_gate(&server);
-    assert_each_gets_its_own_answer(running);
-    server.wait_for_status("the new backend to load", |status| status["backend"]["phase"] == "downloading");
-    server.get("/healthz").ok();
-    server.remove("model/slow-load");
-    assert_each_gets_its_own_answer(arrivals);
-    assert!(restart.wait_with_output().unwrap().status.success());
-    assert_eq!(server.journal("run").len(), 8);
-}
 
 #[test]
 fn sigterm_under_load_drops_readiness_finishes_admitted_work_and_exits_0() {
@@ -66,6 +16,7 @@ fn sigterm_under_load_drops_readiness_finishes_admitted_work_and_exits_0() {
     let admitted = begin_numbered(&server, 0..20);
     let _idle = server.connect();
     server.wait_for_queue(12, 8);
+    wait_until("the window to begin", || server.journal("begin").len() == 8);
     signal(server.pid(), Signal::SIGTERM);
     wait_until("readiness to drop", || server.get("/healthz").json()["phase"] == "stopping");
     server.ask(&example()).error_saying(503, "engine_unavailable", "stopping");
@@ -74,7 +25,7 @@ fn sigterm_under_load_drops_readiness_finishes_admitted_work_and_exits_0() {
     // Neither a repeated signal nor a death during the drain costs an admitted request.
     signal(server.pid(), Signal::SIGTERM);
     signal(backend, Signal::SIGKILL);
-    server.wait_for_queue(19, 1);
+    wait_until("the replays to begin", || server.journal("begin").len() == 16);
     let last = server.backend_pid();
     open_gate(&server);
     assert_each_gets_its_own_answer(admitted);

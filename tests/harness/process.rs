@@ -1,6 +1,7 @@
 //! Signals for, and facts from `/proc` about, processes that a test started.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -36,6 +37,15 @@ pub fn children(parent: u32) -> Vec<u32> {
 
 pub fn descriptors(pid: u32) -> usize {
     numbered_entries(&format!("/proc/{pid}/fd")).len()
+}
+
+/// The inodes of the memory files that the process holds open.
+pub fn memory_files(pid: u32) -> Vec<u64> {
+    let paths =
+        numbered_entries(&format!("/proc/{pid}/fd")).into_iter().map(|fd| format!("/proc/{pid}/fd/{fd}"));
+    let is_memory_file =
+        |path: &String| fs::read_link(path).is_ok_and(|to| to.to_string_lossy().starts_with("/memfd:"));
+    paths.filter(is_memory_file).filter_map(|path| Some(fs::metadata(path).ok()?.ino())).collect()
 }
 
 /// A size in `/proc/PID/status`, such as `VmHWM`, the peak of resident memory.

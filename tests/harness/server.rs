@@ -271,7 +271,7 @@ impl Server {
         self.read("log")
     }
 
-    /// The scripted backend's record of each `start`, `run` or `cancel`, in order.
+    /// The scripted backend's record of each `start`, `check`, `begin`, `run` or `cancel`, in order.
     pub fn journal(&self, what: &str) -> Vec<String> {
         let journal = self.read("model/journal");
         journal.lines().filter_map(|line| Some(line.strip_prefix(what)?.strip_prefix(' ')?.into())).collect()

@@ -41,6 +41,7 @@ pub(super) struct Child {
     /// Frames wait here so that a frozen backend cannot block the front. The window bounds its size.
     outbox: VecDeque<u8>,
     oom: OomWatch,
+    is_stopped: bool,
     reaped: Option<(Exit, Instant)>,
 }
 
@@ -73,6 +74,7 @@ impl Child {
             outgoing,
             outbox: VecDeque::new(),
             oom,
+            is_stopped: false,
             reaped: None,
         })
     }
@@ -141,17 +143,24 @@ impl Drop for Child {
 }
 
 /// Collects every dead process. As PID 1 that includes the orphans of processes that are not `children`.
-pub(super) fn reap(children: &mut [Child]) {
+pub(super) fn reap(mut children: Vec<&mut Child>) {
     loop {
-        let status = waitpid(None, Some(WaitPidFlag::WNOHANG));
+        let status =
+            waitpid(None, Some(WaitPidFlag::WNOHANG | WaitPidFlag::WUNTRACED | WaitPidFlag::WCONTINUED));
         if matches!(status, Ok(WaitStatus::StillAlive) | Err(Errno::ECHILD)) {
             return;
         }
         for child in children.iter_mut().filter(|child| child.reaped.is_none()) {
+            match status {
+                Ok(WaitStatus::Stopped(pid, _)) if pid == child.pid => child.is_stopped = true,
+                Ok(WaitStatus::Continued(pid)) if pid == child.pid => child.is_stopped = false,
+                _ => {}
+            }
             let Some(mut exit) = exit_of(child.pid, status) else { continue };
             // Anything that the child started goes with it.
             let _ = killpg(child.pid, Signal::SIGKILL);
             exit.oom_kills_rose = child.oom.kills_rose();
+            exit.was_stopped = child.is_stopped;
             child.reaped = Some((exit, Instant::now()));
         }
     }

@@ -6,8 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use gavel_protocol::link::{FromBackend, JobResult, Memory};
-use gavel_protocol::{Error, Outcome};
+use gavel_protocol::link::{FromBackend, JobResult, Memory, ToBackend};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::child::{Child, reap};
@@ -16,7 +15,8 @@ use super::incident::Exit;
 use super::jobs::Jobs;
 use super::machine::Machine;
 use super::relay::printable;
-use super::{Action, Answered, Cause, ChildEvent, Event, Incident};
+use super::store::WeightStore;
+use super::{Action, Answered, Cause, ChildEvent, Event, Failure, Incident, Order};
 use crate::Config;
 use crate::console::Console;
 use crate::metrics::Metrics;
@@ -33,10 +33,12 @@ pub(crate) struct Driver {
     machine: Machine,
     program: PathBuf,
     backend: Option<Child>,
+    /// The process that checks a restart's settings.
+    checker: Option<Child>,
+    store: Option<WeightStore>,
     commands: mpsc::UnboundedReceiver<Command>,
-    callers: HashMap<u64, oneshot::Sender<Result<Answered, Error>>>,
+    callers: HashMap<u64, oneshot::Sender<Result<Answered, Failure>>>,
     operators: HashMap<u64, oneshot::Sender<Result<String, String>>>,
-    last_ticket: u64,
     snapshot: watch::Sender<Snapshot>,
     metrics: Arc<Metrics>,
     console: Console,
@@ -53,10 +55,11 @@ impl Driver {
             machine,
             program: config.backend.clone(),
             backend: None,
+            checker: None,
+            store: None,
             commands,
             callers: HashMap::new(),
             operators: HashMap::new(),
-            last_ticket: 0,
             snapshot,
             metrics,
             console,
@@ -73,6 +76,7 @@ impl Driver {
             let flow = tokio::select! {
                 Some(command) = self.commands.recv() => self.on_command(command),
                 event = next_event(&mut self.backend) => self.on_backend_event(event),
+                event = next_event(&mut self.checker) => self.on_checker_event(event),
                 () = &mut timer => {
                     fired = true;
                     self.on_timer().await
@@ -98,6 +102,7 @@ impl Driver {
             tokio::select! {
                 biased;
                 event = next_event(&mut self.backend) => self.on_backend_event(event)?,
+                event = next_event(&mut self.checker) => self.on_checker_event(event)?,
                 () = std::future::ready(()) => break,
             }
         }
@@ -114,15 +119,23 @@ impl Driver {
                 self.callers.remove(&id);
                 Event::Abandon(id)
             }
-            Command::Restart(models, reply) => {
-                self.last_ticket += 1;
-                self.operators.insert(self.last_ticket, reply);
-                Event::Restart { ticket: self.last_ticket, models }
+            Command::Restart(ticket, models, reply) => {
+                self.operators.insert(ticket, reply);
+                Event::Restart { ticket, models }
+            }
+            Command::CallOff(ticket) => {
+                self.operators.remove(&ticket);
+                Event::CallOff(ticket)
+            }
+            Command::Acquit(reply) => {
+                // The operator may have hung up.
+                let _ = reply.send(self.machine.acquit_all(Instant::now()));
+                return ControlFlow::Continue(());
             }
             Command::Stop => Event::Stop,
             Command::StopNow => Event::StopNow,
             Command::Reap => {
-                reap(self.backend.as_mut_slice());
+                reap(self.backend.iter_mut().chain(&mut self.checker).collect());
                 return ControlFlow::Continue(());
             }
         };
@@ -130,27 +143,22 @@ impl Driver {
     }
 
     fn on_backend_event(&mut self, event: ChildEvent) -> Flow {
-        match &event {
-            ChildEvent::Frame(frame) => self.observe(frame),
-            ChildEvent::Exited(_) => {
-                self.backend = None;
-                self.console.clear();
-            }
-            ChildEvent::Garbled(_) | ChildEvent::LinkClosed => {}
+        follow(&mut self.backend, &event, &mut self.console);
+        if let ChildEvent::Frame(frame) = &event {
+            self.observe(frame);
         }
         self.step(Event::Backend(event))
     }
 
-    /// Passes on whatever a frame holds for the log, the console and the metrics.
+    fn on_checker_event(&mut self, event: ChildEvent) -> Flow {
+        follow(&mut self.checker, &event, &mut self.console);
+        self.step(Event::Checker(event))
+    }
+
+    /// Passes on whatever a frame says about work to the metrics and the log.
     fn observe(&mut self, frame: &FromBackend) {
         match frame {
-            FromBackend::Log { level, message } => {
-                if let Some(backend) = &mut self.backend {
-                    backend.relay.log(*level, message, Instant::now());
-                }
-            }
             FromBackend::Progress(progress) => {
-                self.console.show(progress);
                 if let Some(pass) = &progress.pass {
                     self.metrics.count_pass(pass);
                 }
@@ -182,8 +190,17 @@ impl Driver {
 
     fn perform(&mut self, action: Action) -> Flow {
         match action {
-            Action::Spawn => return self.spawn(),
-            Action::Backend(order) => {
+            Action::Spawn { keeps_store } => return self.spawn_backend(keeps_store),
+            Action::SpawnChecker => return self.spawn_checker(),
+            Action::Checker(order) => {
+                if let Some(checker) = &mut self.checker {
+                    checker.obey(order);
+                }
+            }
+            Action::Backend(mut order) => {
+                if let Order::Send(ToBackend::Start(settings)) = &mut order {
+                    settings.weight_store = self.store.as_ref().map(WeightStore::path);
+                }
                 if let Some(backend) = &mut self.backend {
                     backend.obey(order);
                 }
@@ -194,7 +211,12 @@ impl Driver {
                     backend.send(&job.line);
                 }
             }
-            Action::Answer(id, result) => self.answer(id, result),
+            Action::Answer(id, result) => {
+                if let Some(caller) = self.callers.remove(&id) {
+                    // The caller may have hung up.
+                    let _ = caller.send(result);
+                }
+            }
             Action::AnswerRestart(ticket, result) => {
                 if let Some(operator) = self.operators.remove(&ticket) {
                     // The operator may have hung up.
@@ -216,36 +238,38 @@ impl Driver {
         ControlFlow::Continue(())
     }
 
-    fn spawn(&mut self) -> Flow {
+    fn spawn_backend(&mut self, keeps_store: bool) -> Flow {
         debug_assert!(self.backend.is_none(), "the last backend has been reaped");
-        // The message that ends a failed first start quotes what it printed, so that is not also logged.
-        let hold_output = self.machine.service().is_none();
-        match Child::spawn(&self.program, hold_output) {
-            Ok(child) => {
-                self.backend = Some(child);
-                ControlFlow::Continue(())
-            }
-            Err(error) => {
-                let spawn_error = Some(format!("cannot run {}: {error}", self.program.display()));
-                self.on_backend_event(ChildEvent::Exited(Exit { spawn_error, ..Exit::default() }))
+        if !keeps_store {
+            // The last backend has gone, so this frees its weights before any others are loaded.
+            self.store = None;
+            match WeightStore::create() {
+                Ok(store) => self.store = Some(store),
+                Err(error) => {
+                    tracing::warn!(%error, "no memory file for the weights; a respawn will read them again")
+                }
             }
         }
+        // The message that ends a failed first start quotes what it printed, so that is not also logged.
+        let spawn = || Child::spawn(&self.program, self.machine.service().is_none());
+        match self.store.as_ref().map_or_else(spawn, |store| store.bequeath(spawn)) {
+            Ok(child) => self.backend = Some(child),
+            Err(error) => return self.on_backend_event(self.failure_to_spawn(&error)),
+        }
+        ControlFlow::Continue(())
     }
 
-    fn answer(&mut self, id: u64, result: Result<Outcome, Error>) {
-        let Some(caller) = self.callers.remove(&id) else { return };
-        let answer = result.and_then(|outcome| match self.machine.service() {
-            Some(service) => Ok(Answered {
-                outcome,
-                by: service.ready.clone(),
-                timing: super::Timing::default(),
-                computed_tokens: 0,
-                cached_tokens: 0,
-            }),
-            None => Err(Error::internal("no model is loaded")),
-        });
-        // The caller may have hung up.
-        let _ = caller.send(answer);
+    fn spawn_checker(&mut self) -> Flow {
+        match Child::spawn(&self.program, false) {
+            Ok(child) => self.checker = Some(child),
+            Err(error) => return self.on_checker_event(self.failure_to_spawn(&error)),
+        }
+        ControlFlow::Continue(())
+    }
+
+    fn failure_to_spawn(&self, error: &std::io::Error) -> ChildEvent {
+        let spawn_error = Some(format!("cannot run {}: {error}", self.program.display()));
+        ChildEvent::Exited(Exit { spawn_error, ..Exit::default() })
     }
 
     fn record(&mut self, incident: Incident) {
@@ -265,6 +289,21 @@ impl Driver {
     }
 }
 
+/// Shows a child's log and progress, and lets go of it when it has exited.
+fn follow(slot: &mut Option<Child>, event: &ChildEvent, console: &mut Console) {
+    match (event, slot.as_mut()) {
+        (ChildEvent::Frame(FromBackend::Log { level, message }), Some(child)) => {
+            child.relay.log(*level, message, Instant::now());
+        }
+        (ChildEvent::Frame(FromBackend::Progress(progress)), _) => console.show(progress),
+        (ChildEvent::Exited(_), _) => {
+            *slot = None;
+            console.clear();
+        }
+        _ => {}
+    }
+}
+
 async fn next_event(child: &mut Option<Child>) -> ChildEvent {
     match child {
         Some(child) => child.next_event().await,
@@ -279,6 +318,8 @@ fn take_snapshot(
     history: Arc<[HistoryEntry]>,
 ) -> Snapshot {
     let service = machine.service();
+    let backlog_tokens = machine.jobs().backlog_tokens();
+    let tokens_per_second = machine.jobs().tokens_per_second();
     Snapshot {
         state: machine.state(),
         phase: machine.phase(),
@@ -289,10 +330,10 @@ fn take_snapshot(
         memory: service.map_or(Memory::default(), |service| service.memory),
         waiting: machine.jobs().waiting(),
         running: machine.jobs().running(),
-        backlog_tokens: 0,
-        backlog: None,
-        tokens_per_second: None,
-        ready_at: None,
+        backlog_tokens: backlog_tokens as u64,
+        backlog: tokens_per_second.and_then(|rate| Duration::try_from_secs_f64(backlog_tokens / rate).ok()),
+        tokens_per_second,
+        ready_at: machine.ready_at(),
         restarts,
         history,
     }

@@ -30,11 +30,9 @@ pub(crate) struct Timing {
 #[derive(Clone, Debug)]
 pub(crate) struct Failure {
     pub error: Error,
-    /// When a retry is likely to be admitted. Every 503 has it.
+    /// When a retry is likely to be admitted, if a busy server turned the job away.
     pub retry_after: Option<Duration>,
     pub shed: Option<Shed>,
-    /// Since admission. It is zero for a job that was refused at the door.
-    pub waited: Duration,
 }
 
 /// Why a busy server turned a job away without working on it.
@@ -61,6 +59,6 @@ impl Shed {
 
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
-        Self { error, retry_after: None, shed: None, waited: Duration::ZERO }
+        Self { error, retry_after: None, shed: None }
     }
 }

@@ -8,6 +8,7 @@ use gavel_protocol::link::{Memory, Ready};
 use gavel_protocol::{Code, Error};
 use tokio::sync::{mpsc, oneshot, watch};
 
+use super::machine::STOPPING;
 use super::{Answered, Failure, Job, State};
 use crate::status::HistoryEntry;
 
@@ -15,16 +16,20 @@ pub(crate) struct Handle {
     /// The connections bound this channel, since each has at most one request under way.
     pub(super) commands: mpsc::UnboundedSender<Command>,
     pub(super) snapshot: watch::Receiver<Snapshot>,
+    /// Jobs and restarts take their ids from one series.
     pub(super) last_job_id: AtomicU64,
 }
 
 pub(crate) enum Command {
-    Submit(Job, oneshot::Sender<Result<Answered, Error>>),
+    Submit(Job, oneshot::Sender<Result<Answered, Failure>>),
     Abandon(u64),
-    Restart(Vec<String>, oneshot::Sender<Result<String, String>>),
+    Restart(u64, Vec<String>, oneshot::Sender<Result<String, String>>),
+    CallOff(u64),
+    /// The reply is the number of quarantines that were lifted.
+    Acquit(oneshot::Sender<usize>),
     Stop,
     StopNow,
-    /// Some child has exited.
+    /// Some child has exited, stopped or continued.
     Reap,
 }
 
@@ -68,25 +73,42 @@ impl Handle {
         self.last_job_id.fetch_add(1, Ordering::Relaxed) + 1
     }
 
-    pub async fn submit(&self, job: Job) -> Result<Answered, Failure> {
-        Ok(self.run(job).await?)
-    }
-
     /// Dropping this future cancels the job.
-    pub async fn run(&self, job: Job) -> Result<Answered, Error> {
+    pub async fn submit(&self, job: Job) -> Result<Answered, Failure> {
         let (reply, answer) = oneshot::channel();
-        let mut guard = AbandonOnDrop { handle: self, id: Some(job.id) };
-        self.send(Command::Submit(job, reply));
-        let answer = answer.await;
-        guard.id = None;
-        answer.unwrap_or_else(|_| Err(Error::new(Code::EngineUnavailable, "the server is stopping")))
+        let abandon = Command::Abandon(job.id);
+        let answer = self.wait_for(Command::Submit(job, reply), answer, abandon).await;
+        answer.unwrap_or_else(|| Err(Error::new(Code::EngineUnavailable, STOPPING).into()))
     }
 
-    /// Gives the model now served, or why the restart failed.
+    /// Gives the model now served, or why the restart failed. Dropping this future before the swap calls it off.
     pub async fn restart(&self, models: Vec<String>) -> Result<String, String> {
         let (reply, answer) = oneshot::channel();
-        self.send(Command::Restart(models, reply));
-        answer.await.unwrap_or_else(|_| Err("the server is stopping".into()))
+        let ticket = self.new_job_id();
+        let answer =
+            self.wait_for(Command::Restart(ticket, models, reply), answer, Command::CallOff(ticket)).await;
+        answer.unwrap_or_else(|| Err(STOPPING.into()))
+    }
+
+    /// Clears every strike, and gives the number of quarantines that this lifts.
+    pub async fn acquit(&self) -> Result<usize, String> {
+        let (reply, answer) = oneshot::channel();
+        self.send(Command::Acquit(reply));
+        answer.await.map_err(|_| STOPPING.into())
+    }
+
+    /// Sends `command`, and `withdrawal` if this future is dropped. `None` if the task has ended.
+    async fn wait_for<T>(
+        &self,
+        command: Command,
+        answer: oneshot::Receiver<T>,
+        withdrawal: Command,
+    ) -> Option<T> {
+        let mut guard = SendOnDrop { handle: self, command: Some(withdrawal) };
+        self.send(command);
+        let answer = answer.await;
+        guard.command = None;
+        answer.ok()
     }
 
     pub fn send(&self, command: Command) {
@@ -95,15 +117,15 @@ impl Handle {
     }
 }
 
-struct AbandonOnDrop<'a> {
+struct SendOnDrop<'a> {
     handle: &'a Handle,
-    id: Option<u64>,
+    command: Option<Command>,
 }
 
-impl Drop for AbandonOnDrop<'_> {
+impl Drop for SendOnDrop<'_> {
     fn drop(&mut self) {
-        if let Some(id) = self.id {
-            self.handle.send(Command::Abandon(id));
+        if let Some(command) = self.command.take() {
+            self.handle.send(command);
         }
     }
 }

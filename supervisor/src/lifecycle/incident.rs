@@ -2,12 +2,13 @@
 
 use std::time::Duration;
 
-use gavel_protocol::link::FatalCause;
+use gavel_protocol::link::{FatalCause, Pin};
 use nix::sys::signal::Signal;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::REBUILD_ADVICE;
+use super::blame::Origin;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Incident {
@@ -45,6 +46,8 @@ pub(super) enum Reason {
     Protocol(String),
     Operator,
     Stopping,
+    /// It was started only to check, and what it resolved has passed.
+    Checked(Pin),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -57,6 +60,8 @@ pub(super) struct Exit {
     pub allocation_failed: bool,
     /// The kernel's count of out-of-memory kills rose just before.
     pub oom_kills_rose: bool,
+    /// A signal had stopped it.
+    pub was_stopped: bool,
 }
 
 /// All that is known about a process once it has been reaped.
@@ -64,6 +69,7 @@ pub(super) struct Death {
     pub reason: Reason,
     pub reached: Milestone,
     pub exit: Exit,
+    pub was_killed_by_us: bool,
     pub uptime: Duration,
 }
 
@@ -78,13 +84,23 @@ pub(super) enum Milestone {
 impl Reason {
     /// Whether the front ended a backend that had done nothing wrong.
     pub fn is_planned(&self) -> bool {
-        matches!(self, Self::Operator | Self::Stopping)
+        matches!(self, Self::Operator | Self::Stopping | Self::Checked(_))
     }
 }
 
 impl Death {
+    pub fn origin(&self) -> Origin {
+        let is_outside = match (&self.reason, self.exit.signal) {
+            (Reason::Stall(_), _) => self.exit.was_stopped,
+            (Reason::Gone, Some(Signal::SIGKILL)) => !self.was_killed_by_us && !self.exit.oom_kills_rose,
+            (Reason::Gone, Some(Signal::SIGTERM | Signal::SIGINT | Signal::SIGHUP | Signal::SIGQUIT)) => true,
+            _ => false,
+        };
+        if is_outside { Origin::Outside } else { Origin::Inside }
+    }
+
     pub fn into_incident(self) -> Incident {
-        let Self { reason, reached, exit, uptime } = self;
+        let Self { reason, reached, exit, uptime, .. } = self;
         let (cause, message) = match reason {
             Reason::Gone => exit.explain(reached),
             Reason::Fatal { cause: FatalCause::OutOfMemory, message } => (Cause::Oom, message),
@@ -94,7 +110,9 @@ impl Death {
                 (Cause::Stall, format!("the backend made no progress for {limit} (see --stall-timeout)"))
             }
             Reason::Protocol(message) => (Cause::Protocol, message),
-            Reason::Operator | Reason::Stopping => (Cause::Operator, "an operator asked for it".into()),
+            Reason::Operator | Reason::Stopping | Reason::Checked(_) => {
+                (Cause::Operator, "an operator asked for it".into())
+            }
         };
         Incident {
             cause: if reached == Milestone::Ready { cause } else { Cause::FailedStart },
@@ -167,7 +185,9 @@ mod tests {
 
     fn cause(reason: Reason, signal: Signal, allocation_failed: bool, oom_kills_rose: bool) -> Cause {
         let exit = Exit { signal: Some(signal), allocation_failed, oom_kills_rose, ..Exit::default() };
-        Death { reason, reached: Milestone::Ready, exit, uptime: Duration::ZERO }.into_incident().cause
+        Death { reason, reached: Milestone::Ready, exit, was_killed_by_us: false, uptime: Duration::ZERO }
+            .into_incident()
+            .cause
     }
 
     #[test]

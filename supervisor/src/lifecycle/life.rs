@@ -10,7 +10,9 @@
 
 use std::time::{Duration, Instant};
 
-use gavel_protocol::link::{self, FromBackend, JobResult, Memory, Phase, Ready, Settings, ToBackend};
+use gavel_protocol::link::{
+    self, FromBackend, JobResult, Memory, PassReport, Phase, Ready, Settings, ToBackend, TokensLeft,
+};
 
 use super::incident::{Death, Exit, Milestone, Reason};
 use super::pulse::{Pulse, Verdict, front_was_paused};
@@ -45,7 +47,11 @@ struct Greeting {
 }
 
 struct Loading {
+    is_only_a_check: bool,
     phase: Option<Phase>,
+    phase_since: Instant,
+    /// Spent on finding, downloading and verifying files.
+    fetch_time: Duration,
     heard: Instant,
 }
 
@@ -58,8 +64,14 @@ struct Ending {
 
 /// What a life's owner must act on.
 pub(super) enum News {
-    Ready(Box<Ready>),
+    Ready {
+        ready: Box<Ready>,
+        fetch_time: Duration,
+    },
     Memory(Memory),
+    Begun(u64),
+    Backlog(Vec<TokensLeft>),
+    Pass(PassReport),
     Done {
         id: u64,
         result: JobResult,
@@ -82,6 +94,10 @@ impl Life {
 
     pub fn is_serving(&self) -> bool {
         matches!(self.stage, Stage::Serving(_))
+    }
+
+    pub fn is_ending(&self) -> bool {
+        matches!(self.stage, Stage::Ending(_))
     }
 
     /// What the process last said that its start is doing.
@@ -113,25 +129,35 @@ impl Life {
                     return self.end(Reason::Protocol(problem), now);
                 }
                 self.orders.push(Order::Send(ToBackend::Start(greeting.settings.clone())));
-                self.stage = Stage::Loading(Loading { phase: None, heard: now });
+                self.stage = Stage::Loading(Loading {
+                    is_only_a_check: greeting.settings.check_only.is_some(),
+                    phase: None,
+                    phase_since: now,
+                    fetch_time: Duration::ZERO,
+                    heard: now,
+                });
                 None
             }
             (Stage::Loading(loading), FromBackend::Progress(progress)) => {
-                loading.phase = Some(progress.phase);
-                loading.heard = now;
+                loading.enter(progress.phase, now);
                 None
             }
             (Stage::Loading(loading), FromBackend::Log { .. }) => {
                 loading.heard = now;
                 None
             }
-            (Stage::Loading(_), FromBackend::Ready(ready)) => {
+            (Stage::Loading(loading), FromBackend::Checked(checked)) if loading.is_only_a_check => {
+                self.end(Reason::Checked(checked.pin), now)
+            }
+            (Stage::Loading(loading), FromBackend::Ready(ready)) if !loading.is_only_a_check => {
+                loading.enter(Phase::Computing, now);
+                let fetch_time = loading.fetch_time;
                 self.stage = Stage::Serving(Pulse::new(self.stall_timeout, now));
-                Some(News::Ready(ready))
+                Some(News::Ready { ready, fetch_time })
             }
             (Stage::Serving(pulse), FromBackend::Progress(progress)) => {
                 pulse.on_progress(now);
-                progress.pass.map(|pass| News::Memory(pass.memory))
+                progress.pass.map(News::Pass)
             }
             (Stage::Serving(pulse), FromBackend::Pong { memory }) => {
                 pulse.on_pong(now);
@@ -141,10 +167,9 @@ impl Life {
                 pulse.on_done();
                 Some(News::Done { id, result })
             }
-            (
-                Stage::Serving(_),
-                FromBackend::Log { .. } | FromBackend::Begun { .. } | FromBackend::Backlog(_),
-            ) => None,
+            (Stage::Serving(_), FromBackend::Begun { id }) => Some(News::Begun(id)),
+            (Stage::Serving(_), FromBackend::Backlog(backlog)) => Some(News::Backlog(backlog)),
+            (Stage::Serving(_), FromBackend::Log { .. }) => None,
             _ => self.end(Reason::Protocol("the backend sent a frame out of turn".into()), now),
         }
     }
@@ -187,7 +212,7 @@ impl Life {
 
     /// Gives up on the process. If it is already ending, the first reason stands.
     pub fn end(&mut self, reason: Reason, now: Instant) -> Option<News> {
-        if matches!(self.stage, Stage::Ending(_)) {
+        if self.is_ending() {
             return None;
         }
         let is_loss = self.is_serving() && !reason.is_planned();
@@ -203,14 +228,14 @@ impl Life {
 
     /// Closes the life of a process that has been reaped. Call [`Life::end`] first, or a loss goes untold.
     pub fn into_death(self, exit: Exit, now: Instant) -> Death {
-        debug_assert!(matches!(self.stage, Stage::Ending(_)), "a reaped process has ended");
+        debug_assert!(self.is_ending(), "a reaped process has ended");
         let reached = self.reached();
         let uptime = self.age(now);
-        let reason = match self.stage {
-            Stage::Ending(ending) => ending.reason,
-            _ => Reason::Gone,
+        let (reason, was_killed_by_us) = match self.stage {
+            Stage::Ending(ending) => (ending.reason, ending.killed),
+            _ => (Reason::Gone, false),
         };
-        Death { reason, reached, exit, uptime }
+        Death { reason, reached, exit, was_killed_by_us, uptime }
     }
 
     fn reached(&self) -> Milestone {
@@ -224,6 +249,17 @@ impl Life {
 
     fn start_patience(&self) -> Duration {
         self.stall_timeout.max(MIN_START_PATIENCE)
+    }
+}
+
+impl Loading {
+    fn enter(&mut self, phase: Phase, now: Instant) {
+        if matches!(self.phase, Some(Phase::Resolving | Phase::Downloading | Phase::Verifying)) {
+            self.fetch_time += now - self.phase_since;
+        }
+        self.phase = Some(phase);
+        self.phase_since = now;
+        self.heard = now;
     }
 }
 

@@ -1,7 +1,6 @@
 //! Follows one backend that only checks, with no server around it. Its failures read as a start's do.
 
 use std::path::Path;
-use std::slice;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -37,7 +36,7 @@ pub(crate) async fn check_alone(
             biased;
             event = child.next_event() => event,
             _ = exits.recv() => {
-                reap(slice::from_mut(&mut child));
+                reap(vec![&mut child]);
                 continue;
             }
             () = sleep_until(life.deadline().into()) => {

@@ -12,20 +12,21 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gavel_protocol::link::{JobResult, Memory, Phase, Ready, Settings};
+use gavel_protocol::link::{JobResult, Phase, Ready, Settings};
 use gavel_protocol::{Code, Error};
 
 use super::incident::{Death, Exit, Milestone, Reason};
-use super::jobs::{Jobs, Window};
+use super::jobs::Jobs;
 use super::life::{Life, News, REAP_TIMEOUT};
-use super::restarts::Restarts;
+use super::restarts::{GRACE, Restarts};
+use super::service::Service;
 use super::{Action, ChildEvent, Event, State};
 
 pub(super) const MAX_FAILED_STARTS: u32 = 5;
-const STOPPING: &str = "the server is stopping";
+pub(super) const STOPPING: &str = "the server is stopping";
 
 pub(super) struct Machine {
-    /// What a respawn loads.
+    /// Those of the last good start, which a respawn loads.
     settings: Settings,
     stall_timeout: Duration,
     backend: Backend,
@@ -34,6 +35,8 @@ pub(super) struct Machine {
     stopping: bool,
     restarts: Restarts,
     jobs: Jobs,
+    /// The time of the latest event.
+    now: Instant,
     actions: Vec<Action>,
 }
 
@@ -47,19 +50,6 @@ enum Backend {
     Finished,
 }
 
-/// What the last backend that got ready offers, and how things have gone since.
-pub(super) struct Service {
-    pub ready: Arc<Ready>,
-    pub start_time: Duration,
-    pub memory: Memory,
-    /// The backend was lost and no successor is ready. An operator's restart is not a loss.
-    is_lost: bool,
-    /// Starts in a row that never got ready.
-    failed_starts: u32,
-    /// Deaths and failed starts since the last answer. They set the wait before a respawn.
-    setbacks: u32,
-}
-
 impl Machine {
     /// The first backend is spawned at the first event.
     pub fn new(settings: Settings, stall_timeout: Duration, jobs: Jobs, now: Instant) -> Self {
@@ -71,16 +61,19 @@ impl Machine {
             stopping: false,
             restarts: Restarts::default(),
             jobs,
+            now,
             actions: Vec::new(),
         }
     }
 
     pub fn handle(&mut self, event: Event, now: Instant) -> Vec<Action> {
+        self.now = now;
         self.jobs.expire(now, &mut self.actions);
         match event {
             Event::Submit(job) => self.jobs.admit(job, self.why_closed(), now, &mut self.actions),
-            Event::Abandon(id) => self.jobs.abandon(id, &mut self.actions),
+            Event::Abandon(id) => self.jobs.on_hang_up(id, now, &mut self.actions),
             Event::Restart { ticket, models } => self.restarts.request(ticket, models),
+            Event::CallOff(ticket) => self.restarts.call_off(ticket, now, &mut self.actions),
             Event::Stop => self.stopping = true,
             Event::StopNow => {
                 self.stopping = true;
@@ -90,7 +83,11 @@ impl Machine {
             Event::Backend(ChildEvent::Garbled(problem)) => self.end_backend(Reason::Protocol(problem), now),
             Event::Backend(ChildEvent::LinkClosed) => self.end_backend(Reason::Gone, now),
             Event::Backend(ChildEvent::Exited(exit)) => self.on_exit(exit, now),
-            Event::Timer => self.tell(|life| life.on_timer(now), now),
+            Event::Checker(event) => self.tell_checker(Some(event), now),
+            Event::Timer => {
+                self.tell(|life| life.on_timer(now), now);
+                self.tell_checker(None, now);
+            }
         }
         self.advance(now);
         std::mem::take(&mut self.actions)
@@ -103,7 +100,28 @@ impl Machine {
             Backend::Present(life) => Some(life.deadline()),
             Backend::Finished => None,
         };
-        for_backend.into_iter().chain(self.jobs.next_deadline()).min()
+        let for_checker = self.restarts.checker().map(Life::deadline);
+        let grace_ends = self.restarts.checked_at().map(|at| at + GRACE).filter(|&end| self.now < end);
+        [for_backend, for_checker, grace_ends, self.jobs.next_deadline()].into_iter().flatten().min()
+    }
+
+    /// Gives the number of quarantines that this lifts.
+    pub fn acquit_all(&mut self, now: Instant) -> usize {
+        self.jobs.acquit_all(now)
+    }
+
+    /// When a backend that is missing should be ready, going by the last start.
+    pub fn ready_at(&self) -> Option<Instant> {
+        let service = self.service.as_ref()?;
+        let spawned = match &self.backend {
+            Backend::Absent { until } => *until,
+            Backend::Present(life) if life.is_serving() => return None,
+            Backend::Present(life) if life.is_ending() && service.is_lost => self.now + service.backoff(),
+            Backend::Present(life) if life.is_ending() => self.now,
+            Backend::Present(life) => self.now - life.age(self.now),
+            Backend::Finished => return None,
+        };
+        Some(spawned + service.respawn_time)
     }
 
     pub fn service(&self) -> Option<&Service> {
@@ -121,15 +139,19 @@ impl Machine {
         match &self.service {
             None => State::Starting,
             Some(service) if service.is_lost => State::Recovering,
-            Some(_) if self.backend_is_serving() && !self.restarts.is_pending() => State::Ready,
+            Some(_) if self.backend_is_serving() && !self.restarts.is_coming() => State::Ready,
             Some(_) => State::Restarting,
         }
     }
 
-    /// What a start is doing, or else the state.
+    /// What a start or a restart's check is doing, or else the state.
     pub fn phase(&self) -> &'static str {
         let loading = match &self.backend {
-            Backend::Present(life) if !self.stopping => life.loading_phase(),
+            _ if self.stopping => None,
+            Backend::Present(life) if life.is_serving() => {
+                self.restarts.checker().and_then(Life::loading_phase)
+            }
+            Backend::Present(life) => life.loading_phase(),
             _ => None,
         };
         match loading {
@@ -158,40 +180,59 @@ impl Machine {
     /// Takes whichever step the present state allows.
     fn advance(&mut self, now: Instant) {
         if self.stopping {
-            self.restarts.fail_pending(STOPPING, &mut self.actions);
+            self.restarts.fail_coming(STOPPING, now, &mut self.actions);
+        }
+        if let Some(service) = &self.service {
+            let check = service.check_of_successor();
+            self.restarts.begin(&self.settings, check, self.stall_timeout, now, &mut self.actions);
         }
         let is_drained = self.stopping && self.jobs.callers() == 0;
+        if self.is_time_to_swap(now) {
+            self.restarts.swap();
+            self.jobs.acquit_all(now);
+            self.end_backend(Reason::Operator, now);
+        }
         match &mut self.backend {
             Backend::Absent { .. } if is_drained => self.finish(Ok(())),
-            Backend::Absent { until } => {
-                let by_operator = self.restarts.begin(&self.settings);
-                if by_operator {
-                    self.jobs.acquit_all();
-                }
-                if by_operator || *until <= now {
-                    self.spawn(now);
-                }
-            }
+            Backend::Absent { until } if *until <= now || self.restarts.has_swapped() => self.spawn(now),
             Backend::Present(_) if is_drained => self.end_backend(Reason::Stopping, now),
             Backend::Present(life) if life.is_serving() => {
                 life.set_busy(self.jobs.running() > 0, now);
-                if !self.restarts.is_pending() {
-                    self.jobs.dispatch(now, &mut self.actions);
-                    life.set_busy(self.jobs.running() > 0, now);
-                } else if self.jobs.running() == 0 {
-                    self.end_backend(Reason::Operator, now);
-                }
+                self.jobs.dispatch(now, &mut self.actions);
+                life.set_busy(self.jobs.running() > 0, now);
             }
-            Backend::Present(_) | Backend::Finished => {}
+            _ => {}
         }
+    }
+
+    /// Until then the old backend goes on taking work.
+    fn is_time_to_swap(&self, now: Instant) -> bool {
+        let (Some(checked_at), Some(service)) = (self.restarts.checked_at(), &self.service) else {
+            return false;
+        };
+        if !self.backend_is_serving() {
+            return matches!(self.backend, Backend::Absent { .. });
+        }
+        if now < checked_at + GRACE && self.jobs.has_running_since(checked_at) {
+            return false;
+        }
+        // After one timeout, only jobs that came later than the restart are left to wait for.
+        now >= checked_at + self.jobs.timeout() || !self.jobs.cannot_afford_replay(service.start_time, now)
     }
 
     fn spawn(&mut self, now: Instant) {
         debug_assert!(matches!(self.backend, Backend::Absent { .. }), "the last backend has been reaped");
         debug_assert_eq!(self.jobs.running(), 0, "no job is left in a backend that has gone");
-        let settings = self.restarts.settings().unwrap_or(&self.settings).clone();
+        let mut settings = self.restarts.settings().unwrap_or(&self.settings).clone();
+        let mut keeps_store = false;
+        if let Some(service) = &mut self.service {
+            let is_proven = settings.pin == self.settings.pin && service.is_trusted();
+            settings.proven_peak = is_proven.then_some(service.proven_peak);
+            service.has_store &= is_proven;
+            keeps_store = service.has_store;
+        }
         self.backend = Backend::Present(Life::new(settings, self.stall_timeout, now));
-        self.actions.push(Action::Spawn);
+        self.actions.push(Action::Spawn { keeps_store });
     }
 
     fn end_backend(&mut self, reason: Reason, now: Instant) {
@@ -206,13 +247,17 @@ impl Machine {
         self.actions.extend(life.take_orders().into_iter().map(Action::Backend));
         match news {
             None => {}
-            Some(News::Ready(ready)) => self.on_ready(*ready, age, now),
+            Some(News::Ready { ready, fetch_time }) => self.on_ready(*ready, age, fetch_time, now),
+            Some(News::Begun(id)) => self.on_begun(id, now),
+            Some(News::Backlog(backlog)) => self.jobs.on_backlog(&backlog, now, &mut self.actions),
+            Some(News::Pass(pass)) => {
+                self.service_mut().memory = pass.memory;
+                self.jobs.on_pass(&pass, now);
+            }
             Some(News::Memory(memory)) => self.service_mut().memory = memory,
             Some(News::Done { id, result }) => self.on_done(id, result, now),
-            Some(News::Lost) => {
-                self.service_mut().is_lost = true;
-                self.jobs.backend_lost(now, &mut self.actions);
-            }
+            // Blame waits for the exit, which tells whether the backend failed or was killed.
+            Some(News::Lost) => self.service_mut().is_lost = true,
             Some(News::Unreapable) => self.finish(Err(format!(
                 "the backend is still there {} after SIGKILL, so it is stuck in the kernel; check the device's \
                  driver and the model's file system, or reboot",
@@ -221,11 +266,18 @@ impl Machine {
         }
     }
 
+    fn tell_checker(&mut self, event: Option<ChildEvent>, now: Instant) {
+        let service = self.service.as_ref().filter(|_| self.backend_is_serving());
+        let serving = service.map(|service| service.ready.model.as_str());
+        self.restarts.on_checker(event, serving, now, &mut self.actions);
+    }
+
     fn service_mut(&mut self) -> &mut Service {
         self.service.as_mut().expect("a backend has been ready")
     }
 
-    fn on_ready(&mut self, ready: Ready, start_time: Duration, now: Instant) {
+    fn on_ready(&mut self, ready: Ready, start_time: Duration, fetch_time: Duration, now: Instant) {
+        let ready = Arc::new(ready);
         if let Some(tried) = self.restarts.settings() {
             self.settings.models.clone_from(&tried.models);
         }
@@ -233,30 +285,43 @@ impl Machine {
         self.settings.device = Some(ready.device);
         self.actions.push(Action::AnnounceReady);
         self.restarts.start_succeeded(&ready.model, &mut self.actions);
-        self.jobs.set_window(Window::of(&ready), &mut self.actions);
-        // Getting ready does not clear the setbacks, or a backend that dies at its first job would never back off.
-        let setbacks = self.service.as_ref().map_or(0, |service| service.setbacks);
+        self.jobs.backend_ready(ready.clone(), now, &mut self.actions);
+        let last = self.service.as_ref();
+        let proven = last.filter(|last| last.ready.pin == ready.pin && last.is_trusted());
         self.service = Some(Service {
             memory: ready.memory,
-            ready: Arc::new(ready),
+            proven_peak: proven.map_or(ready.memory.peak, |last| last.proven_peak),
+            ready,
             start_time,
+            respawn_time: start_time.saturating_sub(fetch_time),
+            has_store: true,
             is_lost: false,
             failed_starts: 0,
-            setbacks,
+            // Getting ready does not clear these, or a backend that dies at its first job would never back off.
+            setbacks: last.map_or(0, |last| last.setbacks),
         });
-        // Waiting jobs go ahead of any further restart, so that a run of restarts cannot starve them.
-        self.jobs.dispatch(now, &mut self.actions);
+    }
+
+    fn on_begun(&mut self, id: u64, now: Instant) {
+        if !self.jobs.on_begun(id) {
+            self.on_unknown_job("began", id, now);
+        }
     }
 
     fn on_done(&mut self, id: u64, result: JobResult, now: Instant) {
         let is_answer = matches!(result, JobResult::Answered { .. });
-        let was_in_flight = self.jobs.finish(id, result, &mut self.actions);
-        if !was_in_flight {
-            let problem = format!("the backend answered job {id}, which is not in flight");
-            self.end_backend(Reason::Protocol(problem), now);
+        if !self.jobs.on_done(id, result, now, &mut self.actions) {
+            self.on_unknown_job("answered", id, now);
         } else if is_answer {
             self.service_mut().setbacks = 0;
         }
+    }
+
+    fn on_unknown_job(&mut self, verb: &str, id: u64, now: Instant) {
+        self.end_backend(
+            Reason::Protocol(format!("the backend {verb} job {id}, which is not in flight")),
+            now,
+        );
     }
 
     fn on_exit(&mut self, exit: Exit, now: Instant) {
@@ -272,11 +337,16 @@ impl Machine {
         if let Some(service) = &mut self.service {
             service.memory.used = 0;
         }
+        let was_planned = death.reason.is_planned();
+        let was_ready = death.reached == Milestone::Ready;
+        if was_planned {
+            self.jobs.recall();
+        } else if was_ready {
+            self.jobs.backend_died(death.origin(), now, &mut self.actions);
+        }
         if death.reason == Reason::Stopping {
             return;
         }
-        let was_planned = death.reason.is_planned();
-        let was_ready = death.reached == Milestone::Ready;
         let incident = death.into_incident();
         let Some(service) = &mut self.service else {
             // A first start is not tried again, since its fault is almost always in the flags or the files.
@@ -288,14 +358,14 @@ impl Machine {
             service.failed_starts += 1;
             self.restarts.start_failed(&message, &mut self.actions);
         }
-        if was_planned || self.restarts.is_under_way() {
+        if was_planned || self.restarts.has_swapped() {
             return;
         }
-        if service.failed_starts >= MAX_FAILED_STARTS && !self.restarts.is_pending() {
+        if service.failed_starts >= MAX_FAILED_STARTS && !self.restarts.is_coming() {
             let count = service.failed_starts;
             return self.finish(Err(format!("{count} starts in a row never got ready; the last: {message}")));
         }
-        self.backend = Backend::Absent { until: now + backoff(service.setbacks) };
+        self.backend = Backend::Absent { until: now + service.backoff() };
         service.is_lost = true;
         service.setbacks = service.setbacks.saturating_add(1);
     }
@@ -308,16 +378,8 @@ impl Machine {
             Ok(()) => STOPPING,
             Err(message) => message,
         };
-        self.restarts.fail_all(why, &mut self.actions);
+        self.restarts.fail_all(why, self.now, &mut self.actions);
         self.actions.push(Action::Exit(result));
-    }
-}
-
-/// The wait before a respawn: none, then 0.5 s doubling to 30 s.
-fn backoff(earlier_setbacks: u32) -> Duration {
-    match earlier_setbacks {
-        0 => Duration::ZERO,
-        count => Duration::from_millis(250 << count.min(7)).min(Duration::from_secs(30)),
     }
 }
 

@@ -1,8 +1,8 @@
 //! Keeps one backend alive and gives every admitted job exactly one outcome.
 //!
-//! [`life`] follows one process, and [`machine`] is the policy over such lives. Neither has I/O: an event and
-//! the time go in, and actions come out. [`driver`] is the one task that performs them, on a real process
-//! ([`child`]), and everything else reaches it through a [`Handle`].
+//! [`life`] follows one process, and [`machine`] is the policy over such lives, with its [`jobs`] and its
+//! [`restarts`]. None of them has I/O: an event and the time go in, and actions come out. [`driver`] is the one
+//! task that performs them, on real processes ([`child`]), and everything else reaches it through a [`Handle`].
 
 mod blame;
 mod child;
@@ -19,13 +19,14 @@ mod output;
 mod pulse;
 mod relay;
 mod restarts;
+mod service;
 #[cfg(test)]
 mod simulation;
+mod store;
 
 use std::time::Duration;
 
 use gavel_protocol::link::{FromBackend, ToBackend};
-use gavel_protocol::{Error, Outcome};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -47,7 +48,7 @@ pub enum State {
     /// No backend has been ready yet.
     Starting,
     Ready,
-    /// An operator is replacing the backend. Requests are admitted and wait.
+    /// An operator is replacing the backend. Requests are admitted, and wait only while the new one starts.
     Restarting,
     /// The backend was lost. New requests are refused.
     Recovering,
@@ -83,11 +84,15 @@ enum Event {
         ticket: u64,
         models: Vec<String>,
     },
+    /// This restart's operator hung up.
+    CallOff(u64),
     /// Finish admitted work, then exit.
     Stop,
     /// Fail admitted work and exit.
     StopNow,
     Backend(ChildEvent),
+    /// From the process that checks a restart's settings.
+    Checker(ChildEvent),
     /// The time that the machine asked for has come, and what the backend wrote before then has been read.
     Timer,
 }
@@ -112,13 +117,18 @@ enum Order {
 
 #[derive(Debug)]
 enum Action {
-    Spawn,
+    Spawn {
+        /// Whether the weight store holds this backend's weights. If not, it gets an empty one.
+        keeps_store: bool,
+    },
     Backend(Order),
+    SpawnChecker,
+    Checker(Order),
     Run {
         job: Job,
         waited: Duration,
     },
-    Answer(u64, Result<Outcome, Error>),
+    Answer(u64, Result<Answered, Failure>),
     /// The model now served, or why the restart failed.
     AnswerRestart(u64, Result<String, String>),
     AnnounceReady,

@@ -1,13 +1,24 @@
-//! Operators' restarts, taken one at a time. Every ticket gets exactly one answer.
+//! Operators' restarts, taken one at a time. Every ticket gets exactly one answer, unless it is called off.
 //!
-//! A restart tries its own settings once. If that start fails, the previous settings are started, and the
-//! operator hears of the failure when it is known whether they came back.
+//! ```text
+//! Checking ──▶ Checked ──swap──▶ Starting ──failure──▶ Returning
+//! ```
+//!
+//! The check runs in a process of its own while the old backend serves, so until the swap a restart can fail
+//! or be called off at no cost. After it, the new settings are tried once. If that start fails, the previous
+//! ones are started, and the operator hears of the failure when it is known whether they came back.
 
 use std::collections::VecDeque;
+use std::time::{Duration, Instant};
 
-use gavel_protocol::link::Settings;
+use gavel_protocol::link::{CheckOnly, Settings};
 
-use super::Action;
+use super::incident::{Exit, Reason};
+use super::life::{Life, News};
+use super::{Action, ChildEvent};
+
+/// How long a swap waits for the jobs that were running when its check ended.
+pub(super) const GRACE: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
 pub(super) struct Restarts {
@@ -22,8 +33,15 @@ struct Pending {
 
 struct Attempt {
     tickets: Vec<u64>,
-    /// What to start, or why that failed.
-    settings: Result<Settings, String>,
+    settings: Settings,
+    stage: Stage,
+}
+
+enum Stage {
+    Checking(Life),
+    Checked { at: Instant },
+    Starting,
+    Returning { failure: String },
 }
 
 impl Restarts {
@@ -35,65 +53,186 @@ impl Restarts {
         }
     }
 
-    pub fn is_pending(&self) -> bool {
-        !self.pending.is_empty()
-    }
-
-    pub fn is_under_way(&self) -> bool {
-        self.attempt.is_some()
-    }
-
-    /// Begins the next restart, if one waits and none is under way.
-    pub fn begin(&mut self, current: &Settings) -> bool {
-        if self.attempt.is_some() {
-            return false;
+    /// A restart that nobody waits for any more is dropped, unless the old backend has already gone.
+    pub fn call_off(&mut self, ticket: u64, now: Instant, out: &mut Vec<Action>) {
+        self.pending.retain_mut(|pending| {
+            pending.tickets.retain(|&other| other != ticket);
+            !pending.tickets.is_empty()
+        });
+        if let Some(attempt) = &mut self.attempt {
+            attempt.tickets.retain(|&other| other != ticket);
+            if attempt.tickets.is_empty() {
+                self.drop_before_swap("", now, out);
+            }
         }
-        let Some(Pending { tickets, models }) = self.pending.pop_front() else { return false };
-        let settings = if models.is_empty() {
-            Settings { accept_changes: true, ..current.clone() }
-        } else {
-            Settings { models, pin: None, ..current.clone() }
-        };
-        self.attempt = Some(Attempt { tickets, settings: Ok(settings) });
-        true
     }
 
-    /// The operator's settings, while they are the ones being tried.
+    /// Whether an operator is waiting for a swap that has yet to happen.
+    pub fn is_coming(&self) -> bool {
+        let is_before_swap = |attempt: &Attempt| !attempt.has_swapped() && !attempt.tickets.is_empty();
+        !self.pending.is_empty() || self.attempt.as_ref().is_some_and(is_before_swap)
+    }
+
+    pub fn has_swapped(&self) -> bool {
+        self.attempt.as_ref().is_some_and(Attempt::has_swapped)
+    }
+
+    pub fn checker(&self) -> Option<&Life> {
+        match &self.attempt.as_ref()?.stage {
+            Stage::Checking(life) => Some(life),
+            _ => None,
+        }
+    }
+
+    /// When the check passed, if the swap is all that is left to do.
+    pub fn checked_at(&self) -> Option<Instant> {
+        match self.attempt.as_ref()?.stage {
+            Stage::Checked { at } => Some(at),
+            _ => None,
+        }
+    }
+
+    /// The operator's settings, while they are the ones being started.
     pub fn settings(&self) -> Option<&Settings> {
-        self.attempt.as_ref()?.settings.as_ref().ok()
+        let attempt = self.attempt.as_ref().filter(|attempt| matches!(attempt.stage, Stage::Starting))?;
+        Some(&attempt.settings)
+    }
+
+    /// Begins the next restart's check, if one waits and none is under way.
+    pub fn begin(
+        &mut self,
+        current: &Settings,
+        check: CheckOnly,
+        stall_timeout: Duration,
+        now: Instant,
+        out: &mut Vec<Action>,
+    ) {
+        if self.attempt.is_some() {
+            return;
+        }
+        let Some(Pending { tickets, models }) = self.pending.pop_front() else { return };
+        let mut settings = Settings { proven_peak: None, ..current.clone() };
+        if !models.is_empty() {
+            settings.models = models;
+            settings.pin = None;
+        }
+        let to_check =
+            Settings { accept_changes: settings.pin.is_some(), check_only: Some(check), ..settings.clone() };
+        let stage = Stage::Checking(Life::new(to_check, stall_timeout, now));
+        self.attempt = Some(Attempt { tickets, settings, stage });
+        out.push(Action::SpawnChecker);
+    }
+
+    /// `None` is the timer. `serving` names the model that is unaffected if the check fails.
+    pub fn on_checker(
+        &mut self,
+        event: Option<ChildEvent>,
+        serving: Option<&str>,
+        now: Instant,
+        out: &mut Vec<Action>,
+    ) {
+        let Some(Attempt { stage: Stage::Checking(life), .. }) = &mut self.attempt else { return };
+        let news = match event {
+            None => life.on_timer(now),
+            Some(ChildEvent::Frame(frame)) => life.on_frame(frame, now),
+            Some(ChildEvent::Garbled(problem)) => life.end(Reason::Protocol(problem), now),
+            Some(ChildEvent::LinkClosed) => life.end(Reason::Gone, now),
+            Some(ChildEvent::Exited(exit)) => return self.end_check(exit, serving, now, out),
+        };
+        out.extend(life.take_orders().into_iter().map(Action::Checker));
+        // It holds no device, so the server can go on beside it.
+        if matches!(news, Some(News::Unreapable)) {
+            self.end_check(Exit::default(), serving, now, out);
+        }
+    }
+
+    /// Call when the old backend is ended for the checked settings, or is found gone.
+    pub fn swap(&mut self) {
+        debug_assert!(self.checked_at().is_some(), "only checked settings are swapped in");
+        if let Some(attempt) = &mut self.attempt {
+            attempt.stage = Stage::Starting;
+        }
     }
 
     pub fn start_succeeded(&mut self, model: &str, out: &mut Vec<Action>) {
-        let Some(Attempt { tickets, settings }) = self.attempt.take() else { return };
-        let result = match settings {
-            Ok(_) => Ok(model.to_owned()),
-            Err(failure) => Err(format!("{failure}\nThe previous model, {model}, is serving again.")),
+        let Some(Attempt { tickets, stage, .. }) = self.attempt.take_if(|attempt| attempt.has_swapped())
+        else {
+            return;
+        };
+        let result = match stage {
+            Stage::Returning { failure } => {
+                Err(format!("{failure}\nThe previous model, {model}, is serving again."))
+            }
+            _ => Ok(model.to_owned()),
         };
         answer(tickets, &result, out);
     }
 
     pub fn start_failed(&mut self, failure: &str, out: &mut Vec<Action>) {
-        match self.attempt.take() {
-            Some(Attempt { tickets, settings: Ok(_) }) => {
-                self.attempt = Some(Attempt { tickets, settings: Err(failure.into()) });
-            }
-            Some(Attempt { tickets, settings: Err(first) }) => {
-                let again = if first == failure { String::new() } else { format!(": {failure}") };
-                answer(tickets, &Err(format!("{first}\nThe previous model did not come back{again}")), out);
-            }
-            None => {}
+        let Some(mut attempt) = self.attempt.take_if(|attempt| attempt.has_swapped()) else { return };
+        if let Stage::Returning { failure: first } = attempt.stage {
+            let again = if first == failure { String::new() } else { format!(": {failure}") };
+            return answer(
+                attempt.tickets,
+                &Err(format!("{first}\nThe previous model did not come back{again}")),
+                out,
+            );
         }
+        attempt.stage = Stage::Returning { failure: failure.into() };
+        self.attempt = Some(attempt);
     }
 
-    pub fn fail_pending(&mut self, why: &str, out: &mut Vec<Action>) {
+    /// Fails every restart that has not swapped yet.
+    pub fn fail_coming(&mut self, why: &str, now: Instant, out: &mut Vec<Action>) {
         answer(self.pending.drain(..).flat_map(|pending| pending.tickets), &Err(why.into()), out);
+        self.drop_before_swap(why, now, out);
     }
 
-    pub fn fail_all(&mut self, why: &str, out: &mut Vec<Action>) {
-        self.fail_pending(why, out);
+    pub fn fail_all(&mut self, why: &str, now: Instant, out: &mut Vec<Action>) {
+        self.fail_coming(why, now, out);
         if let Some(attempt) = self.attempt.take() {
             answer(attempt.tickets, &Err(why.into()), out);
         }
+    }
+
+    fn drop_before_swap(&mut self, why: &str, now: Instant, out: &mut Vec<Action>) {
+        let Some(attempt) = self.attempt.as_mut().filter(|attempt| !attempt.has_swapped()) else { return };
+        answer(attempt.tickets.drain(..), &Err(why.into()), out);
+        match &mut attempt.stage {
+            // The attempt stays until its process has been reaped, so that there is never a second checker.
+            Stage::Checking(life) => {
+                life.end(Reason::Operator, now);
+                out.extend(life.take_orders().into_iter().map(Action::Checker));
+            }
+            _ => self.attempt = None,
+        }
+    }
+
+    fn end_check(&mut self, exit: Exit, serving: Option<&str>, now: Instant, out: &mut Vec<Action>) {
+        let Some(Attempt { tickets, mut settings, stage: Stage::Checking(mut life) }) = self.attempt.take()
+        else {
+            unreachable!("only a check that is under way ends")
+        };
+        life.end(Reason::Gone, now);
+        let death = life.into_death(exit, now);
+        match death.reason {
+            _ if tickets.is_empty() => {}
+            Reason::Checked(pin) => {
+                settings.pin = Some(pin);
+                self.attempt = Some(Attempt { tickets, settings, stage: Stage::Checked { at: now } });
+            }
+            _ => {
+                let failure = death.into_incident().message;
+                let still = serving.map(|model| format!("; {model} is still serving")).unwrap_or_default();
+                answer(tickets, &Err(format!("{failure}\nThe backend was not touched{still}.")), out);
+            }
+        }
+    }
+}
+
+impl Attempt {
+    fn has_swapped(&self) -> bool {
+        matches!(self.stage, Stage::Starting | Stage::Returning { .. })
     }
 }
 

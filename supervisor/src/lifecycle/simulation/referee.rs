@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use gavel_protocol::Code;
 use gavel_protocol::link::{DeviceId, ToBackend};
-use gavel_protocol::{Code, Error, Outcome};
 
-use super::{Backend, Caller, MAX_QUEUE, STALL, WINDOW, World};
+use super::world::{Backend, Caller, HeldJob, MAX_QUEUE, STALL, WINDOW, World};
 use crate::lifecycle::life::MIN_START_PATIENCE;
 use crate::lifecycle::machine::MAX_FAILED_STARTS;
-use crate::lifecycle::{Action, Cause, Event, Order};
+use crate::lifecycle::{Action, Answered, Cause, ChildEvent, Event, Failure, Order, Shed};
 
 impl World {
     pub(super) fn strikes_of(&self, body: u8) -> u32 {
@@ -22,24 +22,39 @@ impl World {
         }
         let submitted = if let Event::Submit(job) = &event { Some(job.id) } else { None };
         let is_timer = matches!(event, Event::Timer);
+        let is_exit = matches!(event, Event::Backend(ChildEvent::Exited(_)));
         let actions = self.machine.handle(event, self.now);
         if let Some(backend) = self.backend.as_ref().filter(|backend| !backend.lost)
             && actions.iter().any(|action| matches!(action, Action::Backend(Order::Kill)))
         {
             let stalled =
                 self.now - backend.last_sign >= if backend.ready { STALL } else { MIN_START_PATIENCE };
-            let planned = self.stopping || (!self.operators.is_empty() && backend.jobs.is_empty());
+            let planned = self.stopping || (self.is_checked && !self.operators.is_empty());
             self.check((is_timer && stalled) || planned, "killed a backend that did nothing wrong");
             self.lose_backend();
+            // A swap may fall due at the very moment of a stall, and then the stall comes first.
+            let is_stall = is_timer && self.machine.service().is_some_and(|service| service.is_lost);
+            self.backend.as_mut().unwrap().was_ended_on_purpose = planned && !is_stall;
         }
+        let may_go_on =
+            self.failed_starts < MAX_FAILED_STARTS || !self.operators.is_empty() || self.is_checked;
         let exit = actions.iter().position(|action| matches!(action, Action::Exit(_)));
         self.check(exit.is_none_or(|index| index == actions.len() - 1), "acted after its exit");
+        self.check(!is_exit || may_go_on || exit.is_some(), "did not give up");
         for action in actions {
             self.observe(action, submitted);
         }
         self.check(self.callers.len() <= MAX_QUEUE, "admitted more than the queue holds");
         let is_late = |caller: &Caller| caller.deadline <= self.now || caller.doomed;
         self.check(!self.callers.values().any(is_late), "left a caller waiting past its outcome");
+        if let Some(backend) = self.backend.as_ref().filter(|backend| backend.ready && !backend.lost) {
+            self.check(
+                self.callers.is_empty() || !backend.jobs.is_empty(),
+                "left the backend idle beside work",
+            );
+            let is_wanted = |(id, job): (&u64, &HeldJob)| job.is_cancelled && self.callers.contains_key(id);
+            self.check(!backend.jobs.iter().any(is_wanted), "cancelled work that is still wanted");
+        }
         let wakes = self.machine.next_timer();
         self.check(wakes.is_some() == self.ending.is_none(), "has no timer, so could wait for ever");
         self.check(
@@ -50,14 +65,26 @@ impl World {
 
     fn observe(&mut self, action: Action, submitted: Option<u64>) {
         match action {
-            Action::Spawn => {
+            Action::SpawnChecker => {
+                self.check(!self.operators.is_empty(), "began a check unasked");
+                self.checker = Some(0);
+            }
+            Action::Checker(Order::Send(ToBackend::Start(settings))) => {
+                self.check(settings.check_only.is_some(), "started a second backend");
+            }
+            Action::Checker(_) => self.check(self.checker.is_some(), "killed nothing"),
+            Action::Spawn { keeps_store } => {
                 self.check(self.backend.is_none(), "spawned before the last backend was reaped");
-                let by_operator = !self.operators.is_empty();
-                self.check(self.failed_starts < MAX_FAILED_STARTS || by_operator, "did not give up");
-                if by_operator {
-                    self.strikes.clear();
+                if self.is_checked {
+                    self.suspects.clear();
+                }
+                if !keeps_store {
+                    self.stored_pin = None;
                 }
                 self.backend = Some(Backend {
+                    pin: None,
+                    keeps_store,
+                    was_ended_on_purpose: false,
                     greeted: false,
                     ready: false,
                     lost: false,
@@ -68,20 +95,22 @@ impl World {
             }
             Action::Backend(Order::Kill) => self.check(self.backend.is_some(), "killed nothing"),
             Action::Backend(Order::Send(ToBackend::Start(settings))) => {
-                let is_swap = settings.pin.is_none() && self.was_ready;
                 self.check(settings.device == self.was_ready.then_some(DeviceId::Cuda(0)), "changed device");
-                self.check(!(is_swap && settings.models.is_empty()), "forgot the pin");
-                let is_new = is_swap || settings.accept_changes;
-                self.check(!is_new || !self.operators.is_empty(), "loaded something new unasked");
+                self.check(settings.check_only.is_none() && !settings.accept_changes, "skipped a check");
+                let is_new = settings.pin != self.good_pin;
+                self.check(!is_new || self.is_checked, "loaded something unchecked");
+                self.check(!is_new || settings.proven_peak.is_none(), "skipped a trial");
+                let keeps_store = self.backend.as_ref().unwrap().keeps_store;
+                self.check(
+                    !keeps_store || settings.pin == self.stored_pin,
+                    "kept other weights in the store",
+                );
+                self.backend.as_mut().unwrap().pin = settings.pin;
             }
             Action::Backend(Order::Send(ToBackend::Cancel { id })) => {
-                if let Some((_, cancelled)) =
-                    self.backend.as_mut().and_then(|backend| backend.jobs.get_mut(&id))
-                {
-                    *cancelled = true;
+                if let Some(job) = self.backend.as_mut().and_then(|backend| backend.jobs.get_mut(&id)) {
+                    job.is_cancelled = true;
                 }
-                let is_wanted = self.callers.get(&id).is_some_and(|caller| self.now < caller.deadline);
-                self.check(!is_wanted, "cancelled work that is still wanted");
             }
             Action::Backend(Order::Send(_)) => self.backend.as_mut().unwrap().pinged = true,
             Action::Run { job, .. } => self.observe_run(job.id),
@@ -91,7 +120,7 @@ impl World {
                 self.check(waited, "answered an operator twice");
                 self.seen.insert(if result.is_ok() { "restarted" } else { "restart-failed" }.into());
             }
-            Action::AnnounceReady => {}
+            Action::AnnounceReady => self.is_checked &= self.checker.is_some() || !self.operators.is_empty(),
             Action::Record(incident) => {
                 self.check((incident.cause == Cause::FailedStart) == (self.failed_starts > 0), "wrong cause");
                 self.seen.insert(format!("{:?}", incident.cause));
@@ -118,38 +147,45 @@ impl World {
         if caller.runs > 1 {
             self.seen.insert("replayed".into());
         }
-        let is_new = backend.jobs.insert(id, (caller.body, false)).is_none();
+        let is_new = backend
+            .jobs
+            .insert(id, HeldJob { body: caller.body, has_begun: false, is_cancelled: false })
+            .is_none();
         let fits = is_new && backend.ready && !backend.lost && backend.jobs.len() <= WINDOW;
-        let runs = caller.runs;
-        let bodies: Vec<_> = backend.jobs.values().map(|(body, _)| *body).collect();
+        let bodies: Vec<_> = backend.jobs.values().map(|job| job.body).collect();
         let bytes: u64 = bodies.iter().copied().map(u64::from).sum();
-        let most_strikes = bodies.iter().map(|&body| self.strikes_of(body)).max().unwrap_or(0);
+        let has_suspect =
+            bodies.iter().any(|body| self.suspects.contains(body) && self.strikes_of(*body) > 0);
         self.check(bytes <= self.window_bytes, "sent more bytes than the backend has room for");
         self.check(fits, "sent a job that the backend cannot take");
-        self.check(bodies.len() == 1 || (most_strikes == 0 && runs == 1), "ran a suspect in company");
-        self.check(most_strikes < 2 && runs <= 2, "ran a body that has killed twice");
+        self.check(bodies.len() == 1 || !has_suspect, "ran a suspect in company");
     }
 
-    fn observe_answer(&mut self, id: u64, result: &Result<Outcome, Error>, at_the_door: bool) {
+    fn observe_answer(&mut self, id: u64, result: &Result<Answered, Failure>, at_the_door: bool) {
         let Some(caller) = self.callers.remove(&id) else {
             return self.check(false, "answered a caller twice");
         };
         let is_fair = match result {
-            Ok(outcome) => outcome.input_tokens == id as usize,
-            Err(error) => match error.code {
+            Ok(answered) => answered.outcome.input_tokens == id as usize,
+            Err(Failure { shed: Some(Shed::Deadline | Shed::HangUps), .. }) => {
+                self.seen.insert("shed".into());
+                self.passes >= 2
+            }
+            Err(Failure { error, .. }) => match error.code {
                 Code::DeadlineExceeded => caller.deadline <= self.now,
                 Code::Overloaded => at_the_door && self.callers.len() == MAX_QUEUE,
                 Code::TooLong => u64::from(caller.body) > self.window_bytes,
                 Code::Quarantined => self.strikes_of(caller.body) >= 2,
                 Code::EngineUnavailable => {
-                    at_the_door || caller.doomed || self.machine.next_timer().is_none()
+                    at_the_door || caller.may_fail || self.machine.next_timer().is_none()
                 }
                 _ => false,
             },
         };
         self.check(is_fair, "failed a bystander, or gave it another's answer");
-        self.seen
-            .insert(result.as_ref().map_or_else(|error| format!("{:?}", error.code), |_| "answered".into()));
+        self.seen.insert(
+            result.as_ref().map_or_else(|failure| format!("{:?}", failure.error.code), |_| "answered".into()),
+        );
     }
 
     #[track_caller]

@@ -1,0 +1,34 @@
+//! `gavel reload`: rereads the keys and lifts the quarantines, and leaves the backend alone.
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use anyhow::Result;
+
+use crate::target::Target;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  gavel reload      # after editing --api-key-file; the backend is not touched")]
+pub struct Args {
+    #[command(flatten)]
+    target: Target,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let reloaded = args.target.connect()?.reload()?;
+    let keys = match reloaded.keys {
+        Some(count) => format!("{} accepted", counted(count, "key")),
+        None => "no --api-key-file to reread".into(),
+    };
+    let _ = writeln!(
+        std::io::stdout(),
+        "Reloaded; {keys}, {} lifted",
+        counted(reloaded.lifted_quarantines, "quarantine")
+    );
+    Ok(ExitCode::SUCCESS)
+}
+
+fn counted(count: usize, noun: &str) -> String {
+    if count == 1 { format!("1 {noun}") } else { format!("{count} {noun}s") }
+}

@@ -1,0 +1,121 @@
+//! A request as the queue holds it: its frame, and what can be told from its text without a tokenizer.
+
+use std::hash::{DefaultHasher, Hasher};
+
+use axum::body::Bytes;
+use gavel_protocol::Request;
+use gavel_protocol::link::{Owner, ToBackend};
+use serde::Serialize;
+use sha2::{Digest, Sha256};
+
+use crate::lifecycle::blame::ContentHash;
+
+/// A shorter opening saves too little to matter.
+const SHORTEST_OPENING: usize = 128;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Job {
+    pub id: u64,
+    pub owner: Owner,
+    /// The `job` frame.
+    pub line: Bytes,
+    /// Of all that a model reads. Names, unknown fields, the route and the JSON's spacing do not change it.
+    pub content: ContentHash,
+    pub text: Text,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Text {
+    pub state_bytes: usize,
+    /// This and the count take each question once for each ordering.
+    pub question_bytes: usize,
+    pub questions: usize,
+    /// Shortest first. The last is the whole state.
+    pub openings: Vec<Opening>,
+}
+
+/// The first bytes of a state. Equal hashes mean the same bytes from the same owner.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Opening {
+    pub bytes: usize,
+    pub hash: u64,
+}
+
+impl Job {
+    pub fn new(id: u64, owner: Owner, request: &Request) -> Self {
+        let (content, text) = examine(owner, request);
+        // Boxing gives back the vector's spare capacity, which the budget does not count.
+        let line = ToBackend::Job { id, owner, request }.to_line().into_boxed_slice().into();
+        Self { id, owner, line, content, text }
+    }
+
+    pub(super) fn bytes(&self) -> u64 {
+        self.line.len() as u64
+    }
+}
+
+fn examine(owner: Owner, request: &Request) -> (ContentHash, Text) {
+    let orderings = request.orderings.unwrap_or(1);
+    let state = json(&request.state);
+    let mut text = Text {
+        state_bytes: state.len(),
+        question_bytes: 0,
+        questions: request.questions.len() * orderings,
+        openings: openings(owner, &state),
+    };
+    let mut content = Sha256::new().chain_update(orderings.to_le_bytes()).chain_update(state);
+    for question in &request.questions {
+        let question = json(&(&question.instructions, &question.criteria));
+        text.question_bytes += question.len() * orderings;
+        content.update(question);
+    }
+    (content.finalize().into(), text)
+}
+
+/// Each is an eighth longer than the last, so even the longest state has only about a hundred.
+fn openings(owner: Owner, state: &[u8]) -> Vec<Opening> {
+    let mut openings = Vec::new();
+    if state.len() < SHORTEST_OPENING {
+        return openings;
+    }
+    let mut hasher = DefaultHasher::new();
+    hasher.write(&owner);
+    let mut hashed = 0;
+    while hashed < state.len() {
+        let bytes = (hashed + hashed / 8).clamp(SHORTEST_OPENING, state.len());
+        hasher.write(&state[hashed..bytes]);
+        openings.push(Opening { bytes, hash: hasher.finish() });
+        hashed = bytes;
+    }
+    openings
+}
+
+fn json(part: &impl Serialize) -> Vec<u8> {
+    serde_json::to_vec(part).expect("a request has string keys and valid content")
+}
+
+#[cfg(test)]
+mod tests {
+    use gavel_protocol::Route;
+
+    use super::*;
+
+    fn content(body: &str) -> ContentHash {
+        let request = Request::parse(Route::SystemOne, body.as_bytes(), usize::MAX).unwrap();
+        Job::new(1, Owner::default(), &request).content
+    }
+
+    #[test]
+    fn the_content_follows_the_state_and_the_questions_and_nothing_else() {
+        let body = r#"{"state": "late", "questions": {"q": {"type": "noul", "instructions": "Urgent?"}}}"#;
+        for (old, new, is_same) in [
+            (r#""state""#, r#""x_trace_id": "a1b2c3d4", "state""#, true),
+            (r#""state""#, r#""model": "any",   "state""#, true),
+            (r#""q""#, r#""another""#, true),
+            ("late", "lost", false),
+            ("Urgent", "Angry", false),
+        ] {
+            assert_eq!(content(&body.replace(old, new)) == content(body), is_same, "{new}");
+        }
+    }
+}
