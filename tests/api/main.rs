@@ -1,5 +1,6 @@
 //! The HTTP API and the commands, on the real front.
 
+mod accounts;
 mod answers;
 mod auth;
 mod bodies;

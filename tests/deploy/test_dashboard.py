@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -65,6 +66,22 @@ def test_the_bars_are_the_servers_probabilities_and_the_plots_follow(visit, serv
     expect(page.locator("#answered")).to_have_text(str(server.get("/status").json()["requests"]["answered"]))
     for plot in ("rate", "latency", "wait", "queue", "backlog", "shed"):
         assert page.locator(f"#{plot} path").get_attribute("d").startswith("M")
+
+
+def test_it_says_when_requests_are_turned_away(visit):
+    with serving("--max-queue", "1") as server, ThreadPoolExecutor(2) as callers:
+        page = visit(server)
+        expect(page.locator("#state")).to_have_text("ready")
+        expect(page.locator("#shedding")).to_be_hidden()
+        backend = server.get("/status").json()["backend"]["pid"]
+        os.kill(backend, signal.SIGSTOP)
+        try:
+            calls = [callers.submit(server.post, "/v1/systemone", json=TICKET) for _ in range(2)]
+            assert next(as_completed(calls)).result().status_code == 503
+        finally:
+            os.kill(backend, signal.SIGCONT)
+        expect(page.locator("#shedding")).to_be_visible()
+        expect(page.locator("#unanswered")).to_have_text("0 refused, 1 turned away, 0 failed")
 
 
 def test_text_stays_text_in_the_page_and_in_the_curl_line(visit, server):
