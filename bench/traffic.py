@@ -1,0 +1,133 @@
+"""Seeded requests of mixed sizes, and the callers that send them. `load.py` builds its scenarios from these.
+
+Each call has a thread and a connection of its own, so a slow answer never delays the next arrival.
+"""
+
+import http.client
+import json
+import random
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from threading import Event
+
+from servers import PATIENCE_S
+
+# Sizes are lines of an access log. A line is about 19 of SmolLM2's tokens.
+SMALL = 2
+MEDIUM = 16
+LONG = 40
+LONGER = 76
+VERY_LONG = 260
+MIX = [SMALL] * 14 + [MEDIUM] * 4 + [LONG, LONGER]
+
+# nginx's code for a caller that hung up.
+HUNG_UP = 499
+# The connection failed before any response.
+BROKEN = 0
+MAX_CALLERS = 2048
+
+
+@dataclass(frozen=True)
+class Call:
+    lines: int
+    sent: float
+    ended: float
+    status: int
+    # The server's own count, or 0 without an answer.
+    tokens: int
+
+    @property
+    def seconds(self) -> float:
+        return self.ended - self.sent
+
+    @property
+    def is_answered(self) -> bool:
+        return self.status == 200
+
+
+class Callers:
+    def __init__(self, port: int, key: str, seed: int) -> None:
+        self.port = port
+        self.key = key
+        self.chance = random.Random(seed)
+        self.threads = ThreadPoolExecutor(MAX_CALLERS)
+
+    def begin(self, lines: int, patience: float = PATIENCE_S) -> Future[Call]:
+        """Sends a request whose caller hangs up after `patience` seconds."""
+        return self.threads.submit(self.call, lines, self.body(lines), patience)
+
+    def mixed(self) -> Iterator[int]:
+        """The mix, shuffled anew each time round, so that even a short run has its proportions."""
+        while True:
+            yield from self.chance.sample(MIX, len(MIX))
+
+    def arrive(
+        self, sizes: Iterator[int], rate: float, goes_on: Callable[[], bool], patience: float = PATIENCE_S
+    ) -> list[Call]:
+        """An open loop: `rate` arrivals a second at Poisson times, whatever becomes of earlier ones."""
+        calls = []
+        due = time.perf_counter()
+        while goes_on():
+            calls.append(self.begin(next(sizes), patience))
+            due += self.chance.expovariate(rate)
+            time.sleep(max(0, due - time.perf_counter()))
+        return [call.result() for call in calls]
+
+    def keep_busy(self, sizes: Iterator[int], callers: int, goes_on: Callable[[], bool]) -> list[Call]:
+        """A closed loop: each caller sends its next request when the last has ended."""
+        calls = [self.begin(next(sizes)) for _ in range(callers)]
+        under_way = set(calls)
+        while goes_on():
+            ended, under_way = wait(under_way, return_when=FIRST_COMPLETED)
+            following = [self.begin(next(sizes)) for _ in ended]
+            calls += following
+            under_way.update(following)
+        return [call.result() for call in calls]
+
+    @contextmanager
+    def meanwhile(self, loop: Callable[..., list[Call]], *args: object) -> Iterator[list[Call]]:
+        """Runs `arrive` or `keep_busy` until the block ends, and only then fills the list with its calls."""
+        calls: list[Call] = []
+        finished = Event()
+        running = self.threads.submit(loop, *args, lambda: not finished.is_set())
+        try:
+            yield calls
+        finally:
+            finished.set()
+        calls += running.result()
+
+    def body(self, lines: int) -> bytes:
+        """No two states are alike, and those of one size have nearly the same number of tokens."""
+        orders = [self.chance.randrange(1000, 10_000) for _ in range(lines)]
+        state = "\n".join(
+            f"GET /orders/{order} {self.chance.choice([200, 404, 503])} "
+            f"in {self.chance.randrange(100, 900)} ms"
+            for order in orders
+        )
+        question = {"type": "noul", "instructions": f"Did the request for order {orders[0]} fail?"}
+        return json.dumps({"state": state, "questions": {"failed": question}}).encode()
+
+    def call(self, lines: int, body: bytes, patience: float) -> Call:
+        sent = time.perf_counter()
+        tokens = 0
+        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=patience)) as connection:
+            try:
+                connection.request("POST", "/v1/systemone", body, {"authorization": f"Bearer {self.key}"})
+                response = connection.getresponse()
+                status = response.status
+                text = response.read()
+                if status == 200:
+                    tokens = json.loads(text)["usage"]["input_tokens"]
+            except TimeoutError:
+                status = HUNG_UP
+            except (OSError, http.client.HTTPException):
+                status = BROKEN
+        return Call(lines, sent, time.perf_counter(), status, tokens)
+
+
+def for_seconds(seconds: float) -> Callable[[], bool]:
+    end = time.perf_counter() + seconds
+    return lambda: time.perf_counter() < end
