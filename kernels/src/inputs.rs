@@ -69,8 +69,12 @@ impl Arranged {
 #[inline(always)]
 fn arrange_row(row: &[f32], encoding: Encoding, slot: usize, groups: &mut [Group], scales: &mut Scales) {
     let columns = row.len().next_multiple_of(COLUMN_STEP);
-    let values = &mut [0.0; BLOCK_COLUMNS][..columns];
-    values[..row.len()].copy_from_slice(row);
+    let copy;
+    let mut values = row;
+    if row.len() < columns {
+        copy = padded(row);
+        values = &copy[..columns];
+    }
     match encoding {
         Encoding::Exact(_) => place(bytemuck::cast_slice(values), slot, groups),
         Encoding::Int16 => {
@@ -81,13 +85,23 @@ fn arrange_row(row: &[f32], encoding: Encoding, slot: usize, groups: &mut [Group
         }
         Encoding::Int8 => {
             let words = &mut [0; BLOCK_COLUMNS / 4][..columns / 4];
-            let encoded = int8::encode_inputs(values, words);
+            let encoded = int8::encode_inputs(&mut padded(values)[..columns], words);
             scales.factors[slot] = encoded.scale;
             scales.offsets[slot] = encoded.offset;
             scales.run_offsets[slot] = bytemuck::cast(encoded.run_offsets);
             place(bytemuck::cast_slice(words), slot, groups);
         }
     }
+}
+
+#[inline(always)]
+fn padded(row: &[f32]) -> [f32; BLOCK_COLUMNS] {
+    if let Some(whole) = row.first_chunk() {
+        return *whole;
+    }
+    let mut values = [0.0; BLOCK_COLUMNS];
+    values[..row.len()].copy_from_slice(row);
+    values
 }
 
 #[inline(always)]

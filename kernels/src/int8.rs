@@ -91,20 +91,18 @@ fn quantize(values: &mut [f32], limits: &Limits, integers: &mut [i16]) -> f32 {
     // These are of values that are at most 1, so that no square overflows.
     let shrink = largest.recip();
     let mut squares = [0.0; MAX_RUNS];
-    let mut pairs = [0.0; MAX_RUNS];
+    let mut largest_pair = 0;
     let runs = values.len() / RUN_VALUES;
     for planes in values.chunks_exact(2 * runs) {
         let (lefts, rights) = planes.split_at(runs);
-        for ((square, pair), (left, right)) in
-            squares.iter_mut().zip(&mut pairs).zip(lefts.iter().zip(rights))
-        {
+        for (square, (left, right)) in squares.iter_mut().zip(lefts.iter().zip(rights)) {
             let left = left * shrink;
             let right = right * shrink;
             *square += left * left + right * right;
-            *pair = (left + right).abs().max(*pair);
+            largest_pair = largest_pair.max((left + right).abs().to_bits());
         }
     }
-    let for_pairs = limits.pair / largest_magnitude(&pairs);
+    let for_pairs = limits.pair / f32::from_bits(largest_pair);
     let for_runs = RUN_NORM / largest_magnitude(&squares).sqrt();
     let factor = limits.value.min(for_pairs).min(for_runs) * shrink;
     for (integer, value) in integers.iter_mut().zip(&*values) {

@@ -65,9 +65,8 @@ fn hadamard(mut values: &mut [f32]) {
 /// One stage in Pease's order, in which every stage is the same and vectorises alike.
 #[inline(always)]
 fn butterflies(from: &[f32], to: &mut [f32]) {
-    let (sums, differences) = to.split_at_mut(from.len() / 2);
-    for (([left, right], sum), difference) in from.as_chunks().0.iter().zip(sums).zip(differences) {
-        *sum = left + right;
-        *difference = left - right;
+    let (lefts, rights) = from.split_at(from.len() / 2);
+    for ((left, right), pair) in lefts.iter().zip(rights).zip(to.as_chunks_mut().0) {
+        *pair = [left + right, left - right];
     }
 }
