@@ -11,7 +11,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use gavel_protocol::excerpt;
-use gavel_protocol::link::MAX_BACKEND_LINE;
+use gavel_protocol::link::{FromBackend, MAX_BACKEND_LINE};
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
@@ -25,6 +25,7 @@ use super::oom::OomWatch;
 use super::output::Output;
 use super::relay::Relay;
 use super::{ChildEvent, Order};
+use crate::console::Console;
 
 /// How long to wait for the end of a dead backend's link and output, which a stray descendant may hold open.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -33,7 +34,7 @@ pub(super) struct Child {
     pid: Pid,
     pub spawned: Instant,
     pub output: Output,
-    pub relay: Relay,
+    relay: Relay,
     incoming: BufReader<OwnedReadHalf>,
     reading: bool,
     line: Vec<u8>,
@@ -91,6 +92,18 @@ impl Child {
         match order {
             Order::Send(frame) => self.send(&frame.to_line()),
             Order::Kill => self.kill(),
+        }
+    }
+
+    /// Passes on what an event of this process holds for the log and the console.
+    pub fn show(&mut self, event: &ChildEvent, console: &mut Console) {
+        match event {
+            ChildEvent::Frame(FromBackend::Log { level, message }) => {
+                self.relay.log(*level, message, Instant::now())
+            }
+            ChildEvent::Frame(FromBackend::Progress(progress)) => console.show(progress),
+            ChildEvent::Exited(_) => console.clear(),
+            _ => {}
         }
     }
 

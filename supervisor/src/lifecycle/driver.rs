@@ -4,17 +4,18 @@ use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Instant, SystemTime};
 
-use gavel_protocol::link::{FromBackend, JobResult, Memory, ToBackend};
+use gavel_protocol::link::{FromBackend, JobResult, ToBackend};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::child::{Child, reap};
-use super::handle::{Command, Handle, Snapshot};
+use super::handle::{Command, Handle};
 use super::incident::Exit;
 use super::jobs::Jobs;
 use super::machine::Machine;
 use super::relay::printable;
+use super::snapshot::Snapshot;
 use super::store::WeightStore;
 use super::{Action, Answered, Cause, ChildEvent, Event, Failure, Incident, Order};
 use crate::Config;
@@ -49,7 +50,7 @@ impl Driver {
         let jobs = Jobs::new(config.max_queue, config.request_timeout);
         let machine = Machine::new(config.settings.clone(), config.stall_timeout, jobs, Instant::now());
         let (sender, commands) = mpsc::unbounded_channel();
-        let snapshot = watch::Sender::new(take_snapshot(&machine, None, 0, Arc::default()));
+        let snapshot = watch::Sender::new(Snapshot::of(&machine, None, 0, Arc::default()));
         let handle = Handle { commands: sender, snapshot: snapshot.subscribe(), last_job_id: 0.into() };
         let driver = Self {
             machine,
@@ -184,7 +185,7 @@ impl Driver {
 
     fn publish(&self) {
         self.snapshot.send_modify(|old| {
-            *old = take_snapshot(&self.machine, self.backend.as_ref(), old.restarts, old.history.clone());
+            *old = Snapshot::of(&self.machine, self.backend.as_ref(), old.restarts, old.history.clone());
         });
     }
 
@@ -291,16 +292,11 @@ impl Driver {
 
 /// Shows a child's log and progress, and lets go of it when it has exited.
 fn follow(slot: &mut Option<Child>, event: &ChildEvent, console: &mut Console) {
-    match (event, slot.as_mut()) {
-        (ChildEvent::Frame(FromBackend::Log { level, message }), Some(child)) => {
-            child.relay.log(*level, message, Instant::now());
-        }
-        (ChildEvent::Frame(FromBackend::Progress(progress)), _) => console.show(progress),
-        (ChildEvent::Exited(_), _) => {
-            *slot = None;
-            console.clear();
-        }
-        _ => {}
+    if let Some(child) = slot {
+        child.show(event, console);
+    }
+    if matches!(event, ChildEvent::Exited(_)) {
+        *slot = None;
     }
 }
 
@@ -308,33 +304,5 @@ async fn next_event(child: &mut Option<Child>) -> ChildEvent {
     match child {
         Some(child) => child.next_event().await,
         None => std::future::pending().await,
-    }
-}
-
-fn take_snapshot(
-    machine: &Machine,
-    child: Option<&Child>,
-    restarts: u64,
-    history: Arc<[HistoryEntry]>,
-) -> Snapshot {
-    let service = machine.service();
-    let backlog_tokens = machine.jobs().backlog_tokens();
-    let tokens_per_second = machine.jobs().tokens_per_second();
-    Snapshot {
-        state: machine.state(),
-        phase: machine.phase(),
-        pid: child.map(Child::pid),
-        spawned: child.map(|child| child.spawned),
-        ready: service.map(|service| service.ready.clone()),
-        last_start: service.map_or(Duration::ZERO, |service| service.start_time),
-        memory: service.map_or(Memory::default(), |service| service.memory),
-        waiting: machine.jobs().waiting(),
-        running: machine.jobs().running(),
-        backlog_tokens: backlog_tokens as u64,
-        backlog: tokens_per_second.and_then(|rate| Duration::try_from_secs_f64(backlog_tokens / rate).ok()),
-        tokens_per_second,
-        ready_at: machine.ready_at(),
-        restarts,
-        history,
     }
 }

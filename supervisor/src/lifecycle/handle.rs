@@ -1,16 +1,12 @@
 //! How the rest of the front talks to the lifecycle task, and reads its state without waiting on it.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
 
-use gavel_protocol::link::{Memory, Ready};
 use gavel_protocol::{Code, Error};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::machine::STOPPING;
-use super::{Answered, Failure, Job, State};
-use crate::status::HistoryEntry;
+use super::{Answered, Failure, Job, Snapshot};
 
 pub(crate) struct Handle {
     /// The connections bound this channel, since each has at most one request under way.
@@ -31,37 +27,6 @@ pub(crate) enum Command {
     StopNow,
     /// Some child has exited, stopped or continued.
     Reap,
-}
-
-#[derive(Clone)]
-pub(crate) struct Snapshot {
-    pub state: State,
-    pub phase: &'static str,
-    pub pid: Option<u32>,
-    pub spawned: Option<Instant>,
-    /// From the last backend that got ready.
-    pub ready: Option<Arc<Ready>>,
-    pub last_start: Duration,
-    pub memory: Memory,
-    pub waiting: usize,
-    pub running: usize,
-    /// The tokens that admitted jobs have left. Those of jobs that the backend has not planned are estimates.
-    pub backlog_tokens: u64,
-    /// How long those will take. This and the rate are `None` until the backend has been busy.
-    pub backlog: Option<Duration>,
-    pub tokens_per_second: Option<f64>,
-    /// When a backend that is missing is expected to be ready.
-    pub(super) ready_at: Option<Instant>,
-    pub restarts: u64,
-    /// Newest first.
-    pub history: Arc<[HistoryEntry]>,
-}
-
-impl Snapshot {
-    /// Zero while a backend serves, and when the next one is overdue.
-    pub fn time_until_ready(&self) -> Duration {
-        self.ready_at.map_or(Duration::ZERO, |ready_at| ready_at.saturating_duration_since(Instant::now()))
-    }
 }
 
 impl Handle {

@@ -16,7 +16,7 @@ use gavel_protocol::link::{
 
 use super::incident::{Death, Exit, Milestone, Reason};
 use super::pulse::{Pulse, Verdict, front_was_paused};
-use super::{Order, REBUILD_ADVICE};
+use super::{ChildEvent, Order, REBUILD_ADVICE};
 
 pub(super) const REAP_TIMEOUT: Duration = Duration::from_secs(60);
 /// Loading libraries and opening a device report no progress, so a short stall timeout does not apply to them.
@@ -120,7 +120,16 @@ impl Life {
         }
     }
 
-    pub fn on_frame(&mut self, frame: FromBackend, now: Instant) -> Option<News> {
+    /// After an exit, close the life with [`Life::into_death`].
+    pub fn on_event(&mut self, event: ChildEvent, now: Instant) -> Option<News> {
+        match event {
+            ChildEvent::Frame(frame) => self.on_frame(frame, now),
+            ChildEvent::Garbled(problem) => self.end(Reason::Protocol(problem), now),
+            ChildEvent::LinkClosed | ChildEvent::Exited(_) => self.end(Reason::Gone, now),
+        }
+    }
+
+    fn on_frame(&mut self, frame: FromBackend, now: Instant) -> Option<News> {
         match (&mut self.stage, frame) {
             (Stage::Ending(_), _) => None,
             (_, FromBackend::Fatal { cause, message }) => self.end(Reason::Fatal { cause, message }, now),

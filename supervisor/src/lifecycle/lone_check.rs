@@ -52,23 +52,13 @@ pub(crate) async fn check_alone(
                 outcome = Some(*checked);
                 life.end(Reason::Stopping, now);
             }
-            ChildEvent::Frame(frame) => {
-                match &frame {
-                    FromBackend::Log { level, message } => child.relay.log(*level, message, now),
-                    FromBackend::Progress(progress) => console.show(progress),
-                    _ => {}
-                }
-                life.on_frame(frame, now);
-            }
-            ChildEvent::Garbled(problem) => {
-                life.end(Reason::Protocol(problem), now);
-            }
-            ChildEvent::LinkClosed => {
-                life.end(Reason::Gone, now);
-            }
             ChildEvent::Exited(exit) => {
                 life.end(Reason::Gone, now);
                 return outcome.with_context(|| life.into_death(exit, now).into_incident().message);
+            }
+            event => {
+                child.show(&event, &mut console);
+                life.on_event(event, now);
             }
         }
     }

@@ -22,6 +22,7 @@ mod restarts;
 mod service;
 #[cfg(test)]
 mod simulation;
+mod snapshot;
 mod store;
 
 use std::time::Duration;
@@ -32,11 +33,12 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use driver::Driver;
 pub(crate) use ending::{Answered, Failure, Shed, Timing};
-pub(crate) use handle::{Command, Handle, Snapshot};
+pub(crate) use handle::{Command, Handle};
 use incident::Exit;
 pub use incident::{Cause, Incident};
 pub(crate) use jobs::Job;
 pub(crate) use lone_check::check_alone;
+pub(crate) use snapshot::Snapshot;
 
 /// What to tell someone whose two binaries do not belong together.
 pub const REBUILD_ADVICE: &str = "run `cargo build` (with `--release` if you use it) to build both binaries, \

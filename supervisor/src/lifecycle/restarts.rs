@@ -134,10 +134,8 @@ impl Restarts {
         let Some(Attempt { stage: Stage::Checking(life), .. }) = &mut self.attempt else { return };
         let news = match event {
             None => life.on_timer(now),
-            Some(ChildEvent::Frame(frame)) => life.on_frame(frame, now),
-            Some(ChildEvent::Garbled(problem)) => life.end(Reason::Protocol(problem), now),
-            Some(ChildEvent::LinkClosed) => life.end(Reason::Gone, now),
             Some(ChildEvent::Exited(exit)) => return self.end_check(exit, serving, now, out),
+            Some(event) => life.on_event(event, now),
         };
         out.extend(life.take_orders().into_iter().map(Action::Checker));
         // It holds no device, so the server can go on beside it.

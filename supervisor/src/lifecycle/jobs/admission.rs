@@ -85,7 +85,7 @@ impl Jobs {
         {
             return None;
         }
-        let tokens = self.tokens_until_done(entry);
+        let tokens = self.load().tokens_until_done(entry);
         let needed = rate.seconds_for(tokens);
         if needed > entry.seconds_until(self.timeout, now) {
             return Some(self.out_of_time(entry, tokens));
@@ -117,16 +117,14 @@ impl Jobs {
 
         // A job that has been let in is judged by its caller's patience only when its turn comes.
         let time = self.longest_patience(entry, now).filter(|_| entry.admitted == now)?;
-        let stale =
-            self.entries.range(..index).filter(|other| other.is_waiting() && self.is_stale(other, now));
+        let load = self.load();
+        let stale = self
+            .entries
+            .range(..index)
+            .filter(|other| other.is_waiting() && self.is_stale(other, &load, now));
         let fresh_ahead = ahead - stale.map(|other| other.size.least).sum::<f64>();
-        self.judge_by(
-            Limit { time, share: PATIENCE_SHARE, reason: Shed::HangUps },
-            index,
-            fresh_ahead,
-            rate,
-            now,
-        )
+        let patience = Limit { time, share: PATIENCE_SHARE, reason: Shed::HangUps };
+        self.judge_by(patience, index, fresh_ahead, rate, now)
     }
 
     fn judge_by(&self, limit: Limit, index: usize, ahead: f64, rate: Rate, now: Instant) -> Option<Failure> {
@@ -145,7 +143,7 @@ impl Jobs {
         let as_small = older().filter(|other| other.is_waiting() && other.class() <= entry.class());
         let waiting: f64 = as_small.map(|other| other.size.least).sum();
         let larger = older().filter(|other| other.class() > entry.class());
-        let ahead_if_it_overtakes = waiting + self.tokens_until_done(entry) - entry.size.likely;
+        let ahead_if_it_overtakes = waiting + self.load().tokens_until_done(entry) - entry.size.likely;
         if ahead_if_it_overtakes <= room && self.may_delay(larger, waiting + own, now) {
             return None;
         }

@@ -3,7 +3,7 @@
 //! The backend gets only a few passes' worth of tokens, so that the order is decided here. Two jobs can go:
 //! - The *head*, which is the oldest, when the older jobs in the backend are nearly done. So nothing starves.
 //! - The smallest, when the backend has little else that is as small. It *overtakes* larger jobs, in the front
-//!   and in the backend, but never so often that one of them would miss its deadline.
+//!   and in the backend, for as long as they have time to spare, and a little beyond.
 //!
 //! A job is *stale* when its caller will probably have hung up before it could finish. Stale jobs go after
 //! all others, newest first.
@@ -20,8 +20,36 @@ const LOOKAHEAD_PASSES: usize = 3;
 const FRESH_SHARE: f64 = 0.75;
 /// A job in the backend is given up for lost when it needs this many times the time that it has.
 const LOST_FACTOR: f64 = 1.15;
-/// Overtaking may always delay a job by this share of its time, so that a full queue still lets a small one by.
+/// A waiting job may always be delayed by this share of its time, so that a full queue still lets a small one by.
 const LEEWAY_SHARE: f64 = 0.05;
+/// The same for a job in the backend that is far from done, as a share of its size.
+const RUNNING_LEEWAY_SHARE: f64 = 0.25;
+const FAR_FROM_DONE_PASSES: f64 = 8.0;
+
+/// The work in the backend.
+pub(super) struct Load {
+    /// By job id.
+    tokens_left: Vec<(u64, f64)>,
+    pass_tokens: f64,
+}
+
+impl Load {
+    /// The tokens that the backend computes until it has finished this job, if it has it or gets it now.
+    pub fn tokens_until_done(&self, entry: &Entry) -> f64 {
+        let own = entry.left().likely;
+        let mut shorter = 0.0;
+        let mut longer = 0.0;
+        for &(_, left) in self.tokens_left.iter().filter(|(id, _)| *id != entry.job.id) {
+            if left <= own {
+                shorter += left;
+            } else {
+                longer += left;
+            }
+        }
+        // Longer jobs have the pass under way, and then the oldest job's turns.
+        own + shorter + f64::min(longer, self.pass_tokens + (own + shorter) / 4.0)
+    }
+}
 
 impl Jobs {
     /// Gives an index into the entries.
@@ -52,7 +80,8 @@ impl Jobs {
     /// `candidates` come oldest first.
     fn choose(&self, candidates: &[usize], now: Instant) -> Option<usize> {
         let oldest = *candidates.first()?;
-        let is_stale = |index: usize| self.is_stale(&self.entries[index], now);
+        let load = self.load();
+        let is_stale = |index: usize| self.is_stale(&self.entries[index], &load, now);
         let mut line: Vec<_> = candidates.iter().copied().filter(|&index| !is_stale(index)).collect();
         if line.is_empty() {
             line.extend(candidates.iter().rev());
@@ -109,9 +138,15 @@ impl Jobs {
         is_late || has_leeway || entry.is_in_time(rate.seconds_for(until_done + delay), self.timeout, now)
     }
 
-    /// Work that has begun is wasted if it is late, so such a job has no leeway, and its caller's patience counts.
+    /// Work that has begun is wasted if it is late, so its caller's patience counts too.
     fn running_job_can_bear(&self, entry: &Entry, delay: f64, rate: Rate, now: Instant) -> bool {
-        let until_done = self.tokens_until_done(entry);
+        // Unless the server is overloaded, a few small jobs must not wait minutes for one that has no time to spare.
+        let is_far_from_done = entry.left().likely > FAR_FROM_DONE_PASSES * self.pass_tokens();
+        let has_leeway = entry.overtaken_by + delay <= RUNNING_LEEWAY_SHARE * entry.size.likely;
+        if self.shedding.is_none() && is_far_from_done && has_leeway {
+            return true;
+        }
+        let until_done = self.load().tokens_until_done(entry);
         let is_in_reach =
             |limit: &Duration| rate.seconds_for(until_done) <= LOST_FACTOR * entry.seconds_until(*limit, now);
         let limit =
@@ -121,29 +156,17 @@ impl Jobs {
         limit.is_none_or(|limit| entry.is_in_time(needed, limit, now))
     }
 
-    /// The tokens that the backend computes until it has finished this job, if it has it or gets it now.
-    pub(super) fn tokens_until_done(&self, entry: &Entry) -> f64 {
-        let own = entry.left().likely;
-        let mut shorter = 0.0;
-        let mut longer = 0.0;
-        for (other, _) in self.in_backend().filter(|(other, _)| other.job.id != entry.job.id) {
-            let left = other.left().likely;
-            if left <= own {
-                shorter += left;
-            } else {
-                longer += left;
-            }
-        }
-        // Longer jobs have the pass under way, and then the oldest job's turns.
-        own + shorter + f64::min(longer, self.pass_tokens() + (own + shorter) / 4.0)
-    }
-
-    pub(super) fn is_stale(&self, entry: &Entry, now: Instant) -> bool {
+    pub(super) fn is_stale(&self, entry: &Entry, load: &Load, now: Instant) -> bool {
         let Some(patience) = self.patience.likely(&entry.job.owner, now) else { return false };
         let seconds_for = |tokens| self.speed.expected().map_or(0.0, |rate| rate.seconds_for(tokens));
         let own = entry.size.likely;
-        let wait = seconds_for(self.tokens_until_done(entry) - own);
+        let wait = seconds_for(load.tokens_until_done(entry) - own);
         wait > entry.wait_left(seconds_for(own), patience, FRESH_SHARE, now)
+    }
+
+    pub(super) fn load(&self) -> Load {
+        let tokens_left = self.in_backend().map(|(entry, _)| (entry.job.id, entry.left().likely)).collect();
+        Load { tokens_left, pass_tokens: self.pass_tokens() }
     }
 
     fn has_room_for(&self, next: &Entry) -> bool {

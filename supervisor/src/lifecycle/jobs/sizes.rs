@@ -81,12 +81,9 @@ impl Sizes {
             return Estimate::exactly(ratio * look.bytes as f64);
         }
         let ratio = self.overall_ratio.unwrap_or(FIRST_RATIO);
-        let new_bytes = look.bytes - look.repeated_bytes;
-        Estimate {
-            likely: ratio * look.bytes as f64,
-            least: ratio * new_bytes as f64 / 2.0,
-            is_measured: false,
-        }
+        // Other shapes may have taught a huge ratio, which must not get this one refused.
+        let least = ratio.min(FIRST_RATIO) * (look.bytes - look.repeated_bytes) as f64 / 2.0;
+        Estimate { likely: ratio * look.bytes as f64, least, is_measured: false }
     }
 
     pub fn learn(&mut self, look: Look, tokens: usize) {

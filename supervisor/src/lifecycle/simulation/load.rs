@@ -198,6 +198,20 @@ fn a_small_request_behind_many_long_ones_takes_two_passes_and_no_admitted_long_o
 }
 
 #[test]
+fn a_very_long_request_with_no_time_to_spare_does_not_hold_up_a_few_small_ones() {
+    let mut site = warm(60);
+    site.send(ask(55_000));
+    for _ in 0..10 {
+        site.run_for(4.0);
+        site.send(ask(SMALL));
+    }
+    site.drain();
+    assert!(
+        site.calls.iter().all(|call| call.is_answered() && (call.ask.tokens > SMALL || call.passes <= 2))
+    );
+}
+
+#[test]
 fn long_requests_are_answered_among_endless_small_ones() {
     let mut site = warm(600);
     site.arrive(5.0, capacity(&[SMALL]), |_| ask(SMALL));

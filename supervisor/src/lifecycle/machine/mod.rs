@@ -9,10 +9,12 @@
 //! Only `Absent` spawns and only a reaping leads there, so at most one backend exists. Like a [`Life`], the
 //! machine has no I/O and no clock of its own.
 
+mod view;
+
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gavel_protocol::link::{JobResult, Phase, Ready, Settings};
+use gavel_protocol::link::{JobResult, Ready, Settings};
 use gavel_protocol::{Code, Error};
 
 use super::incident::{Death, Exit, Milestone, Reason};
@@ -20,7 +22,7 @@ use super::jobs::Jobs;
 use super::life::{Life, News, REAP_TIMEOUT};
 use super::restarts::{GRACE, Restarts};
 use super::service::Service;
-use super::{Action, ChildEvent, Event, State};
+use super::{Action, ChildEvent, Event};
 
 pub(super) const MAX_FAILED_STARTS: u32 = 5;
 pub(super) const STOPPING: &str = "the server is stopping";
@@ -79,10 +81,8 @@ impl Machine {
                 self.stopping = true;
                 self.jobs.fail_all(&unavailable(STOPPING), &mut self.actions);
             }
-            Event::Backend(ChildEvent::Frame(frame)) => self.tell(|life| life.on_frame(frame, now), now),
-            Event::Backend(ChildEvent::Garbled(problem)) => self.end_backend(Reason::Protocol(problem), now),
-            Event::Backend(ChildEvent::LinkClosed) => self.end_backend(Reason::Gone, now),
             Event::Backend(ChildEvent::Exited(exit)) => self.on_exit(exit, now),
+            Event::Backend(event) => self.tell(|life| life.on_event(event, now), now),
             Event::Checker(event) => self.tell_checker(Some(event), now),
             Event::Timer => {
                 self.tell(|life| life.on_timer(now), now);
@@ -108,73 +108,6 @@ impl Machine {
     /// Gives the number of quarantines that this lifts.
     pub fn acquit_all(&mut self, now: Instant) -> usize {
         self.jobs.acquit_all(now)
-    }
-
-    /// When a backend that is missing should be ready, going by the last start.
-    pub fn ready_at(&self) -> Option<Instant> {
-        let service = self.service.as_ref()?;
-        let spawned = match &self.backend {
-            Backend::Absent { until } => *until,
-            Backend::Present(life) if life.is_serving() => return None,
-            Backend::Present(life) if life.is_ending() && service.is_lost => self.now + service.backoff(),
-            Backend::Present(life) if life.is_ending() => self.now,
-            Backend::Present(life) => self.now - life.age(self.now),
-            Backend::Finished => return None,
-        };
-        Some(spawned + service.respawn_time)
-    }
-
-    pub fn service(&self) -> Option<&Service> {
-        self.service.as_ref()
-    }
-
-    pub fn jobs(&self) -> &Jobs {
-        &self.jobs
-    }
-
-    pub fn state(&self) -> State {
-        if self.stopping {
-            return State::Stopping;
-        }
-        match &self.service {
-            None => State::Starting,
-            Some(service) if service.is_lost => State::Recovering,
-            Some(_) if self.backend_is_serving() && !self.restarts.is_coming() => State::Ready,
-            Some(_) => State::Restarting,
-        }
-    }
-
-    /// What a start or a restart's check is doing, or else the state.
-    pub fn phase(&self) -> &'static str {
-        let loading = match &self.backend {
-            _ if self.stopping => None,
-            Backend::Present(life) if life.is_serving() => {
-                self.restarts.checker().and_then(Life::loading_phase)
-            }
-            Backend::Present(life) => life.loading_phase(),
-            _ => None,
-        };
-        match loading {
-            Some(Phase::Resolving) => "resolving",
-            Some(Phase::Downloading) => "downloading",
-            Some(Phase::Verifying) => "verifying",
-            Some(Phase::Loading) => "loading",
-            Some(Phase::WarmingUp | Phase::Computing) => "warming_up",
-            None => self.state().name(),
-        }
-    }
-
-    fn backend_is_serving(&self) -> bool {
-        matches!(&self.backend, Backend::Present(life) if life.is_serving())
-    }
-
-    fn why_closed(&self) -> Option<Error> {
-        match self.state() {
-            State::Ready | State::Restarting => None,
-            State::Starting => Some(unavailable("the model is still loading; retry")),
-            State::Recovering => Some(unavailable("the backend is being replaced after a fault; retry")),
-            State::Stopping => Some(unavailable(STOPPING)),
-        }
     }
 
     /// Takes whichever step the present state allows.
