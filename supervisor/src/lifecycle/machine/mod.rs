@@ -14,7 +14,7 @@ mod view;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gavel_protocol::link::{JobResult, Ready, Settings};
+use gavel_protocol::link::{FromBackend, JobResult, Ready, Settings};
 use gavel_protocol::{Code, Error};
 
 use super::incident::{Death, Exit, Milestone, Reason};
@@ -71,6 +71,7 @@ impl Machine {
     pub fn handle(&mut self, event: Event, now: Instant) -> Vec<Action> {
         self.now = now;
         self.jobs.expire(now, &mut self.actions);
+        let is_between_passes = matches!(event, Event::Backend(ChildEvent::Frame(FromBackend::Backlog(_))));
         match event {
             Event::Submit(job) => self.jobs.admit(job, self.why_closed(), now, &mut self.actions),
             Event::Abandon(id) => self.jobs.on_hang_up(id, now, &mut self.actions),
@@ -89,7 +90,7 @@ impl Machine {
                 self.tell_checker(None, now);
             }
         }
-        self.advance(now);
+        self.advance(is_between_passes, now);
         std::mem::take(&mut self.actions)
     }
 
@@ -111,7 +112,7 @@ impl Machine {
     }
 
     /// Takes whichever step the present state allows.
-    fn advance(&mut self, now: Instant) {
+    fn advance(&mut self, is_between_passes: bool, now: Instant) {
         if self.stopping {
             self.restarts.fail_coming(STOPPING, now, &mut self.actions);
         }
@@ -120,7 +121,7 @@ impl Machine {
             self.restarts.begin(&self.settings, check, self.stall_timeout, now, &mut self.actions);
         }
         let is_drained = self.stopping && self.jobs.callers() == 0;
-        if self.is_time_to_swap(now) {
+        if self.is_time_to_swap(is_between_passes, now) {
             self.restarts.swap();
             self.jobs.acquit_all(now);
             self.end_backend(Reason::Operator, now);
@@ -139,7 +140,7 @@ impl Machine {
     }
 
     /// Until then the old backend goes on taking work.
-    fn is_time_to_swap(&self, now: Instant) -> bool {
+    fn is_time_to_swap(&self, is_between_passes: bool, now: Instant) -> bool {
         let (Some(checked_at), Some(service)) = (self.restarts.checked_at(), &self.service) else {
             return false;
         };
@@ -147,6 +148,10 @@ impl Machine {
             return matches!(self.backend, Backend::Absent { .. });
         }
         if now < checked_at + GRACE && self.jobs.has_running_since(checked_at) {
+            return false;
+        }
+        // The pass under way may be about to answer someone, who would otherwise wait for it twice.
+        if now < checked_at + 2 * GRACE && self.jobs.running() > 0 && !is_between_passes {
             return false;
         }
         // After one timeout, only jobs that came later than the restart are left to wait for.

@@ -245,8 +245,8 @@ fn requests_that_share_a_long_state_count_as_cheap_only_if_the_cache_makes_them_
     assert!(site.calls.iter().all(|call| call.is_answered() || call.seconds() < 8.0));
 }
 
-/// Restarts a server under light traffic, `after` seconds into a request of 20 s. Gives the time until the swap.
-fn restart_beside_a_very_long_request(timeout: u64, after: f64) -> f64 {
+/// Restarts a server under light traffic, `after` seconds into a request of 20 s. Also gives the time until the swap.
+fn restart_beside_a_very_long_request(timeout: u64, after: f64) -> (Site, f64) {
     let mut site = warm(timeout);
     let traffic = |site: &mut Site, seconds| site.arrive(seconds, 0.2 * capacity(&[SMALL]), |_| ask(SMALL));
     site.send(ask(20_000));
@@ -262,17 +262,20 @@ fn restart_beside_a_very_long_request(timeout: u64, after: f64) -> f64 {
     assert!(site.calls.iter().all(Call::is_answered));
     let mut small = site.calls.iter().filter(|call| call.ask.tokens == SMALL);
     assert!(small.all(|call| call.seconds() < 2.0 * START_SECONDS));
-    until_swap
+    (site, until_swap)
 }
 
 #[test]
 fn a_restart_replays_a_very_long_request_after_the_grace_and_nobody_else_waits_for_it() {
-    assert!(restart_beside_a_very_long_request(300, 10.0) < 3.0);
+    let (site, until_swap) = restart_beside_a_very_long_request(300, 10.0);
+    assert!(until_swap < 3.1);
+    assert_eq!(site.passes_cut_short, 0);
 }
 
 #[test]
 fn a_restart_waits_for_a_request_that_a_replay_would_make_late_and_serves_meanwhile() {
-    assert!(restart_beside_a_very_long_request(45, 20.0) > 5.0);
+    let (_, until_swap) = restart_beside_a_very_long_request(45, 20.0);
+    assert!(until_swap > 5.0);
 }
 
 #[test]

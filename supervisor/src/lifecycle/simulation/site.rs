@@ -58,6 +58,8 @@ pub(super) struct Site {
     pub calls: Vec<Call>,
     pub has_cache: bool,
     pub spawns: usize,
+    /// Those that had run for any time when their backend ended.
+    pub passes_cut_short: usize,
     began: Instant,
     now: Instant,
     open: Vec<usize>,
@@ -105,6 +107,7 @@ impl Site {
             calls: Vec::new(),
             has_cache: false,
             spawns: 0,
+            passes_cut_short: 0,
             began: now,
             now,
             open: Vec::new(),
@@ -186,7 +189,9 @@ impl Site {
     }
 
     pub fn end_backend(&mut self, exit: Exit) {
-        self.backend = Backend::default();
+        let lost = std::mem::take(&mut self.backend).pass;
+        self.passes_cut_short +=
+            usize::from(lost.is_some_and(|pass| pass.ends < self.now + pass.report.took));
         self.tell(Event::Backend(ChildEvent::Exited(exit)));
     }
 
