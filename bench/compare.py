@@ -81,7 +81,7 @@ def report(timed: dict[str, Timed], name: str, peer: str) -> None:
         f"{name} {median(s for s, _ in timed[name]):.2f} s, "
         f"{peer} {median(s for s, _ in timed[peer]):.2f} s: "
         f"median ratio of {len(pairs)} cases {median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f}); "
-        f"probabilities within {max(gaps):.4f}",
+        f"probabilities within {max(gaps):.2g}",
         flush=True,
     )
 
