@@ -7,7 +7,7 @@ use crate::instruction_set::InstructionSet;
 use crate::int8;
 use crate::packed::Shape;
 use crate::quantize::{self, COLUMN_STEP};
-use crate::tiles::{Group, STEP_WORDS, Scales, TILE_TOKENS, group_count};
+use crate::tiles::{Group, STEP_WORDS, Scales, TILE_TOKENS, group_count, prefetch};
 
 /// Less than this many tiles' inputs are ready sooner than another thread wakes.
 const TASK_TILES: usize = 8;
@@ -52,7 +52,16 @@ impl Arranged {
                 || {
                     for (slot, token) in tokens.enumerate() {
                         let row = &inputs.values[token * inputs.stride..][columns.clone()];
-                        arrange_row(row, weights.encoding, slot, groups, scales);
+                        // The rows are too far apart for the processor to see the pattern.
+                        let below = row.as_ptr().wrapping_add(2 * inputs.stride);
+                        for line in (0..BLOCK_COLUMNS).step_by(COLUMN_STEP) {
+                            prefetch(below.wrapping_add(line));
+                        }
+                        // Both arms do the same, but with a length that is known the first is much faster.
+                        match row.first_chunk::<BLOCK_COLUMNS>() {
+                            Some(whole) => arrange_row(whole, weights.encoding, slot, groups, scales),
+                            None => arrange_row(row, weights.encoding, slot, groups, scales),
+                        }
                     }
                 },
             );

@@ -18,8 +18,10 @@ use crate::widen::widen;
 
 /// Tokens that go through the weights together. One block of their inputs fits the second-level cache.
 const ROUND_TOKENS: usize = 48 * TILE_TOKENS;
-/// Panels that share one fetch of a block of inputs.
+/// Panels that share one fetch of a block of inputs. Their outputs must fit the second-level cache too.
 const MAX_TASK_PANELS: usize = 8;
+/// Processors with the widest strips have a larger cache.
+const MAX_WIDE_TASK_PANELS: usize = 16;
 
 // These are kept between products, since clearing new ones would cost a sweep of memory each time.
 thread_local! {
@@ -117,11 +119,12 @@ pub(crate) fn multiply_with(
 
 /// Tasks shrink towards the end, so that the threads finish together.
 fn share_out(panels: usize, strip_panels: usize) -> Vec<Range<usize>> {
+    let most = if strip_panels == MAX_STRIP_PANELS { MAX_WIDE_TASK_PANELS } else { MAX_TASK_PANELS };
     let mut tasks = Vec::new();
     let mut first = 0;
     while first < panels {
         let fair = (panels - first) / (2 * rayon::current_num_threads());
-        let count = fair.clamp(1, MAX_TASK_PANELS).next_multiple_of(strip_panels);
+        let count = fair.clamp(1, most).next_multiple_of(strip_panels);
         tasks.push(first..first + count);
         first += count;
     }

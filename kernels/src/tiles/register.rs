@@ -3,6 +3,21 @@
 use super::{Group, STEP_WORDS, Tile};
 use crate::encoding::PANEL_ROWS;
 
+/// A loop of at most six rounds, written out. The compiler does not always unroll one by itself, and then it keeps
+/// the arrays that the loop indexes in memory.
+macro_rules! unrolled {
+    (for $index:ident in 0..$count:ident $body:block) => {
+        const { assert!($count <= 6) };
+        unrolled!($index, $count, $body, 0 1 2 3 4 5);
+    };
+    ($index:ident, $count:ident, $body:block, $($value:literal)*) => {$(
+        if const { $value < $count } {
+            let $index = const { $value % $count };
+            $body
+        }
+    )*};
+}
+
 /// Lanes of 32 bits, which each operation takes as floats or integers.
 ///
 /// Every method needs the register's instruction set, and a pointer must be valid for all the lanes.
@@ -148,9 +163,6 @@ pub unsafe fn multiply<D: Dot, const REGISTERS: usize>(tile: &Tile, first_row: u
 }
 
 /// An f32 output is one chain of sums over all its blocks. An integer sum is scaled and added after each block.
-///
-/// The loops index arrays of constant length, which the compiler unrolls into registers.
-#[allow(clippy::needless_range_loop)]
 #[inline(always)]
 unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
     tile: &Tile,
@@ -171,15 +183,15 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
     unsafe {
         let zero = D::Register::splat(0);
         let mut sums = [[D::start(zero); REGISTERS]; TOKENS];
-        for token in 0..TOKENS {
-            for register in 0..REGISTERS {
+        unrolled!(for token in 0..TOKENS {
+            unrolled!(for register in 0..REGISTERS {
                 if D::IS_INTEGER {
                     sums[token][register] = D::start(D::Register::splat(scales.offsets[token] as u32));
                 } else if !is_first_block {
                     sums[token][register] = D::start(D::Register::load(output_at(token, register)));
                 }
-            }
-        }
+            });
+        });
 
         for (index, group) in inputs.iter().enumerate() {
             let run_offsets = |token: usize| scales.run_offsets[token][index % scales.run_offsets[0].len()];
@@ -189,8 +201,8 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
             }
         }
 
-        for token in 0..TOKENS {
-            for register in 0..REGISTERS {
+        unrolled!(for token in 0..TOKENS {
+            unrolled!(for register in 0..REGISTERS {
                 let mut result = D::finish(sums[token][register]);
                 if D::IS_INTEGER {
                     let factor = D::Register::splat(scales.factors[token].to_bits());
@@ -201,14 +213,13 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
                     }
                 }
                 result.store(output_at(token, register));
-            }
-        }
+            });
+        });
     }
 }
 
 /// # Safety
 /// `lines` must point at a whole group's weights, and the CPU must have `D`'s instructions.
-#[allow(clippy::needless_range_loop)]
 #[inline(always)]
 pub unsafe fn add_words<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
     sums: &mut [[D::Sum; REGISTERS]; TOKENS],
@@ -217,17 +228,17 @@ pub unsafe fn add_words<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
 ) {
     // SAFETY: by the caller's promise.
     unsafe {
-        for word in 0..STEP_WORDS {
+        unrolled!(for word in 0..STEP_WORDS {
             let mut weights = [D::Register::splat(0); REGISTERS];
-            for register in 0..REGISTERS {
+            unrolled!(for register in 0..REGISTERS {
                 weights[register] = D::Register::load(lines[register].add(word * PANEL_ROWS));
-            }
-            for token in 0..TOKENS {
+            });
+            unrolled!(for token in 0..TOKENS {
                 let input = D::Register::splat(inputs[token][word]);
-                for register in 0..REGISTERS {
+                unrolled!(for register in 0..REGISTERS {
                     sums[token][register] = D::add_products(sums[token][register], weights[register], input);
-                }
-            }
-        }
+                });
+            });
+        });
     }
 }
