@@ -11,7 +11,7 @@ use clap::builder::BoolishValueParser;
 use gavel_protocol::QuestionType;
 use gavel_protocol::link::Precision;
 use gavel_protocol::link::Settings;
-use gavel_supervisor::{Config, REBUILD_ADVICE};
+use gavel_supervisor::{Config, REBUILD_ADVICE, read_fitted};
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::logging::{self, Format};
@@ -48,6 +48,9 @@ pub struct Flags {
     #[arg(long, env = "GAVEL_PREFIX_CACHE", value_name = "SIZE", value_parser = values::size_or_zero)]
     #[arg(help_heading = "Model")]
     prefix_cache: Option<u64>,
+    /// A file from `gavel fit`, whose heads answer the questions that they were fitted for; may be repeated
+    #[arg(long, env = "GAVEL_FITTED", value_name = "FILE", help_heading = "Model")]
+    fitted: Vec<String>,
     /// Run every op in its plain candle form: slower, and a check on the tuned ones
     #[arg(long, env = "GAVEL_PLAIN_OPS", value_parser = BoolishValueParser::new(), help_heading = "Model")]
     plain_ops: bool,
@@ -155,6 +158,7 @@ impl Flags {
             Err(VarError::NotUnicode(_)) => bail!("GAVEL_API_KEY is not UTF-8"),
             key => key.ok(),
         };
+        let fitted: Vec<_> = self.fitted.iter().flat_map(|files| split_at_commas(files)).collect();
         Ok(Config {
             host: self.host,
             port: self.port,
@@ -164,7 +168,7 @@ impl Flags {
             no_auth: self.no_auth,
             backend: find_backend(self.backend)?,
             settings: Settings {
-                models: self.models.iter().flat_map(|model| split_ensemble(model)).collect(),
+                models: self.models.iter().flat_map(|model| split_at_commas(model)).collect(),
                 build: Some(env!("BUILD_ID").into()),
                 device: self.device,
                 threads: self.threads,
@@ -177,6 +181,7 @@ impl Flags {
                 bf16: self.bf16,
                 precision: self.precision,
                 prefix_cache: self.prefix_cache,
+                fitted: read_fitted(fitted.iter().map(Path::new)).map_err(anyhow::Error::msg)?,
                 ..Settings::default()
             },
             max_body: usize::try_from(limits.max_body)?,
@@ -204,9 +209,9 @@ pub fn find_backend(given: Option<PathBuf>) -> Result<PathBuf> {
     Ok(path)
 }
 
-/// A variable cannot be given twice, so commas separate models too, except in a folder's name.
-pub fn split_ensemble(model: &str) -> Vec<String> {
-    if Path::new(model).exists() { vec![model.into()] } else { model.split(',').map(String::from).collect() }
+/// A variable cannot be given twice, so commas separate models or files too, except in a name that exists.
+pub fn split_at_commas(given: &str) -> Vec<String> {
+    if Path::new(given).exists() { vec![given.into()] } else { given.split(',').map(String::from).collect() }
 }
 
 /// A type's own temperature beats the general one, whichever came first.

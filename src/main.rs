@@ -17,7 +17,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
-use gavel_client::{ask, eval};
+use gavel_client::{ask, eval, fit};
 
 /// A self-hosted server for decision models.
 #[derive(Parser)]
@@ -47,8 +47,10 @@ enum Command {
     Reload(reload::Args),
     /// Ask a server one question, or the same questions about every row of a file
     Ask(Box<ask::Args>),
-    /// Measure a server's accuracy and calibration on labelled requests
+    /// Measure a server's accuracy and calibration on labelled rows
     Eval(Box<eval::Args>),
+    /// Train on labelled rows, for better answers from the same model
+    Fit(Box<fit::Args>),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -71,6 +73,7 @@ fn main() -> ExitCode {
         Command::Reload(args) => reload::run(&args),
         Command::Ask(args) => ask::run(*args),
         Command::Eval(args) => eval::run(*args),
+        Command::Fit(args) => fit::run(*args),
         Command::Completions(args) => completions::run(&args, Cli::command()),
     };
     result.unwrap_or_else(|error| {

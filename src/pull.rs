@@ -10,7 +10,7 @@ use gavel_protocol::link::Settings;
 use gavel_supervisor::check::pull;
 use tracing_subscriber::filter::LevelFilter;
 
-use crate::flags::{find_backend, split_ensemble};
+use crate::flags::{find_backend, split_at_commas};
 use crate::logging::{self, Format};
 use crate::values;
 
@@ -34,7 +34,7 @@ pub struct Args {
 pub fn run(args: Args, warnings: &[String]) -> Result<ExitCode> {
     let flush = logging::start(Format::Text, LevelFilter::INFO, warnings);
     let settings = Settings {
-        models: split_ensemble(&args.model),
+        models: split_at_commas(&args.model),
         build: Some(env!("BUILD_ID").into()),
         ..Settings::default()
     };

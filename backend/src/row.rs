@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 /// One prompt: `prefix`, then `suffix`. Positions count from the start of the prefix.
 ///
-/// Reads are answered in the order that rows are given, each with one logit a label.
+/// Reads are answered in the order that rows are given, each with one logit a label or with a hidden state.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Row {
     /// Rows with the same opening hold one allocation, which the tree recognises by its address.
@@ -25,11 +25,12 @@ pub struct Landmarks {
     pub state_end: usize,
 }
 
-/// A position whose logits are wanted.
+/// A position whose logits or hidden state are wanted.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Read {
     pub position: usize,
-    /// What to score: token ids, or positions in a separate readout head.
+    /// What to score: token ids, or positions in a separate readout head. With none, the read gives the
+    /// hidden state itself.
     pub labels: Vec<u32>,
 }
 

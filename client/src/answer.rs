@@ -1,5 +1,7 @@
 //! Questions and their answers as probabilities over named options, whichever server gave them.
 
+use std::sync::Arc;
+
 use gavel_protocol::{Content, QuestionType, Style, excerpt, first_maximum};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
@@ -14,7 +16,7 @@ pub struct Question {
     #[serde(rename = "type")]
     pub kind: QuestionType,
     /// A choice's names, a score's levels, or `no` and `yes`.
-    pub options: Vec<String>,
+    pub options: Arc<[String]>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -26,6 +28,9 @@ pub struct Answer {
     /// Each level's own p(yes), for a score that was read level by level.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub level_fit: Option<Vec<f64>>,
+    /// The fitted file that gave it, if one did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fitted: Option<String>,
 }
 
 impl Question {
@@ -43,7 +48,7 @@ impl Question {
         let problem = |problem| format!("question `{}`: {problem}", excerpt(id));
         let kind = field(question, "type").and_then(|kind| QuestionType::from_name(&text(kind)));
         let kind = kind.ok_or_else(|| problem("`type` must be choice, noul or score"))?;
-        let options = match (kind, field(question, "criteria")) {
+        let options: Vec<String> = match (kind, field(question, "criteria")) {
             (QuestionType::Noul, _) => vec!["no".into(), "yes".into()],
             (QuestionType::Choice, Some(Content::Object(options))) => options.keys().cloned().collect(),
             (QuestionType::Score, Some(Content::Array(levels))) => levels.iter().map(text).collect(),
@@ -53,7 +58,27 @@ impl Question {
         if options.len() < 2 {
             return Err(problem("needs at least 2 options or levels"));
         }
-        Ok(Self { id: id.into(), kind, options })
+        Ok(Self { id: id.into(), kind, options: options.into() })
+    }
+
+    /// Equal for two questions whose options differ only in an order that means nothing.
+    pub fn options_in_any_order(&self) -> Vec<&String> {
+        let mut options = Vec::from_iter(self.options.iter());
+        if self.kind == QuestionType::Choice {
+            options.sort();
+        }
+        options
+    }
+
+    /// The index here of an option of `other`, which has the same options in some order.
+    pub fn same_option(&self, other: &Self, option: usize) -> usize {
+        if self.options[option] == other.options[option] {
+            return option;
+        }
+        self.options
+            .iter()
+            .position(|name| *name == other.options[option])
+            .expect("both have the same options")
     }
 
     pub fn answer_in(&self, reply: &Reply) -> Result<Answer, String> {
@@ -78,7 +103,8 @@ impl Question {
         };
         let stated = if self.kind == QuestionType::Noul { None } else { field(answer, "confidence") };
         let confidence = stated.and_then(probability).unwrap_or(probabilities[first_maximum(&probabilities)]);
-        Some(Answer { probabilities, confidence, level_fit: by_option("level_fit") })
+        let fitted = field(answer, "x_fitted").map(text);
+        Some(Answer { probabilities, confidence, level_fit: by_option("level_fit"), fitted })
     }
 }
 
@@ -87,6 +113,13 @@ impl Answer {
     pub fn pick(&self) -> usize {
         debug_assert!(!self.probabilities.is_empty());
         first_maximum(&self.probabilities)
+    }
+
+    /// The index of the most probable option after the pick.
+    pub fn runner_up(&self) -> usize {
+        let mut others = self.probabilities.clone();
+        others[self.pick()] = f64::NEG_INFINITY;
+        first_maximum(&others)
     }
 
     pub fn top_probability(&self) -> f64 {

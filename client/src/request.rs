@@ -1,4 +1,4 @@
-//! The request that the command line describes.
+//! The request that a file or the command line describes.
 
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
@@ -41,12 +41,27 @@ pub struct RequestArgs {
 
 impl Request {
     pub fn new(args: &RequestArgs) -> Result<Self> {
-        let fields = match &args.questions {
-            Some(path) => from_file(path)?,
-            None => object([("questions", Content::Object(object([(SOLE_QUESTION, from_flags(args)?)])))]),
-        };
-        let questions = Question::all(&fields["questions"]).map_err(|problem| anyhow!(problem))?;
-        Ok(Self { questions, file: args.questions.clone(), fields })
+        if let Some(path) = &args.questions {
+            return Self::of_file(path);
+        }
+        let questions = Content::Object(object([(SOLE_QUESTION, from_flags(args)?)]));
+        Self::of_fields(object([("questions", questions)])).map_err(anyhow::Error::msg)
+    }
+
+    pub fn of_file(path: &Path) -> Result<Self> {
+        let request = Self::of_fields(from_file(path)?).map_err(anyhow::Error::msg)?;
+        Ok(Self { file: Some(path.into()), ..request })
+    }
+
+    /// `fields` must have `questions`.
+    pub fn of_fields(fields: IndexMap<String, Content>) -> Result<Self, String> {
+        Ok(Self { questions: Question::all(&fields["questions"])?, file: None, fields })
+    }
+
+    /// The question with this index, as it was written.
+    pub fn written_question(&self, index: usize) -> &Content {
+        field(&self.fields["questions"], &self.questions[index].id)
+            .expect("each question was read from there")
     }
 
     /// Takes the state from `--state`, or else the request's file, or else standard input if that is piped.
@@ -58,7 +73,7 @@ impl Request {
         if std::io::stdin().is_terminal() {
             return Ok("".into());
         }
-        Ok(input::read_text(Path::new("-"), None)?.trim_end_matches('\n').into())
+        Ok(input::read_text(Path::new("-"))?.trim_end_matches('\n').into())
     }
 
     /// The request's fields, with this state as the first.
@@ -70,7 +85,7 @@ impl Request {
 }
 
 fn from_file(path: &Path) -> Result<IndexMap<String, Content>> {
-    let content = input::json::parse(&input::read_text(path, None)?).map_err(|problem| anyhow!(problem));
+    let content = input::json::parse(&input::read_text(path)?).map_err(|problem| anyhow!(problem));
     let Content::Object(fields) = content.with_context(|| input::name(path))? else {
         bail!("{} must hold a JSON object: questions by id, or a whole request", input::name(path));
     };

@@ -6,10 +6,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use gavel_protocol::fitted::{FeaturesResponse, UNFITTED_HEADER};
 use gavel_protocol::{Content, Style, excerpt, key_lines};
 use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::answer::Question;
 use crate::input;
 use crate::terminal::printable;
 
@@ -35,6 +38,7 @@ pub struct Server {
     given_up: AtomicBool,
 }
 
+#[derive(Clone, Serialize, Deserialize)]
 pub struct Reply {
     /// The response's fields.
     pub body: IndexMap<String, Content>,
@@ -70,6 +74,13 @@ pub struct ServerArgs {
     /// How long one attempt may take
     #[arg(long, value_name = "DURATION", default_value = "330s", value_parser = humantime::parse_duration)]
     timeout: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Call {
+    Answers,
+    UnfittedAnswers,
+    Features,
 }
 
 /// A failed attempt.
@@ -119,14 +130,73 @@ impl Server {
         Content::Object(fields).to_json(Style::Compact)
     }
 
+    pub fn address(&self) -> &str {
+        &self.base
+    }
+
     /// Sends a request until it is answered or `--retry-for` is up. Before each pause it calls `waiting`
     /// with the cause.
-    pub fn decide(&self, body: &str, mut waiting: impl FnMut(&str)) -> Result<Reply, Failure> {
+    pub fn decide(&self, body: &str, waiting: impl FnMut(&str)) -> Result<Reply, Failure> {
+        self.reply(Call::Answers, body, &[], waiting)
+    }
+
+    /// The same, but a reply counts only if it answers each of `questions`.
+    pub fn answer(
+        &self,
+        body: &str,
+        questions: &[Question],
+        waiting: impl FnMut(&str),
+    ) -> Result<Reply, Failure> {
+        self.reply(Call::Answers, body, questions, waiting)
+    }
+
+    /// The model's own answers, whatever heads it is served with.
+    pub fn answer_unfitted(&self, body: &str, waiting: impl FnMut(&str)) -> Result<Reply, Failure> {
+        self.reply(Call::UnfittedAnswers, body, &[], waiting)
+    }
+
+    pub fn features(&self, body: &str, waiting: impl FnMut(&str)) -> Result<FeaturesResponse, Failure> {
+        let (bytes, _) = self.post(Call::Features, body, waiting)?;
+        serde_json::from_slice(&bytes).map_err(|_| self.wrong_server("features"))
+    }
+
+    fn reply(
+        &self,
+        call: Call,
+        body: &str,
+        questions: &[Question],
+        waiting: impl FnMut(&str),
+    ) -> Result<Reply, Failure> {
+        let (bytes, latency) = self.post(call, body, waiting)?;
+        let reply = match Content::parse(&bytes) {
+            Ok(Content::Object(body)) if matches!(body.get("answers"), Some(Content::Object(_))) => {
+                Reply { body, latency }
+            }
+            _ => return Err(self.wrong_server("answers")),
+        };
+        for question in questions {
+            question.answer_in(&reply).map_err(Failure::Request)?;
+        }
+        Ok(reply)
+    }
+
+    fn wrong_server(&self, missing: &str) -> Failure {
+        self.given_up.store(true, Ordering::Relaxed);
+        Failure::Server(format!("{} sent no `{missing}`; check --url", self.base))
+    }
+
+    /// Gives the body of a 200, and how long that attempt took.
+    fn post(
+        &self,
+        call: Call,
+        body: &str,
+        mut waiting: impl FnMut(&str),
+    ) -> Result<(Vec<u8>, Duration), Failure> {
         let started = Instant::now();
         let mut backoff = FIRST_PAUSE;
         loop {
-            let Setback { failure, retry_after } = match self.attempt(body) {
-                Ok(reply) => return Ok(reply),
+            let Setback { failure, retry_after } = match self.attempt(call, body) {
+                Ok(response) => return Ok(response),
                 Err(setback) => setback,
             };
             let left = self.retry_for.saturating_sub(started.elapsed());
@@ -152,8 +222,12 @@ impl Server {
         request.call().ok()?.into_json().ok()
     }
 
-    fn attempt(&self, body: &str) -> Result<Reply, Setback> {
-        let mut request = self.agent.post(&format!("{}/v1/systemone", self.base));
+    fn attempt(&self, call: Call, body: &str) -> Result<(Vec<u8>, Duration), Setback> {
+        let route = if call == Call::Features { "features" } else { "systemone" };
+        let mut request = self.agent.post(&format!("{}/v1/{route}", self.base));
+        if call == Call::UnfittedAnswers {
+            request = request.set(UNFITTED_HEADER, "true");
+        }
         if let Some(key) = &self.key {
             request = request.set("authorization", &format!("Bearer {key}"));
         }
@@ -175,15 +249,7 @@ impl Server {
         if status != 200 {
             return Err(self.refusal(status, &bytes, Duration::from_secs(retry_after.unwrap_or(0))));
         }
-        match Content::parse(&bytes) {
-            Ok(Content::Object(body)) if matches!(body.get("answers"), Some(Content::Object(_))) => {
-                Ok(Reply { body, latency })
-            }
-            _ => {
-                let failure = Failure::Server(format!("{} sent no `answers`; check --url", self.base));
-                Err(Setback { failure, retry_after: None })
-            }
-        }
+        Ok((bytes, latency))
     }
 
     fn unreachable(&self, cause: &str) -> Setback {
@@ -239,7 +305,7 @@ fn base_url(given: &str) -> String {
 fn key(args: &ServerArgs) -> Result<Option<String>> {
     let key = match &args.api_key_file {
         Some(path) => {
-            let text = input::read_text(path, None)?;
+            let text = input::read_text(path)?;
             let first = key_lines(&text).next();
             first.with_context(|| format!("{} holds no key", path.display()))?.key.to_owned()
         }

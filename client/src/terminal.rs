@@ -28,9 +28,14 @@ pub fn progress(records: usize) -> ProgressBar {
 pub fn show_wait(progress: &ProgressBar, cause: &str) {
     let message = format!("(trying again: {cause})");
     if progress.is_hidden() && progress.message() != message {
-        eprintln!("{message}");
+        note(&message);
     }
     progress.set_message(message);
+}
+
+/// Writes a line to stderr. If nobody reads that any more, the work goes on without it.
+pub fn note(text: impl AsRef<str>) {
+    let _ = writeln!(io::stderr(), "{}", text.as_ref());
 }
 
 /// Writes to stdout. It is no error if the other end has closed the pipe, as `head` does.
@@ -44,4 +49,16 @@ pub fn print(text: &str) -> Result<()> {
 /// A count and its noun, such as `1 answer` or `2 answers`.
 pub fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
+pub fn percent(share: f64) -> String {
+    format!("{:.1}%", share * 100.0)
+}
+
+/// Reads `0.05` or `5%`.
+pub fn parse_share(given: &str) -> Option<f64> {
+    match given.strip_suffix('%') {
+        Some(percent) => percent.trim().parse().ok().map(|percent: f64| percent / 100.0),
+        None => given.parse().ok(),
+    }
 }

@@ -17,15 +17,17 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::fitted::{Basis, QuestionKey};
 use crate::{Error, Outcome, QuestionType, Request};
 
 /// Changes with any frame, so that mismatched binaries refuse each other.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 /// The longest line that a backend may write.
 pub const MAX_BACKEND_LINE: usize = 4 << 20;
@@ -43,6 +45,7 @@ pub enum ToBackend<R = Box<Request>> {
     Job {
         id: u64,
         owner: Owner,
+        wanted: Wanted,
         request: R,
     },
     /// Ignored if the job is already done.
@@ -51,6 +54,16 @@ pub enum ToBackend<R = Box<Request>> {
     },
     /// Answered by the thread that drives the device.
     Ping {},
+}
+
+/// What a job's caller wants of its request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Wanted {
+    Answers,
+    /// The model's own answers, whatever heads are served.
+    UnfittedAnswers,
+    Features,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -118,6 +131,7 @@ pub enum JobResult {
     Answered {
         outcome: Outcome,
         effort: Effort,
+        extras: Extras,
     },
     /// The request is at fault, and the message is for its caller.
     Refused(Error),
@@ -126,6 +140,15 @@ pub enum JobResult {
         detail: String,
     },
     Cancelled {},
+}
+
+/// Each list is empty, or has an item for each question.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Extras {
+    /// The fitted file that answered it, if one did.
+    pub fitted: Vec<Option<String>>,
+    /// These come in place of the outcome's distributions, and are finite.
+    pub features: Vec<Vec<f32>>,
 }
 
 /// What an answer took.
@@ -168,6 +191,7 @@ pub struct Settings {
     pub precision: Precision,
     /// Bytes for prefixes that are kept between requests. `None` for the default.
     pub prefix_cache: Option<u64>,
+    pub fitted: Vec<FittedFile>,
     /// A memory file that the front holds open. A backend on a CPU packs its weights into it, and a later one
     /// maps them from it.
     pub weight_store: Option<PathBuf>,
@@ -176,6 +200,13 @@ pub struct Settings {
     pub proven_peak: Option<u64>,
     /// Do all of a start that needs no device, send `checked`, and exit.
     pub check_only: Option<CheckOnly>,
+}
+
+/// A `--fitted` file, as the front last read it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct FittedFile {
+    pub path: PathBuf,
+    pub text: Arc<str>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -327,6 +358,19 @@ pub struct Ready {
     pub window_bytes: u64,
     pub memory: Memory,
     pub pin: Pin,
+    /// A hash of all that decides the answers.
+    pub fingerprint: String,
+    pub fitting: Fitting,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Fitting {
+    /// `None` if this model gives no features.
+    pub basis: Option<Basis>,
+    /// The name and hash of each file that is served.
+    pub files: Vec<String>,
+    /// The questions that their heads answer.
+    pub questions: Vec<QuestionKey>,
 }
 
 /// One checkpoint and how it is read. It holds no path, so `/health` may show it.
@@ -362,6 +406,7 @@ impl Default for Settings {
             bf16: false,
             precision: Precision::Full,
             prefix_cache: None,
+            fitted: Vec::new(),
             weight_store: None,
             proven_peak: None,
             check_only: None,

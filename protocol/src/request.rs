@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::body::write_body;
 use crate::{Content, Error, Outcome, Response, decide, excerpt, systemone};
 
 pub const MAX_QUESTIONS: usize = 64;
@@ -86,13 +87,7 @@ impl Request {
 
     /// Checks the backend's outcome and writes the JSON body for this request's route.
     pub fn respond(&self, model: &str, outcome: &Outcome) -> Result<Vec<u8>, Error> {
-        let response = Response::new(self, model, outcome)?;
-        match self.route {
-            Route::SystemOne => serde_json::to_vec(&response),
-            Route::Decide => serde_json::to_vec(&crate::DecideResponse::from(response)),
-            Route::DecideShared => serde_json::to_vec(&crate::SharedResponse::from(response)),
-        }
-        .map_err(|error| Error::internal(format!("the answer could not be written: {error}")))
+        write_body(self.route, Response::new(self, model, outcome)?, &[])
     }
 
     /// Where question `index` stands in the body, for a message.
@@ -102,6 +97,13 @@ impl Request {
             Route::Decide => "question".into(),
             Route::DecideShared => format!("decisions[{index}]"),
         }
+    }
+}
+
+impl Question {
+    /// `None` if they are absent, null or `""`.
+    pub fn filled_instructions(&self) -> Option<&Content> {
+        self.instructions.as_ref().filter(|instructions| !instructions.is_blank())
     }
 }
 

@@ -30,7 +30,7 @@ fn questions(value: Content) -> Result<Vec<Question>, Error> {
     entries.into_iter().map(|(id, value)| question(id, value)).collect()
 }
 
-fn question(id: String, value: Content) -> Result<Question, Error> {
+pub(crate) fn question(id: String, value: Content) -> Result<Question, Error> {
     if id.is_empty() {
         return Err(Error::invalid("questions: an id is empty; give every question a name"));
     }

@@ -1,6 +1,6 @@
 //! What a waiting job keeps is small, and answers exactly as the whole request would.
 
-use gavel_protocol::link::ToBackend;
+use gavel_protocol::link::{ToBackend, Wanted};
 use gavel_protocol::{AnswerForm, Code, Distribution, Outcome, Request, Route};
 use serde_json::{Value, json};
 
@@ -63,7 +63,10 @@ fn a_form_holds_nothing_of_the_state_and_less_than_the_line_for_the_costliest_qu
         let request = about(json!(""));
         let bytes = AnswerForm::new(&request).bytes();
         assert!(
-            bytes < ToBackend::Job { id: 1, owner: [0; 32], request: &request }.to_line().len(),
+            bytes
+                < ToBackend::Job { id: 1, owner: [0; 32], wanted: Wanted::Answers, request: &request }
+                    .to_line()
+                    .len(),
             "{bytes}"
         );
         assert_eq!(AnswerForm::new(&about(nested.clone())).bytes(), bytes);

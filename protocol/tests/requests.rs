@@ -1,6 +1,6 @@
 //! Parsing is validation: what a body may hold, and how each mistake is named.
 
-use gavel_protocol::link::ToBackend;
+use gavel_protocol::link::{ToBackend, Wanted};
 use gavel_protocol::{Code, Content, Criteria, Error, Request, Route, Style};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
@@ -291,7 +291,7 @@ proptest! {
         let compact = format!(r#"{{"model":"jev-1.13.0","state":{state_json},"questions":{questions}}}"#);
         prop_assert_eq!(request.proxy_tokens, compact.chars().count() / 4);
 
-        let frame = ToBackend::Job { id: 1, owner: [0; 32], request: &request };
+        let frame = ToBackend::Job { id: 1, owner: [0; 32], wanted: Wanted::Answers, request: &request };
         let line = frame.to_line();
         prop_assert_eq!(line.iter().position(|&byte| byte == b'\n'), Some(line.len() - 1));
         prop_assert_eq!(serde_json::from_slice::<ToBackend>(&line).unwrap().to_line(), line);

@@ -23,7 +23,7 @@ fn respond(question: &Value, distribution: Distribution) -> Result<Value, Error>
     let body = json!({"state": "", "questions": {"q": question}}).to_string();
     let request = Request::parse(Route::SystemOne, body.as_bytes(), usize::MAX).unwrap();
     let outcome = Outcome { distributions: vec![distribution], input_tokens: 1 };
-    let result = JobResult::Answered { outcome, effort: Effort::default() };
+    let result = JobResult::Answered { outcome, effort: Effort::default(), extras: Default::default() };
     let FromBackend::Done { result: JobResult::Answered { outcome, .. }, .. } =
         serde_json::from_slice(&FromBackend::Done { id: 1, result }.to_line()).unwrap()
     else {

@@ -191,6 +191,8 @@ impl Backend {
             window: WINDOW,
             window_bytes,
             memory: MEMORY,
+            fingerprint: "0123456789abcdef".into(),
+            fitting: Default::default(),
         })));
     }
 
@@ -326,7 +328,7 @@ fn outcome_of(request: &Request) -> Outcome {
 
 fn done(id: u64, outcome: Outcome) -> FromBackend {
     let effort = Effort { computed_tokens: 100, saved_tokens: 25, ..Effort::default() };
-    FromBackend::Done { id, result: JobResult::Answered { outcome, effort } }
+    FromBackend::Done { id, result: JobResult::Answered { outcome, effort, extras: Default::default() } }
 }
 
 fn print_on_both(bytes: &[u8]) {

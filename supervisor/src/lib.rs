@@ -7,6 +7,7 @@ pub mod check;
 mod config;
 mod console;
 pub mod control;
+mod fitted;
 mod front;
 mod http;
 mod keys;
@@ -16,5 +17,6 @@ mod server;
 pub mod status;
 
 pub use config::Config;
+pub use fitted::read_fitted;
 pub use lifecycle::{Cause, Incident, REBUILD_ADVICE, State};
 pub use server::serve;

@@ -120,7 +120,7 @@ pub fn rows(prompter: &Prompter, body: &str) -> Result<Vec<Row>, Error> {
     let request = Request::parse(Route::SystemOne, body.as_bytes(), usize::MAX)?;
     let mut rows = Vec::new();
     let allowance = Allowance { bytes: u64::MAX, max_tokens: usize::MAX };
-    let written = prompter.write(&request, &allowance, &mut |row| {
+    let written = prompter.write(&request, &[], &allowance, &mut |row| {
         rows.push(row);
         Ok(())
     });
@@ -129,7 +129,7 @@ pub fn rows(prompter: &Prompter, body: &str) -> Result<Vec<Row>, Error> {
         Err(PromptError::Refused(error)) => return Err(error),
         Err(PromptError::NeedsMemory) => panic!("an unlimited allowance was not enough"),
     }
-    assert_eq!(prompter.count_rows(&request), Ok(rows.len()));
+    assert_eq!(prompter.count_rows(&request, &[]), Ok(rows.len()));
     Ok(rows)
 }
 

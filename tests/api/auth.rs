@@ -5,7 +5,8 @@ use crate::harness::{Call, Server, about, assert_contains, example, printed, wai
 #[test]
 fn a_key_guards_every_route_but_the_probes() {
     let server = Server::scripted().key("sesame").start();
-    let posts = ["/v1/systemone", "/decide", "/decide/shared"].map(|path| Call::post(path, "{}"));
+    let posts =
+        ["/v1/systemone", "/decide", "/decide/shared", "/v1/features"].map(|path| Call::post(path, "{}"));
     for call in posts.into_iter().chain(["/v1/models", "/status", "/metrics"].map(Call::get)) {
         let reply = server.call(&call);
         reply.error_saying(401, "unauthorized", "Authorization: Bearer");

@@ -1,5 +1,7 @@
 //! Files as people save them, and the files that `gavel ask` writes.
 
+use std::process::Stdio;
+
 use serde_json::{Value, json};
 
 use crate::harness::assert_contains;
@@ -102,11 +104,11 @@ fn a_header_is_not_taken_for_a_title_when_most_records_are_too_wide() {
 fn a_file_that_cannot_be_read_says_why_before_anything_is_asked() {
     let stub = Stub::agreeable();
     for (bytes, words) in [
-        (&b"PK\x03\x04"[..], "save it as CSV"),
+        (&b"PK\x03\x04"[..], "save it as .xlsx or CSV"),
         (b"a\0,\0b\0", "UTF-16 without a byte order mark"),
         (b"a,b\n", "holds no rows"),
         (b"a,a\n1,2\n", "two columns are named `a`"),
-        (b"a,b\n\xc3\xa9,1\n\xff,2\n", "line 3: not UTF-8"),
+        (b"\xef\xbb\xbfa,b\n\xc3\xa9,1\n\xff,2\n", "line 3: not UTF-8"),
     ] {
         stub.desk.write("records", bytes);
         stub.desk.run("ask Q -i records").fails_saying(words);
@@ -119,8 +121,71 @@ fn csv_output_keeps_the_input_and_no_cell_becomes_a_formula() {
     let stub = Stub::agreeable();
     stub.desk.write("records.csv", "answer,text\n-5,=1+1\n@x\n");
     stub.desk.run("ask Q -i records.csv -o out.csv").fails_saying("1 of 2 rows answered");
-    let expected = "\u{feff}answer,text,gavel.answer,answer.probability,model,error,row\n\
-                    -5,'=1+1,yes,0.75,stub,,\n\
-                    ,,,,,the header has 2 columns and this row has 1,'@x\n";
+    let expected = "\u{feff}answer,text,gavel.answer,answer.probability,model,error,row,answer.yes\n\
+                    -5,'=1+1,yes,0.75,stub,,,0.75\n\
+                    ,,,,,the header has 2 columns and this row has 1,'@x,\n";
     assert_eq!(stub.desk.read("out.csv"), expected);
+}
+
+#[test]
+fn legacy_code_pages_are_read_and_named() {
+    let stub = Stub::agreeable();
+    for (encoding, text) in [
+        (encoding_rs::WINDOWS_1252, "Refund of £20 please"),
+        (encoding_rs::WINDOWS_1250, "Proszę o zwrot pieniędzy za uszkodzoną przesyłkę, dziękuję"),
+        (encoding_rs::WINDOWS_1251, "Пожалуйста, верните деньги за повреждённую посылку"),
+        (encoding_rs::SHIFT_JIS, "荷物がまだ届いていません。返金をお願いします。"),
+    ] {
+        stub.desk.write("records", encoding.encode(&format!("text\n\"{text}\"\n")).0);
+        let ran = stub.desk.run("ask Q -i records --column text");
+        assert_contains(&ran.stderr, &format!("reading it as {}; --encoding", encoding.name()));
+        assert_eq!(stub.take_states(), [text]);
+    }
+}
+
+#[test]
+fn a_header_may_leave_its_last_columns_unnamed_and_a_title_may_have_two_cells() {
+    let stub = Stub::agreeable();
+    for above in ["", "Tickets,,,\n"] {
+        let table = format!("{above}id,text,,\n1,Stolen card,note,x\n2,Lost card,note,y\n");
+        assert_eq!(states(&stub, "--column text", table), ["Stolen card", "Lost card"]);
+    }
+    assert_eq!(states(&stub, "--column text", "text,team,,\nStolen,a,b,c\nLost,d,e,f\n"), ["Stolen", "Lost"]);
+    for title in ["Exported,2026-05-04", "Tickets,May"] {
+        assert_eq!(states(&stub, "--column text", format!("{title},,\nid,text,a,b\n1,Lost,c,d\n")), ["Lost"]);
+    }
+}
+
+#[test]
+fn an_empty_message_is_asked_with_a_warning_by_its_line() {
+    let desk = Stub::agreeable().desk;
+    desk.write("in.csv", "id,text\n1,Hello\n2,\n");
+    let ran = desk.run("ask Q -i in.csv --column text -o -");
+    assert_eq!(ran.stderr, "warning: in.csv, line 3: `text` is empty\n2 of 2 rows answered.\n");
+    assert_eq!(json_lines(&ran.ok()).len(), 2);
+    assert!(!desk.folder.path().join("-").exists());
+}
+
+#[test]
+fn one_flag_writes_the_inputs_dialect() {
+    let desk = Stub::agreeable().desk;
+    desk.write("in.csv", "sum;text\n-1,50;Late, again\n");
+    desk.run("ask Q -i in.csv -o plain.csv").ok();
+    assert_contains(&desk.read("plain.csv"), "\"Late, again\",yes,0.75,");
+    desk.run("ask Q -i in.csv -o same.csv --same-dialect").ok();
+    assert_contains(&desk.read("same.csv"), "\n-1,50;Late, again;yes;0,75;stub;;;0,75\n");
+    desk.run("ask Q -i tickets.jsonl -o other.csv --same-dialect").fails_saying("is not CSV");
+}
+
+#[test]
+fn a_reader_that_has_gone_ends_a_run_quietly() {
+    let desk = Stub::agreeable().desk;
+    desk.write("in.csv", "id,text\n1,\nragged\n");
+    for (args, code) in [("ask Q -i in.csv --column text", 0), ("eval tickets.jsonl", 1)] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        let mut command = desk.command(args);
+        command.stdout(Stdio::from(writer.try_clone().unwrap())).stderr(Stdio::from(writer));
+        assert_eq!(command.status().unwrap().code(), Some(code), "{args}");
+    }
 }

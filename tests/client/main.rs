@@ -7,7 +7,10 @@ mod ask;
 mod eval;
 mod files;
 mod resume;
+mod stored;
 mod stub;
+mod tables;
+mod workbooks;
 
 use std::fs;
 use std::process::{Command, Stdio};
@@ -44,7 +47,7 @@ impl Desk {
     fn command(&self, args: &str) -> Command {
         let mut command = gavel();
         command.args(args.split_whitespace()).env("GAVEL_URL", &self.url).current_dir(&self.folder);
-        command.stdin(Stdio::null());
+        command.env("XDG_CACHE_HOME", self.folder.path().join("cache")).stdin(Stdio::null());
         command
     }
 
@@ -93,7 +96,7 @@ fn json_lines(text: &str) -> Vec<Value> {
 
 #[test]
 fn every_command_has_examples_in_its_help() {
-    for command in ["", "serve", "status", "restart", "reload", "ask", "eval", "completions"] {
+    for command in ["", "serve", "status", "restart", "reload", "ask", "eval", "fit", "completions"] {
         let help = Ran::of(gavel().args(command.split_whitespace()).arg("--help")).ok();
         assert_contains(help.split_once("Examples:").expect(command).1, &format!("gavel {command}"));
     }

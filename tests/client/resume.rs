@@ -1,12 +1,14 @@
-//! Interrupted and partly failed runs of `gavel ask`.
+//! Interrupted and partly failed runs of `gavel ask` and `gavel eval`.
 
 use std::process::Stdio;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use crate::harness::wait_until;
-use crate::json_lines;
+use nix::sys::signal::Signal;
+
+use crate::harness::{Server, assert_contains, process, wait_until};
 use crate::stub::{Stub, nouls, refusal};
+use crate::{Desk, json_lines};
 
 const ASK: &str = "ask Q -j 1 -i records.csv --column text -o out.jsonl";
 
@@ -66,8 +68,9 @@ fn after_a_record_is_mended_only_that_record_is_asked() {
 fn answers_to_another_question_or_in_another_format_are_never_reused() {
     let (stub, _) = failing_on_c(422);
     stub.desk.run(ASK).fails_saying("3 of 4");
-    stub.desk.run(&ASK.replace('Q', "Other")).fails_saying("3 of 4");
+    stub.desk.run(&ASK.replace('Q', "Other")).fails_saying("Starting afresh");
     assert_eq!(stub.take_bodies().len(), 8);
+    stub.desk.run(ASK).fails_saying("Resuming with 3 answers");
     stub.desk.write("out.jsonl.resume", "{\"format\":\"gavel-ask-resume\",\"version\":2}\n");
     stub.desk.run(ASK).fails_saying("not in a format that this gavel reads");
 }
@@ -97,4 +100,38 @@ fn no_input_and_no_finished_output_is_overwritten_unasked() {
     assert_eq!([desk.read("records.csv"), desk.read("out.jsonl")], ["text\na\n", "precious"]);
     desk.run(&format!("{ASK} --overwrite")).ok();
     assert_eq!(json_lines(&desk.read("out.jsonl")).len(), 1);
+}
+
+#[test]
+fn an_eval_that_was_cut_short_asks_only_for_the_rest() {
+    const EVAL: &str = "eval records.csv --questions q.json --column text --save run.json";
+    let (stub, failing) = failing_on_c(401);
+    stub.desk.write("q.json", r#"{"ok": {"type": "noul", "instructions": "Q"}}"#);
+    stub.desk.write("records.csv", "text,ok\na,no\nb,no\nc,yes\n");
+    stub.desk.run(EVAL).fails_saying("Run the same command again to resume");
+    stub.take_bodies();
+    failing.store(false, SeqCst);
+    assert_contains(&stub.desk.run(EVAL).ok(), "3 of 3 rows answered");
+    assert_eq!(stub.take_states(), ["c"]);
+    assert!(!stub.desk.folder.path().join("run.json.resume").exists());
+}
+
+#[test]
+fn an_eval_of_gavel_resumes_without_save_too() {
+    let server = Server::scripted().start();
+    let desk = Desk::new(server.url());
+    desk.write("q.json", r#"{"ok": {"type": "noul", "instructions": "Q"}}"#);
+    desk.write("records.csv", "text,ok\na,no\nb,no\nhang,yes\n");
+    let args = "eval records.csv --questions q.json --column text";
+    let mut first = desk.command(args).stdout(Stdio::null()).spawn().unwrap();
+    wait_until("the third record", || server.journal("run").len() == 3);
+    first.kill().unwrap();
+    first.wait().unwrap();
+    process::signal(server.backend_pid(), Signal::SIGKILL);
+    server.wait_for_status("a respawn", |status| {
+        status["restarts"] == 1 && status["backend"]["state"] == "ready"
+    });
+    desk.write("records.csv", "text,ok\na,no\nb,no\nc,yes\n");
+    assert_contains(&desk.run(args).stderr, "Resuming with 2 answers");
+    assert!(!desk.run(args).stderr.contains("Resuming"), "a run that has finished keeps nothing");
 }

@@ -19,7 +19,7 @@ PAGES = [
     *sorted(REPOSITORY.glob("docs/*.md")),
     REPOSITORY / "examples" / "README.md",
 ]
-COMMANDS = ("serve", "check", "pull", "status", "restart", "reload", "ask", "eval", "completions")
+COMMANDS = ("serve", "check", "pull", "status", "restart", "reload", "ask", "eval", "fit", "completions")
 
 
 def blocks(page, language):

@@ -9,7 +9,9 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import snapshot_download
+from transformers import AutoModel, AutoTokenizer
 
 import answers
 import layouts
@@ -50,6 +52,21 @@ def test_smollm2s_label_logits_are_within_a_thousandth_of_transformers(serve):
         worst = max(largest_logit_error(server, request, reference.read(request)) for request in requests)
     print(f"largest difference between two label logits, against transformers: {worst:.2e}")
     assert worst < 1e-3
+
+
+def test_features_are_transformers_last_hidden_state_on_the_prompt_without_options(serve):
+    question = {"type": "choice", "instructions": "Which team?", "criteria": {"a": None, "b": None}}
+    with serve(SMOLLM2) as server:
+        response = server.post("/v1/features", json={"state": "It is late.", "questions": {"q": question}})
+    folder = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    turn = {"role": "user", "content": "Context:\nIt is late.\n\nQuestion: Which team?"}
+    prompt = tokenizer.apply_chat_template([turn], add_generation_prompt=True, tokenize=False) + 'Answer: "'
+    with torch.no_grad():
+        model = AutoModel.from_pretrained(folder, dtype=torch.float32)
+        states = model(**tokenizer(prompt, add_special_tokens=False, return_tensors="pt")).last_hidden_state
+    assert response.json()["usage"]["input_tokens"] == states.shape[1]
+    assert response.json()["features"]["q"] == pytest.approx(states[0, -1].tolist(), abs=1e-3)
 
 
 @pytest.mark.parametrize(

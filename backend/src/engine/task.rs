@@ -11,7 +11,7 @@ use crate::model::{Forward, Past, Query};
 use crate::ops::Pass;
 use crate::tree::Tree;
 
-/// For each read of a tree, one logit a label.
+/// For each read of a tree, one logit a label. A read with no labels has its hidden state instead.
 pub type Logits = Vec<Vec<f32>>;
 
 pub struct Task {

@@ -25,13 +25,15 @@ use super::readout::Meaning;
 use super::temperature::Rule;
 use super::template::ChatTemplate;
 use super::tokenizer::{Encoder, Label, Tokenizer, label_ids};
-use super::{Files, Format, Layout, Loaded, PromptError, RowSink, Surface, decider};
+use super::{AddRow, BareLayout, Files, Format, Layout, Loaded, PromptError, RowSink, Surface, decider};
 use crate::row::Row;
 
 pub const FORMAT: Format =
     Format { name: "instruct", recognises: |files, _| Ok(files.template_source()?.is_some()), load };
 
 const CUE: &str = "Answer: (";
+/// The quote makes the next word the answer itself, so the hidden state says most about it.
+const BARE_CUE: &str = "Answer: \"";
 const NOUL_ENDINGS: [&str; 2] = ["", "\nAnswer Yes or No."];
 /// In how many orders a choice is read if the request does not say.
 const DEFAULT_ORDERINGS: usize = 2;
@@ -57,21 +59,22 @@ struct Ask {
 }
 
 impl Layout for Instruct {
-    fn count_rows(&self, request: &Request) -> usize {
-        let rows = |question: &Question| match question.criteria {
+    fn count_rows(&self, orderings: Option<usize>, questions: &[&Question]) -> usize {
+        let rows = |question: &&Question| match question.criteria {
             Criteria::Noul { .. } => NOUL_ENDINGS.len(),
-            _ => orderings::count(orderings_of(request), question),
+            _ => orderings::count(or_default(orderings), question),
         };
-        request.questions.iter().map(rows).sum()
+        questions.iter().map(rows).sum()
     }
 
     fn write(&self, encoder: &mut Encoder, request: &Request, sink: &mut RowSink) -> Result<(), PromptError> {
         let tokenizer = encoder.tokenizer();
-        let state = tokenizer.quote(&text_or_json(&request.state));
-        let context: Arc<[u32]> = encoder.markup(&format!("{}Context:\n{state}", self.head))?.into();
-        let waves = orderings::waves(orderings_of(request), &request.questions);
-        for shown in waves.flatten().filter(|shown| shown.is_read) {
-            let question = decider::instructions(shown.question);
+        let context = self.context(encoder, &request.state)?;
+        for shown in orderings::waves(or_default(request.orderings), &request.questions).flatten() {
+            if !sink.wants(&shown) {
+                continue;
+            }
+            let question = decider::instructions(shown.question.filled_instructions());
             for Ask { text, cue, labels, meaning } in self.asks(&shown) {
                 let text = tokenizer.quote(&format!("\n\nQuestion: {question}{text}"));
                 let suffix = encoder.markup(&format!("{text}{}{cue}", self.tail))?;
@@ -80,9 +83,37 @@ impl Layout for Instruct {
         }
         Ok(())
     }
+
+    fn bare(&self) -> Option<&dyn BareLayout> {
+        Some(self)
+    }
+}
+
+impl BareLayout for Instruct {
+    fn write_bare(
+        &self,
+        encoder: &mut Encoder,
+        state: &Content,
+        instructions: &[Option<&Content>],
+        add: AddRow,
+    ) -> Result<(), PromptError> {
+        let context = self.context(encoder, state)?;
+        for &instructions in instructions {
+            let text =
+                encoder.tokenizer().quote(&format!("\n\nQuestion: {}", decider::instructions(instructions)));
+            let suffix = encoder.markup(&format!("{text}{}{BARE_CUE}", self.tail))?;
+            add(Row::read_at_end(context.clone(), suffix, Vec::new()))?;
+        }
+        Ok(())
+    }
 }
 
 impl Instruct {
+    fn context(&self, encoder: &mut Encoder, state: &Content) -> Result<Arc<[u32]>, PromptError> {
+        let state = encoder.tokenizer().quote(&text_or_json(state));
+        Ok(encoder.markup(&format!("{}Context:\n{state}", self.head))?.into())
+    }
+
     fn asks(&self, shown: &Shown) -> Vec<Ask> {
         match &shown.question.criteria {
             Criteria::Choice(_) => vec![self.lettered(&decider::options(shown), shown.options())],
@@ -116,8 +147,8 @@ fn noul_line(word: &str, description: &Option<Content>) -> String {
     }
 }
 
-fn orderings_of(request: &Request) -> Option<usize> {
-    request.orderings.or(Some(DEFAULT_ORDERINGS))
+fn or_default(orderings: Option<usize>) -> Option<usize> {
+    orderings.or(Some(DEFAULT_ORDERINGS))
 }
 
 fn load(files: &Files, tokenizer: &mut Tokenizer) -> Result<Loaded> {

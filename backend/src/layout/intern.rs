@@ -20,7 +20,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use gavel_protocol::{Content, Criteria, Error, Request, Route, Style};
+use gavel_protocol::{Content, Criteria, Error, Question, Request, Route, Style};
 
 use super::orderings::{self, Shown};
 use super::python::{pystr, trim_end};
@@ -68,9 +68,9 @@ impl Layout for Intern {
         Ok(())
     }
 
-    fn count_rows(&self, request: &Request) -> usize {
-        let packs = request.questions.chunks(MAX_QUESTIONS);
-        packs.map(|pack| orderings::count_waves(request.orderings, pack)).sum()
+    fn count_rows(&self, orderings: Option<usize>, questions: &[&Question]) -> usize {
+        let packs = questions.chunks(MAX_QUESTIONS);
+        packs.map(|pack| orderings::count_waves(orderings, pack.iter().copied())).sum()
     }
 
     fn write(&self, encoder: &mut Encoder, request: &Request, sink: &mut RowSink) -> Result<(), PromptError> {

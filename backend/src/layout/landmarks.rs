@@ -46,7 +46,7 @@ fn prefix_of(prompter: &Prompter, body: &str) -> Option<Arc<[u32]>> {
     let request = Request::parse(Route::SystemOne, body.as_bytes(), usize::MAX).ok()?;
     let allowance = Allowance { bytes: u64::MAX, max_tokens: usize::MAX };
     let mut prefix = None;
-    let written = prompter.write(&request, &allowance, &mut |row| {
+    let written = prompter.write(&request, &[], &allowance, &mut |row| {
         prefix = Some(row.prefix);
         Ok(())
     });

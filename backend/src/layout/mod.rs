@@ -26,7 +26,7 @@ mod tokenizer;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use gavel_protocol::{Error, MAX_OPTIONS, MAX_QUESTIONS, QuestionType, Request, Route};
+use gavel_protocol::{Content, Error, MAX_OPTIONS, MAX_QUESTIONS, Question, QuestionType, Request, Route};
 
 use crate::{folder::Folder, row::Row};
 pub use error::PromptError;
@@ -105,15 +105,35 @@ trait Layout: Send + Sync {
         Ok(())
     }
 
-    /// How many rows `write` adds.
-    fn count_rows(&self, request: &Request) -> usize {
-        request.questions.iter().map(|question| orderings::count(request.orderings, question)).sum()
+    /// How many rows `write` adds for these of a request's questions.
+    fn count_rows(&self, orderings: Option<usize>, questions: &[&Question]) -> usize {
+        questions.iter().map(|question| orderings::count(orderings, question)).sum()
     }
 
     /// Adds the rows of a request that `check` has passed. The memory for spelling the request out as text is
     /// already set aside, and `encoder` holds what is left.
     fn write(&self, encoder: &mut Encoder, request: &Request, sink: &mut RowSink) -> Result<(), PromptError>;
+
+    /// `None` for a layout that reads several questions in one prompt.
+    fn bare(&self) -> Option<&dyn BareLayout> {
+        None
+    }
 }
+
+/// Writes *bare* prompts, which hold a state and one question's instructions, and no options. Fitted heads read
+/// their last hidden state, so the text of these prompts is part of the format of a fitted file.
+trait BareLayout {
+    /// Gives `add` one row for each of `instructions`, with one read that has no labels.
+    fn write_bare(
+        &self,
+        encoder: &mut Encoder,
+        state: &Content,
+        instructions: &[Option<&Content>],
+        add: AddRow,
+    ) -> Result<(), PromptError>;
+}
+
+type AddRow<'a> = &'a mut dyn FnMut(Row) -> Result<(), PromptError>;
 
 impl Prompter {
     /// `vocabulary` is the number of tokens in the model's embedding table.
@@ -139,10 +159,15 @@ impl Prompter {
         &self.surface
     }
 
+    pub fn has_bare_prompts(&self) -> bool {
+        self.layout.bare().is_some()
+    }
+
     /// How many rows `write` would give, without building any.
-    pub fn count_rows(&self, request: &Request) -> Result<usize, Error> {
-        self.check(request)?;
-        Ok(self.layout.count_rows(request))
+    pub fn count_rows(&self, request: &Request, is_bare: &[bool]) -> Result<usize, Error> {
+        self.check(request, is_bare)?;
+        let (bare, usual) = split_questions(request, is_bare);
+        Ok(bare.len() + self.layout.count_rows(request.orderings, &usual))
     }
 
     /// Hands each row to `sink` as soon as it is built, and stops at the sink's first error.
@@ -150,22 +175,40 @@ impl Prompter {
     /// It gives up before it would use more memory than `allowance`, not counting the rows that it has handed
     /// over. The sink must still refuse a row that is too long: only text that is too costly to count exactly
     /// is refused here.
+    ///
+    /// `is_bare` is by question, and may be empty if none is. The rows of those questions come last, and the
+    /// readout knows nothing of them.
     pub fn write(
         &self,
         request: &Request,
+        is_bare: &[bool],
         allowance: &Allowance,
-        sink: &mut dyn FnMut(Row) -> Result<(), PromptError>,
+        sink: AddRow,
     ) -> Result<Readout, PromptError> {
-        let mut encoder = Encoder::new(&self.tokenizer, allowance);
-        encoder.set_aside(memory::spelling_bytes(request) + Readout::building_bytes(request))?;
-        self.check(request)?;
+        let new_encoder = || {
+            let mut encoder = Encoder::new(&self.tokenizer, allowance);
+            encoder.set_aside(memory::spelling_bytes(request) + Readout::building_bytes(request))?;
+            Ok::<_, PromptError>(encoder)
+        };
+        let mut encoder = new_encoder()?;
+        self.check(request, is_bare)?;
+        let (bare, usual) = split_questions(request, is_bare);
         let mut pass_on = |row| sink(self.fixed_text.mark(row));
-        let mut sink = RowSink::new(request, &self.temperatures, &mut pass_on);
-        self.layout.write(&mut encoder, request, &mut sink)?;
-        Ok(sink.finish())
+        let mut usual_sink = RowSink::new(request, is_bare, &self.temperatures, &mut pass_on);
+        if !usual.is_empty() {
+            self.layout.write(&mut encoder, request, &mut usual_sink)?;
+            encoder = new_encoder()?;
+        }
+        let readout = usual_sink.finish();
+        if !bare.is_empty() {
+            let layout = self.layout.bare().expect("the caller has asked `has_bare_prompts`");
+            let instructions: Vec<_> = bare.iter().map(|question| question.filled_instructions()).collect();
+            layout.write_bare(&mut encoder, &request.state, &instructions, &mut pass_on)?;
+        }
+        Ok(readout)
     }
 
-    fn check(&self, request: &Request) -> Result<(), Error> {
+    fn check(&self, request: &Request, is_bare: &[bool]) -> Result<(), Error> {
         let Surface { layout, max_questions, max_options, .. } = self.surface;
         let count = request.questions.len();
         if request.route == Route::SystemOne && count > max_questions {
@@ -175,7 +218,7 @@ impl Prompter {
         }
         for (index, question) in request.questions.iter().enumerate() {
             let count = question.criteria.option_count();
-            if count > max_options {
+            if count > max_options && is_bare.get(index) != Some(&true) {
                 return Err(Error::invalid(format!(
                     "{}.criteria: has {count}; this model reads at most {max_options} options per choice",
                     request.field_of(index)
@@ -184,6 +227,12 @@ impl Prompter {
         }
         self.layout.check(request)
     }
+}
+
+/// The questions that are bare, and the others.
+fn split_questions<'a>(request: &'a Request, is_bare: &[bool]) -> (Vec<&'a Question>, Vec<&'a Question>) {
+    let mut is_bare = is_bare.iter();
+    request.questions.iter().partition(|_| is_bare.next() == Some(&true))
 }
 
 fn named_format(name: &str) -> Result<&'static Format> {

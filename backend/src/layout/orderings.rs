@@ -13,7 +13,8 @@ pub struct Shown<'a> {
     pub question: &'a Question,
     /// Whether this wave reads it.
     pub is_read: bool,
-    index: usize,
+    /// Its place in the request.
+    pub index: usize,
     /// For each position, the option of the request that stands there.
     order: Vec<usize>,
 }
@@ -30,8 +31,8 @@ pub fn count(orderings: Option<usize>, question: &Question) -> usize {
 }
 
 /// How many waves read any of `questions`.
-pub fn count_waves(orderings: Option<usize>, questions: &[Question]) -> usize {
-    questions.iter().map(|question| count(orderings, question)).max().unwrap_or(0)
+pub fn count_waves<'a>(orderings: Option<usize>, questions: impl IntoIterator<Item = &'a Question>) -> usize {
+    questions.into_iter().map(|question| count(orderings, question)).max().unwrap_or(0)
 }
 
 pub fn waves(orderings: Option<usize>, questions: &[Question]) -> impl Iterator<Item = Vec<Shown<'_>>> {

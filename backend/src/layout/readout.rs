@@ -32,6 +32,11 @@ impl Readout {
         Self { reads, reports_agreement }
     }
 
+    /// Adds a read whose logit `i` stands for the option `order[i]`, and is already at its temperature.
+    pub fn add_read(&mut self, question: usize, order: Vec<usize>) {
+        self.reads.push((Meaning::Options { question, order }, 1.0));
+    }
+
     /// An upper bound on the memory that any layout's readout of `request` takes while it is built.
     pub(super) fn building_bytes(request: &Request) -> u64 {
         // A list that grows by doubling holds three slots for an item at its peak.

@@ -3,12 +3,15 @@
 use gavel_protocol::{QuestionType, Request};
 
 use super::PromptError;
+use super::orderings::Shown;
 use super::readout::{Meaning, Readout};
 use super::temperature::Temperatures;
 use crate::row::Row;
 
 pub struct RowSink<'a> {
     request: &'a Request,
+    /// By question. It may be empty if none is bare.
+    is_bare: &'a [bool],
     temperatures: &'a Temperatures,
     pass_on: &'a mut dyn FnMut(Row) -> Result<(), PromptError>,
     reads: Vec<(Meaning, f64)>,
@@ -17,10 +20,16 @@ pub struct RowSink<'a> {
 impl<'a> RowSink<'a> {
     pub fn new(
         request: &'a Request,
+        is_bare: &'a [bool],
         temperatures: &'a Temperatures,
         pass_on: &'a mut dyn FnMut(Row) -> Result<(), PromptError>,
     ) -> Self {
-        Self { request, temperatures, pass_on, reads: Vec::new() }
+        Self { request, is_bare, temperatures, pass_on, reads: Vec::new() }
+    }
+
+    /// Whether this needs a row. A question with a bare prompt does not, but its siblings' rows may still show it.
+    pub fn wants(&self, shown: &Shown) -> bool {
+        shown.is_read && self.is_bare.get(shown.index) != Some(&true)
     }
 
     /// Adds a row, with a meaning for each of its reads.

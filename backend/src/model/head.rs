@@ -29,7 +29,7 @@ pub struct HeadSpec {
     pub softcap: Option<f32>,
 }
 
-/// One of the hidden states, and the labels to give logits for.
+/// One of the hidden states, and the labels to give logits for. With none, it asks for the state itself.
 #[derive(Clone, Copy, Debug)]
 pub struct Query<'a> {
     pub state: usize,
@@ -60,9 +60,14 @@ impl Head {
             let weights = self.ops.rows(&self.matrix, &labels)?.to_dtype(precision)?.to_dtype(DType::F32)?;
             products.push((states * weights)?.sum(1)?);
         }
-        let logits = Tensor::cat(&products, 0)?.to_vec1::<f32>()?;
+        let logits =
+            if products.is_empty() { Vec::new() } else { Tensor::cat(&products, 0)?.to_vec1::<f32>()? };
         let mut capped =
             logits.into_iter().map(|logit| self.softcap.map_or(logit, |cap| (logit / cap).tanh() * cap));
-        Ok(queries.iter().map(|query| capped.by_ref().take(query.labels.len()).collect()).collect())
+        let answer = |query: &Query| match query.labels.len() {
+            0 => states.get(query.state)?.to_vec1(),
+            count => Ok(capped.by_ref().take(count).collect()),
+        };
+        queries.iter().map(answer).collect()
     }
 }

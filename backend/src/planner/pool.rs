@@ -200,7 +200,6 @@ mod tests {
     use gavel_protocol::Code;
 
     use super::*;
-    use crate::planner::AnswerKey;
     use crate::tree::{Extent, Tree};
 
     const QUICK: PlannerMemory = PlannerMemory { scratch_bytes: 1, tree_bytes: 0, waiting_bytes: 0 };
@@ -226,7 +225,7 @@ mod tests {
                     after_row()?;
                 }
                 let tree = Tree::largest(Extent { longest_row: 8, leaves: 1, largest_block: 0 });
-                Ok(Planned { trees: vec![tree], key: AnswerKey::default() })
+                Ok(Planned { trees: vec![tree], ..Planned::default() })
             };
             let deliver = move |ticket: Ticket, verdict| drop(delivered.send((ticket.id, verdict)));
             let memory = Planning { window_bytes: 0, quick_planners: 1, quick: QUICK, large: LARGE };

@@ -3,14 +3,19 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use gavel_protocol::fitted::Basis;
 use gavel_protocol::link::{self, Phase, Pin, Purpose, Settings};
+use gavel_protocol::sha256_hex;
 
 use crate::family::{self, Family, Outline};
 use crate::layout;
 use crate::model::Model;
+use crate::planner::{self, Heads};
 use crate::report::Reporter;
 use crate::source::{Hashing, Source, Verified};
 use crate::weights::Weights;
+
+const FINGERPRINT_DIGITS: usize = 16;
 
 /// The files of all that will be served, on the disk and verified.
 pub struct Files {
@@ -29,6 +34,9 @@ pub struct Checkpoints {
     pub pin: Pin,
     /// The hash of each `--model`'s files, joined.
     pub digests: String,
+    /// What heads are fitted on, or why there can be none.
+    pub basis: Result<Basis, String>,
+    pub heads: Heads,
 }
 
 /// One part whose files are all on the disk.
@@ -46,7 +54,9 @@ impl Files {
             None => Vec::new(),
         };
         let will_serve = settings.check_only.is_none_or(|check| check.purpose == Purpose::Swap);
-        let hashing = if will_serve { Hashing::Everything } else { Hashing::WhatCanBeChecked };
+        // A fitted file names its weights by their hash.
+        let needs_digest = will_serve || !settings.fitted.is_empty();
+        let hashing = if needs_digest { Hashing::Everything } else { Hashing::WhatCanBeChecked };
         let mut files = Self { verified: Vec::new(), parts: Vec::new() };
         for (index, model) in settings.models.iter().enumerate() {
             let source = match pinned.get(index) {
@@ -83,7 +93,7 @@ impl Checkpoints {
             max_tokens: settings.max_tokens,
         };
         let pin = Pin(serde_json::to_value(&files.verified).context("the model's path is not valid UTF-8")?);
-        let digests = files.verified.iter().filter_map(Verified::digest).collect();
+        let digests: String = files.verified.iter().filter_map(Verified::digest).collect();
         let names = files.names();
         let mut families = Vec::new();
         for (model, Fetched { subfolder, outline, weights }) in files.parts {
@@ -93,7 +103,37 @@ impl Checkpoints {
             Model::check(&family.blueprint, &family.weights).with_context(failure)?;
             families.push(family);
         }
-        Ok(Self { families, names, pin, digests })
+        let basis = match planner::why_unfittable(&families) {
+            Some(reason) => Err(reason),
+            None => Ok(Basis {
+                model: names.join("+"),
+                digest: digests.clone(),
+                layout: families[0].prompter.surface().layout.into(),
+                precision: settings.precision.name().into(),
+            }),
+        };
+        let width = families[0].blueprint.hidden;
+        let heads = Heads::load(&settings.fitted, basis.as_ref().map_err(String::as_str), width)?;
+        Ok(Self { families, names, pin, digests, basis, heads })
+    }
+
+    pub fn fitting(&self) -> link::Fitting {
+        link::Fitting {
+            basis: self.basis.clone().ok(),
+            files: self.heads.files.iter().map(|(name, _)| name.clone()).collect(),
+            questions: self.heads.questions(),
+        }
+    }
+
+    /// Two servers with the same fingerprint give the same answers, apart from their devices' rounding.
+    pub fn fingerprint(&self, settings: &Settings) -> String {
+        let readings: Vec<_> =
+            self.parts().into_iter().map(|part| (part.layout, part.temperatures)).collect();
+        // A file's name does not decide an answer, and neither does the order of the flags.
+        let mut fitted: Vec<_> = settings.fitted.iter().map(|file| sha256_hex(&*file.text)).collect();
+        fitted.sort();
+        let all = serde_json::json!([self.digests, readings, settings.precision, fitted]);
+        sha256_hex(all.to_string())[..FINGERPRINT_DIGITS].into()
     }
 
     pub fn parts(&self) -> Vec<link::Part> {

@@ -47,8 +47,8 @@ pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
     if !is_on_cpu {
         trial::claim_peak(&mut engine, families, &device, settings, reporter)?;
     }
-    let mut ready = describe(&checkpoints, &device, &plan);
-    let planner = Planner::new(checkpoints.families, settings.max_rows);
+    let mut ready = describe(settings, &checkpoints, &device, &plan);
+    let planner = Planner::new(checkpoints.families, settings.max_rows, checkpoints.heads);
     // These very weights have answered before, and on a CPU a pass would be much of a respawn's time.
     if !(is_on_cpu && settings.proven_peak.is_some()) {
         trial::warm_up(&mut engine, &planner, &device)?;
@@ -99,7 +99,7 @@ fn report_smaller_cache(plan: &Plan, settings: &Settings, reporter: &Reporter) {
     }
 }
 
-fn describe(checkpoints: &Checkpoints, device: &Device, plan: &Plan) -> Ready {
+fn describe(settings: &Settings, checkpoints: &Checkpoints, device: &Device, plan: &Plan) -> Ready {
     let parts = checkpoints.parts();
     let descriptions: Vec<_> = parts
         .iter()
@@ -122,5 +122,7 @@ fn describe(checkpoints: &Checkpoints, device: &Device, plan: &Plan) -> Ready {
         window_bytes: plan.planning.window_bytes,
         memory: device.memory(),
         pin: checkpoints.pin.clone(),
+        fingerprint: checkpoints.fingerprint(settings),
+        fitting: checkpoints.fitting(),
     }
 }

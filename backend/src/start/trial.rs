@@ -44,7 +44,8 @@ pub fn warm_up(engine: &mut Engine<()>, planner: &Planner, device: &Device) -> R
     let request = Request::parse(Route::SystemOne, body, usize::MAX)?;
     let planned = planner.plan_unlimited(&request).context(FAILURE)?;
     let logits = run_alone(engine, planned.trees).context(FAILURE)?;
-    if request.respond("", &planned.key.outcome(&logits)).is_err() {
+    let (outcome, _) = planned.key.outcome(logits);
+    if request.respond("", &outcome).is_err() {
         let otherwise =
             if device.profile.id == DeviceId::Cpu { "" } else { ", or it overflows f16 and needs --bf16" };
         bail!("the model's answer to the warm-up request is not finite; its weights are damaged{otherwise}");

@@ -39,10 +39,15 @@ pub struct Running {
 
 impl Running {
     /// `logits` are by part.
-    pub fn done(&self, logits: &[Logits]) -> FromBackend {
+    pub fn done(&self, logits: Vec<Logits>) -> FromBackend {
         let tokens = self.key.effort(self.cached_tokens);
         let effort = Effort { plan: self.ticket.planning_time, compute: self.compute_time, ..tokens };
-        let result = JobResult::Answered { outcome: self.key.outcome(logits), effort };
+        let (outcome, extras) = self.key.outcome(logits);
+        let result = if extras.features.iter().flatten().all(|value| value.is_finite()) {
+            JobResult::Answered { outcome, effort, extras }
+        } else {
+            JobResult::Failed { detail: "the model's hidden state is not finite".into() }
+        };
         FromBackend::Done { id: self.ticket.id, result }
     }
 }

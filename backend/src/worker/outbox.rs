@@ -83,7 +83,7 @@ pub fn write_in_background(
                     return writer.write(&last);
                 }
                 Ok(Message::Frame(frame)) => writer.write(&frame),
-                Ok(Message::Computed(job, logits)) => writer.write(&job.done(&logits)),
+                Ok(Message::Computed(job, logits)) => writer.write(&job.done(logits)),
                 Err(_) => {}
             }
             if Instant::now() >= next_look {

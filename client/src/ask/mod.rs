@@ -2,9 +2,9 @@
 
 mod bars;
 mod batch;
-mod journal;
+mod columns;
 mod output;
-mod request;
+mod review;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -13,6 +13,8 @@ use anyhow::{Result, anyhow};
 use gavel_protocol::{Content, Style};
 use indicatif::ProgressBar;
 
+use self::review::{NEEDS_REVIEW, Review, Threshold, parse_threshold};
+use crate::request;
 use crate::server::{Server, ServerArgs};
 use crate::terminal;
 
@@ -24,6 +26,7 @@ Examples:
   gavel ask 'How happy is the writer?' --level angry --level calm --level glad --state 'Thanks!'
   gavel ask --request examples/ticket.json | jq .answers.route.choice
   gavel ask --questions examples/questions.json --input examples/tickets.csv --output answers.csv
+  gavel ask --questions team.json --input mail.xlsx --column text --threshold 0.8 --output routed.xlsx
 
 Run an interrupted command again to resume it.")]
 pub struct Args {
@@ -32,6 +35,9 @@ pub struct Args {
     /// Print the response as JSON even on a terminal
     #[arg(long, conflicts_with = "input")]
     json: bool,
+    /// Mark for review a row with a confidence under this: 0.8, or team=0.8 for one question; may be repeated
+    #[arg(long = "threshold", value_name = "[QUESTION=]CONFIDENCE", value_parser = parse_threshold)]
+    thresholds: Vec<Threshold>,
     #[command(flatten)]
     batch: batch::BatchArgs,
     #[command(flatten)]
@@ -40,20 +46,28 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut request = request::Request::new(&args.request)?;
+    let questions = request.questions.clone();
+    let review = Review::new(&args.thresholds, &questions)?;
     if let Some(input) = &args.batch.input {
         let server = Server::new(&args.server, args.batch.concurrency.into())?;
-        return batch::run(input, &args.batch, &request, &server);
+        return batch::run(input, &args.batch, &request, review.as_ref(), &server);
     }
     let server = Server::new(&args.server, 1)?;
     let state = request.take_state(&args.request)?;
     let no_bar = ProgressBar::hidden();
     let body = server.body(request.about(state));
     let reply = server.decide(&body, |cause| terminal::show_wait(&no_bar, cause));
-    let reply = reply.map_err(|failure| anyhow!("{}", failure.message()))?;
+    let mut reply = reply.map_err(|failure| anyhow!("{}", failure.message()))?;
+    let needs_review = review.map(|review| review.is_needed(Some(&reply)));
     let text = if args.json || !std::io::stdout().is_terminal() {
+        reply
+            .body
+            .extend(needs_review.map(|needs_review| (NEEDS_REVIEW.into(), Content::Bool(needs_review))));
         Content::Object(reply.body).to_json(Style::Compact) + "\n"
     } else {
-        bars::render(&request.questions, &reply).map_err(|problem| anyhow!(problem))?
+        let verdict =
+            if needs_review == Some(true) { "This needs review: it is under the threshold.\n" } else { "" };
+        bars::render(&questions, &reply).map_err(|problem| anyhow!(problem))? + verdict
     };
     terminal::print(&text)?;
     Ok(ExitCode::SUCCESS)

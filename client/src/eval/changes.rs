@@ -5,8 +5,8 @@ use std::collections::{HashMap, VecDeque};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::case::Graded;
-use super::run::Earlier;
+use super::graded::Graded;
+use super::run::Findings;
 use crate::terminal::counted;
 
 #[derive(Serialize)]
@@ -41,7 +41,7 @@ pub struct Pick {
 
 impl Changes {
     /// Pairs answers by state, record id and question id; records alike in all three pair in order.
-    pub fn between(earlier: &Earlier, now: &[Graded]) -> Self {
+    pub fn between(earlier: &Findings, now: &[Graded]) -> Self {
         let key = |graded: &Graded| (graded.state.clone(), graded.id.clone(), graded.question.id.clone());
         let mut unpaired: HashMap<_, VecDeque<&Graded>> = HashMap::new();
         for graded in &earlier.answers {

@@ -2,9 +2,8 @@
 
 use serde::Serialize;
 
-use super::case::Graded;
-
-const BINS: usize = 10;
+use super::graded::Graded;
+use crate::calibration::{self, Bin};
 
 #[derive(Serialize)]
 pub struct Metrics {
@@ -12,7 +11,6 @@ pub struct Metrics {
     pub accuracy: f64,
     /// The squared distance from the probabilities to the label, summed over options: 0 to 2.
     pub brier: f64,
-    /// The gap between top probability and accuracy in each bin, weighted by the bin's size.
     pub calibration_error: f64,
     /// Latencies count each request once, however many of these answers it gave.
     pub latency_p50_ms: f64,
@@ -20,23 +18,12 @@ pub struct Metrics {
     pub reliability: Vec<Bin>,
 }
 
-/// The answers whose top probability lies in one tenth of the range. Empty bins are left out.
-#[derive(Serialize)]
-pub struct Bin {
-    pub from: f64,
-    pub to: f64,
-    pub answers: usize,
-    pub mean_probability: f64,
-    pub accuracy: f64,
-}
-
 impl Metrics {
     /// Takes at least one answer, with each record's answers side by side.
     pub fn of(answers: &[&Graded]) -> Self {
         debug_assert!(!answers.is_empty());
-        let reliability = reliability(answers);
-        let gaps =
-            reliability.iter().map(|bin| bin.answers as f64 * (bin.accuracy - bin.mean_probability).abs());
+        let claims = answers.iter().map(|graded| (graded.answer.top_probability(), graded.is_right()));
+        let reliability = calibration::bins(claims);
         let mut latencies: Vec<_> =
             answers.chunk_by(|a, b| a.line == b.line).map(|record| record[0].latency_ms).collect();
         latencies.sort_by(f64::total_cmp);
@@ -45,29 +32,12 @@ impl Metrics {
             answers: answers.len(),
             accuracy: accuracy(answers),
             brier: mean(answers, brier),
-            calibration_error: gaps.sum::<f64>() / answers.len() as f64,
+            calibration_error: calibration::error(&reliability),
             latency_p50_ms: percentile(50),
             latency_p95_ms: percentile(95),
             reliability,
         }
     }
-}
-
-fn reliability(answers: &[&Graded]) -> Vec<Bin> {
-    let mut bins = vec![Vec::new(); BINS];
-    for &graded in answers {
-        let index = (graded.answer.top_probability() * BINS as f64) as usize;
-        bins[index.min(BINS - 1)].push(graded);
-    }
-    let filled = bins.iter().enumerate().filter(|(_, members)| !members.is_empty());
-    let bins = filled.map(|(index, members)| Bin {
-        from: index as f64 / BINS as f64,
-        to: (index + 1) as f64 / BINS as f64,
-        answers: members.len(),
-        mean_probability: mean(members, |graded| graded.answer.top_probability()),
-        accuracy: accuracy(members),
-    });
-    bins.collect()
 }
 
 fn brier(graded: &Graded) -> f64 {

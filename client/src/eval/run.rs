@@ -1,6 +1,6 @@
 //! A run's results, and the file that keeps them. docs/eval.md describes the format.
 
-use std::fs;
+use std::collections::HashMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
@@ -9,10 +9,11 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::case::Graded;
 use super::changes::Changes;
+use super::graded::Graded;
 use super::metrics::Metrics;
-use super::temperature::{self, Fit};
+use super::questions::{QuestionResults, by_question};
+use super::temperature::Fit;
 use super::threshold::Threshold;
 use crate::input;
 
@@ -33,11 +34,12 @@ pub struct Run {
     pub target_error: f64,
     pub overall: Metrics,
     pub by_type: IndexMap<&'static str, TypeResults>,
+    pub by_question: Vec<QuestionResults>,
     /// The `--temperature` flags to give `gavel serve`. It is empty if no type has a best temperature.
     pub flags: String,
     pub against: Option<Changes>,
     pub failed: Vec<Failed>,
-    answers: Vec<Graded>,
+    pub answers: Vec<Graded>,
 }
 
 #[derive(Serialize)]
@@ -48,30 +50,42 @@ pub struct TypeResults {
     pub threshold: Option<Threshold>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub struct Failed {
     pub line: usize,
     pub error: String,
 }
 
-/// The fields of a saved run that are read back.
-#[derive(Deserialize)]
-pub struct Earlier {
+/// All that a report is computed from. It is also what is read back from a saved run.
+#[derive(Default, Deserialize)]
+pub struct Findings {
     pub model: String,
+    #[serde(default, rename = "rows")]
+    pub records: usize,
     pub answers: Vec<Graded>,
+    #[serde(default)]
+    pub failed: Vec<Failed>,
+    /// For each type that the server has a single temperature for.
+    #[serde(skip)]
+    pub temperatures: HashMap<QuestionType, f64>,
+}
+
+impl Findings {
+    pub fn read_health(&mut self, health: &Value) {
+        self.read_temperatures(|kind| &health["temperatures"][kind]);
+    }
+
+    fn read_temperatures<'a>(&mut self, of_kind: impl Fn(&str) -> &'a Value) {
+        for kind in QuestionType::ALL {
+            self.temperatures.extend(of_kind(kind.name()).as_f64().map(|temperature| (kind, temperature)));
+        }
+    }
 }
 
 impl Run {
     /// Takes at least one answer.
-    pub fn new(
-        model: String,
-        records: usize,
-        answers: Vec<Graded>,
-        failed: Vec<Failed>,
-        health: Option<Value>,
-        target_error: f64,
-        against: Option<Changes>,
-    ) -> Self {
+    pub fn new(findings: Findings, target_error: f64, against: Option<Changes>) -> Self {
+        let Findings { model, records, answers, failed, temperatures } = findings;
         debug_assert!(!answers.is_empty());
         let mut by_type = IndexMap::new();
         let mut flags = Vec::new();
@@ -80,7 +94,9 @@ impl Run {
             if of_kind.is_empty() {
                 continue;
             }
-            let served = health.as_ref().and_then(|health| temperature::served(health, kind));
+            // A fitted head has a temperature of its own, which no flag changes.
+            let is_fitted = of_kind.iter().any(|graded| graded.answer.fitted.is_some());
+            let served = if is_fitted { None } else { temperatures.get(&kind).copied() };
             let results = TypeResults {
                 metrics: Metrics::of(&of_kind),
                 temperature: Fit::of(&of_kind, served),
@@ -101,6 +117,7 @@ impl Run {
             overall: Metrics::of(&Vec::from_iter(&answers)),
             flags: flags.join(" "),
             by_type,
+            by_question: by_question(&answers, target_error),
             against,
             failed,
             answers,
@@ -110,41 +127,44 @@ impl Run {
     pub fn to_json(&self) -> String {
         serde_json::to_string_pretty(self).expect("a run has string keys") + "\n"
     }
-
-    /// Replaces the file in one step, so a full disk cannot cost the earlier run.
-    pub fn save(&self, path: &Path) -> Result<()> {
-        let draft = path.with_added_extension("new");
-        let saved = fs::write(&draft, self.to_json()).and_then(|()| fs::rename(&draft, path));
-        saved.with_context(|| format!("cannot write {}", path.display()))
-    }
 }
 
-pub fn ensure_writable(path: &Path) -> Result<()> {
-    let name = path.display();
-    ensure!(
-        !path.exists() || path.is_file(),
-        "--save needs a file, and {name} is not one; --json prints the run"
-    );
-    let draft = path.with_added_extension("new");
-    fs::write(&draft, "")
-        .and_then(|()| fs::remove_file(&draft))
-        .with_context(|| format!("cannot write {name}"))
-}
-
-pub fn load(path: &Path) -> Result<Earlier> {
+pub fn load(path: &Path) -> Result<Findings> {
     let name = input::name(path);
-    let saved: Value = serde_json::from_str(&input::read_text(path, None)?).unwrap_or_default();
-    ensure!(saved["format"] == FORMAT, "{name} is not a whole run saved by `gavel eval --save`");
-    let version = &saved["version"];
+    let saved = parse(&name, &input::read_text(path)?)?;
+    saved.with_context(|| format!("{name} is not a whole run saved by `gavel eval --save`"))
+}
+
+/// `None` if the text is not a saved run.
+pub fn parse(name: &str, text: &str) -> Result<Option<Findings>> {
+    let Ok(Label { format, version, by_type }) = serde_json::from_str(text) else { return Ok(None) };
+    if format != FORMAT {
+        return Ok(None);
+    }
     ensure!(
         version == VERSION,
         "{name} has format version {version}, and this gavel reads version {VERSION}"
     );
-    let earlier = Earlier::deserialize(&saved).with_context(|| format!("{name} is damaged"))?;
+    let mut findings: Findings = serde_json::from_str(text).with_context(|| format!("{name} is damaged"))?;
     let is_whole = |graded: &Graded| {
         let options = graded.question.options.len();
-        options == graded.answer.probabilities.len().max(2) && !graded.answer.probabilities.is_empty()
+        let fits = graded.answer.level_fit.as_ref().map_or(options, Vec::len);
+        options >= 2
+            && options == graded.answer.probabilities.len()
+            && options == fits
+            && graded.expected < options
     };
-    ensure!(earlier.answers.iter().all(is_whole), "{name} is damaged: an answer does not fit its options");
-    Ok(earlier)
+    ensure!(findings.answers.iter().all(is_whole), "{name} is damaged: an answer does not fit its options");
+    findings.read_temperatures(|kind| &by_type[kind]["temperature"]["current"]);
+    Ok(Some(findings))
+}
+
+/// What tells a saved run from any other JSON, and the part of it that holds the temperatures.
+#[derive(Deserialize)]
+struct Label {
+    format: Value,
+    #[serde(default)]
+    version: Value,
+    #[serde(default)]
+    by_type: Value,
 }

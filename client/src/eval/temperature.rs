@@ -3,11 +3,9 @@
 //! Dividing logits by a further factor is the same as dividing log-probabilities by it, so the fit
 //! needs no second run.
 
-use gavel_protocol::QuestionType;
 use serde::Serialize;
-use serde_json::Value;
 
-use super::case::Graded;
+use super::graded::Graded;
 use super::metrics::mean;
 
 /// The factor is sought between this and its inverse.
@@ -50,11 +48,6 @@ impl Fit {
             held_out_log_loss: held_out_log_loss(answers),
         }
     }
-}
-
-/// The temperature in Gavel's `/health`, unless it varies by question or between an ensemble's models.
-pub fn served(health: &Value, kind: QuestionType) -> Option<f64> {
-    health["temperatures"][kind.name()].as_f64()
 }
 
 /// Gives `None` if either half of the records is empty.

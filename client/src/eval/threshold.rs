@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::case::Graded;
+use super::graded::Graded;
 use super::metrics::accuracy;
 
 /// Thresholds are multiples of one over this, so the printed one is the one that was tried.
@@ -45,6 +45,6 @@ impl Threshold {
     }
 }
 
-fn at_least<'a>(answers: &[&'a Graded], confidence: f64) -> Vec<&'a Graded> {
+pub fn at_least<'a>(answers: &[&'a Graded], confidence: f64) -> Vec<&'a Graded> {
     answers.iter().copied().filter(|graded| graded.answer.confidence >= confidence).collect()
 }

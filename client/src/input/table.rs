@@ -1,5 +1,6 @@
-//! Records from CSV, each an object of text by column name. Cells are trimmed and never read as numbers.
+//! A table's records, each an object of text by column name, found below its titles and its header.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
@@ -7,9 +8,10 @@ use gavel_protocol::{Content, excerpt};
 
 use super::Record;
 
-const DELIMITERS: [u8; 4] = *b",;\t|";
 /// How many records decide the delimiter and the header.
-const SAMPLE_SIZE: usize = 200;
+pub const SAMPLE_SIZE: usize = 200;
+/// A cell with more words than this is more likely a value than a column's name.
+const MAX_NAME_WORDS: usize = 3;
 
 pub struct Table {
     pub columns: Vec<String>,
@@ -18,38 +20,38 @@ pub struct Table {
     pub guessed_header: Option<usize>,
 }
 
-/// A record as it is split from the text, before it is known to be a title, the header or data.
-struct RawRecord<'a> {
-    line: usize,
-    text: &'a str,
-    cells: Vec<String>,
+/// A record that is not empty, before it is known to be a title, the header or data.
+pub struct RawRecord<'a> {
+    pub line: usize,
+    pub text: Cow<'a, str>,
+    /// They are trimmed, and never read as numbers.
+    pub cells: Vec<String>,
     /// False if a cell opens with a quote and does not end with one. `cells` is then empty.
-    well_quoted: bool,
+    pub well_quoted: bool,
 }
 
 impl Table {
-    pub fn parse(text: &str, delimiter: Option<u8>, header_line: Option<usize>) -> Result<Self> {
-        // Excel names the delimiter in a first line such as `sep=;`.
-        let hint = text.lines().next().and_then(|line| match line.trim_matches('"').as_bytes() {
-            [b's', b'e', b'p', b'=', delimiter, ..] if delimiter.is_ascii() => Some(*delimiter),
-            _ => None,
-        });
-        let first_line = header_line.unwrap_or(if hint.is_some() { 2 } else { 1 });
-        let delimiter = delimiter.or(hint).unwrap_or_else(|| guess_delimiter(text, first_line));
-        let raw: Vec<_> = raw_records(text, delimiter, first_line).collect();
-        let titles = if header_line.is_some() { 0 } else { count_titles(&raw) };
+    pub fn new(raw: &[RawRecord], begins_with_header: bool) -> Result<Self> {
+        let titles = if begins_with_header { 0 } else { count_titles(raw) };
         let (header, body) = raw[titles..].split_first().context("there is no header row")?;
         let columns = column_names(header, body)?;
         let records =
-            body.iter().map(|record| Record::new(record.line, record.text, record.by_column(&columns)));
+            body.iter().map(|record| Record::new(record.line, &record.text, record.by_column(&columns)));
         Ok(Self { records: records.collect(), columns, guessed_header: (titles > 0).then_some(header.line) })
     }
 }
 
 impl RawRecord<'_> {
     /// The number of cells up to the last that holds something.
-    fn extent(&self) -> usize {
+    pub fn extent(&self) -> usize {
         self.cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1)
+    }
+
+    fn could_be_names(&self) -> bool {
+        let is_value = |cell: &String| {
+            cell.starts_with(|c: char| c.is_ascii_digit()) || cell.split_whitespace().count() > MAX_NAME_WORDS
+        };
+        !self.cells.iter().any(is_value)
     }
 
     fn by_column(&self, columns: &[String]) -> Result<Content, String> {
@@ -69,66 +71,6 @@ impl RawRecord<'_> {
     }
 }
 
-/// Splits the text from `first_line` on into records, and leaves out the empty ones. A record with a stray
-/// quote ends with its line, not with the next quote.
-///
-/// The `csv` crate will not do here: it accepts any quoting, so one stray quote swallows later records.
-fn raw_records(text: &str, delimiter: u8, first_line: usize) -> impl Iterator<Item = RawRecord<'_>> {
-    debug_assert!(first_line >= 1);
-    let mut rest = text.splitn(first_line, '\n').nth(first_line - 1).unwrap_or_default();
-    let mut line = first_line;
-    let next = move || {
-        let first = rest.lines().next()?;
-        let record = match cells(rest, delimiter.into()) {
-            Some((cells, length)) => RawRecord { line, text: &rest[..length], cells, well_quoted: true },
-            None => RawRecord { line, text: first, cells: Vec::new(), well_quoted: false },
-        };
-        line += record.text.matches('\n').count() + 1;
-        rest = rest.get(record.text.len() + 1..).unwrap_or_default();
-        Some(record)
-    };
-    std::iter::from_fn(next).filter(|record| record.extent() > 0 || !record.well_quoted)
-}
-
-/// The first record's cells and its length, unless a cell that opens with a quote does not end with one.
-fn cells(text: &str, delimiter: char) -> Option<(Vec<String>, usize)> {
-    let is_padding = |c: char| c == ' ' && c != delimiter;
-    let mut cells = Vec::new();
-    let mut rest = text;
-    loop {
-        if let Some(quoted) = rest.trim_start_matches(is_padding).strip_prefix('"') {
-            let mut end = quoted.find('"')?;
-            // Inside quotes, two quotes stand for one and do not end the cell.
-            while quoted[end..].starts_with("\"\"") {
-                end += 2 + quoted[end + 2..].find('"')?;
-            }
-            cells.push(quoted[..end].trim().replace("\"\"", "\""));
-            rest = quoted[end + 1..].trim_start_matches(is_padding);
-        } else {
-            let end = rest.find([delimiter, '\n']).unwrap_or(rest.len());
-            cells.push(rest[..end].trim().to_owned());
-            rest = &rest[end..];
-        }
-        match rest.chars().next() {
-            None | Some('\n') => return Some((cells, text.len() - rest.len())),
-            _ => rest = rest.strip_prefix(delimiter)?,
-        }
-    }
-}
-
-/// The delimiter that splits most records into the same number of cells, or else a comma.
-fn guess_delimiter(text: &str, first_line: usize) -> u8 {
-    // Delimiters rank by the share of records that have the usual width, and then by that width.
-    let regularity = |delimiter: u8| {
-        let sample: Vec<_> = raw_records(text, delimiter, first_line).take(SAMPLE_SIZE).collect();
-        let sound = sample.iter().filter(|record| record.well_quoted && record.cells.len() > 1);
-        let (width, count) = most_common(sound.map(|record| record.cells.len()))?;
-        (count * 2 > sample.len()).then_some((count * SAMPLE_SIZE / sample.len(), width))
-    };
-    // `max_by_key` takes the last of equals, so reversing lets the earliest delimiter win a tie.
-    DELIMITERS.into_iter().rev().max_by_key(|&delimiter| regularity(delimiter)).unwrap_or(b',')
-}
-
 /// Counts the titles, which are the records above the header. The header is the first record that is at
 /// least as wide as most are.
 fn count_titles(records: &[RawRecord]) -> usize {
@@ -138,15 +80,25 @@ fn count_titles(records: &[RawRecord]) -> usize {
         return 0;
     };
     let titles = sample.iter().position(|record| record.extent() >= usual).unwrap_or(0);
-    let [.., last, header] = &sample[..=titles] else { return 0 };
-    // If a narrower record with several cells lies directly above that one, it is the real header, and the
-    // records below it have too many cells.
-    let is_title = last.extent() <= 1 || last.cells.len() >= usual || last.line + 1 < header.line;
-    if is_title { titles } else { 0 }
+    let [.., last, wide] = &sample[..=titles] else { return 0 };
+    if last.extent() <= 1 || last.line + 1 < wide.line {
+        return titles;
+    }
+    // A narrower record with several cells lies directly above. If it has fewer cells, it is the real header, and
+    // the records below it have too many.
+    if last.cells.len() < usual {
+        return 0;
+    }
+    // Otherwise it is a title, or a header whose last columns have no names. Taking a title for the header loses no
+    // record, so it counts as one only if the wide record stands out from those below it.
+    let below = &sample[titles + 1..];
+    let stands_out =
+        wide.could_be_names() && (!last.could_be_names() || !below.iter().any(RawRecord::could_be_names));
+    if stands_out { titles } else { titles - 1 }
 }
 
 /// The smallest of the most common values, and how often it occurs.
-fn most_common(values: impl Iterator<Item = usize>) -> Option<(usize, usize)> {
+pub fn most_common(values: impl Iterator<Item = usize>) -> Option<(usize, usize)> {
     let mut counts = BTreeMap::new();
     for value in values {
         *counts.entry(value).or_insert(0) += 1;
@@ -164,12 +116,4 @@ fn column_names(header: &RawRecord, body: &[RawRecord]) -> Result<Vec<String>> {
         names.push(name);
     }
     Ok(names)
-}
-
-pub fn parse_delimiter(given: &str) -> Result<u8, &'static str> {
-    match given.as_bytes() {
-        b"tab" | b"\\t" => Ok(b'\t'),
-        [byte] if !b"\"\n".contains(byte) => Ok(*byte),
-        _ => Err("give one ASCII character, or `tab`"),
-    }
 }

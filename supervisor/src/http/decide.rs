@@ -1,12 +1,14 @@
-//! The three routes that ask for decisions: receive, validate, queue, check, answer.
+//! The routes that put a request to the model: receive, validate, queue, check, answer.
 //!
 //! Validation comes before admission, so a request that can never succeed never gets a 503.
 
 use std::sync::Arc;
 
-use axum::http::header;
+use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, extract};
+use gavel_protocol::fitted::{MAX_FEATURE_QUESTIONS, UNFITTED_HEADER};
+use gavel_protocol::link::Wanted;
 use gavel_protocol::{AnswerForm, Code, Error, Request, Route};
 
 use super::body::Upload;
@@ -33,6 +35,13 @@ pub(super) const ERRORS: &[Code] = &[
     Code::DeadlineExceeded,
 ];
 
+/// How a body is read, and what is made of it.
+#[derive(Clone, Copy)]
+pub(super) struct Asking {
+    pub route: Route,
+    pub wanted: Wanted,
+}
+
 /// All that is kept of a request while it waits. Its tree is not, since that can be a hundred times its text.
 struct Prepared {
     job: Job,
@@ -41,13 +50,14 @@ struct Prepared {
 
 pub(super) async fn answer(
     front: Arc<Front>,
-    route: Route,
+    asking: Asking,
     owner: Owner,
     request: extract::Request,
 ) -> Response {
+    let asking = asking.with_headers(request.headers());
     match Upload::receive(&front, request).await {
         Ok((upload, reservation)) => {
-            let answer = decide(&front, route, owner, upload, reservation).await;
+            let answer = decide(&front, asking, owner, upload, reservation).await;
             (Extension(BodyWasRead), answer.map_err(Refusal::from)).into_response()
         }
         Err(error) => Refusal::from(error).into_response(),
@@ -56,7 +66,7 @@ pub(super) async fn answer(
 
 async fn decide(
     front: &Arc<Front>,
-    route: Route,
+    asking: Asking,
     owner: Owner,
     upload: Upload,
     mut reservation: Reservation,
@@ -64,13 +74,13 @@ async fn decide(
     let _place = front.budget.place()?;
     let max_body = front.config.max_body;
     let inline =
-        upload.inflate(SMALL_BODY.min(max_body)).and_then(|json| prepare(front, route, owner, &json));
+        upload.inflate(SMALL_BODY.min(max_body)).and_then(|json| prepare(front, asking, owner, &json));
     let prepared = match inline {
         Err(error) if error.code == Code::BodyTooLarge => {
             let shared = front.clone();
             front
                 .budget
-                .off_thread(move || prepare(&shared, route, owner, &upload.inflate(max_body)?))
+                .off_thread(move || prepare(&shared, asking, owner, &upload.inflate(max_body)?))
                 .await?
         }
         result => {
@@ -85,19 +95,50 @@ async fn decide(
     let work = work_of(&answered);
     let is_small = form.bytes() <= SMALL_BODY;
     // The form checks the model's name again, because an operator may have swapped it while the job waited.
-    let respond = move || form.respond(&answered.by.model, &answered.outcome);
-    let json = if is_small { respond() } else { front.budget.off_thread(respond).await };
+    let write = move || respond(form, asking.wanted, answered);
+    let json = if is_small { write() } else { front.budget.off_thread(write).await };
     let answer = json.map(|json| ([(header::CONTENT_TYPE, JSON)], json)).map_err(Refusal::from);
     Ok((Extension(work), answer).into_response())
 }
 
-fn prepare(front: &Front, route: Route, owner: Owner, json: &[u8]) -> Result<Prepared, Error> {
-    let request = Request::parse(route, json, front.config.max_input_proxy_tokens)?;
-    if let Some(ready) = front.backend.snapshot().ready {
+impl Asking {
+    pub fn answers(route: Route) -> Self {
+        Self { route, wanted: Wanted::Answers }
+    }
+
+    fn with_headers(self, headers: &HeaderMap) -> Self {
+        let is_unfitted = headers.get(UNFITTED_HEADER).is_some_and(|value| value == "true");
+        match self.wanted {
+            Wanted::Answers if is_unfitted => Self { wanted: Wanted::UnfittedAnswers, ..self },
+            _ => self,
+        }
+    }
+}
+
+fn prepare(front: &Front, asking: Asking, owner: Owner, json: &[u8]) -> Result<Prepared, Error> {
+    let request = Request::parse(asking.route, json, front.config.max_input_proxy_tokens)?;
+    let count = request.questions.len();
+    if asking.wanted == Wanted::Features && count > MAX_FEATURE_QUESTIONS {
+        return Err(Error::invalid(format!(
+            "questions: has {count}; this route takes at most {MAX_FEATURE_QUESTIONS} in a request"
+        )));
+    }
+    let ready = front.backend.snapshot().ready;
+    if let Some(ready) = &ready {
         request.check_model(&ready.model)?;
     }
-    let job = Job::new(front.backend.new_job_id(), owner, &request);
+    let fitted = ready.as_ref().map_or(&[][..], |ready| &ready.fitting.questions);
+    let job = Job::new(front.backend.new_job_id(), owner, asking.wanted, &request, fitted);
     Ok(Prepared { job, form: AnswerForm::new(&request) })
+}
+
+fn respond(form: AnswerForm, wanted: Wanted, answered: Answered) -> Result<Vec<u8>, Error> {
+    let Answered { outcome, extras, by, .. } = answered;
+    if wanted != Wanted::Features {
+        return form.respond_marked(&by.model, &outcome, &extras.fitted);
+    }
+    let basis = by.fitting.basis.clone().ok_or_else(|| Error::invalid("this model cannot be fitted"))?;
+    form.respond_with_features(basis, &outcome, extras.features)
 }
 
 fn work_of(answered: &Answered) -> Work {

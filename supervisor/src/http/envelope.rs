@@ -88,6 +88,9 @@ pub(super) async fn wrap(State(front): State<Arc<Front>>, mut request: Request, 
     }
     if let Some(work) = &exchange.work {
         headers.insert("server-timing", server_timing(work.timing));
+        if let Ok(fingerprint) = HeaderValue::from_str(&work.by.fingerprint) {
+            headers.insert("x-gavel-fingerprint", fingerprint);
+        }
     }
     if leaves_body_unread {
         headers.insert(header::CONNECTION, HeaderValue::from_static("close"));

@@ -63,6 +63,10 @@ pub(super) struct Health {
     temperatures: Option<Value>,
     depends_on_siblings: Option<bool>,
     parts: Vec<Part>,
+    /// A hash of all that decides the answers.
+    fingerprint: Option<String>,
+    /// The name and hash of each fitted file.
+    fitted: Vec<String>,
 }
 
 /// Where the parts of an ensemble differ, the least limit is shown.
@@ -112,6 +116,8 @@ pub(super) fn health(front: &Front) -> Probe<Health> {
         temperatures,
         depends_on_siblings: ready.map(|ready| ready.parts.iter().any(|part| part.depends_on_siblings)),
         parts,
+        fingerprint: ready.map(|ready| ready.fingerprint.clone()),
+        fitted: ready.map(|ready| ready.fitting.files.clone()).unwrap_or_default(),
     };
     Probe { admits: now.state.admits(), body }
 }

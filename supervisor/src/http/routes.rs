@@ -6,11 +6,15 @@ use axum::extract::{Request, State};
 use axum::http::{Method, header};
 use axum::response::IntoResponse;
 use axum::routing::{self, MethodRouter};
-use gavel_protocol::{Code, DecideResponse, Error, Response, Route, SharedResponse};
+use gavel_protocol::body::{DecideBody, SharedBody, SystemOneBody};
+use gavel_protocol::fitted::FeaturesResponse;
+use gavel_protocol::link::Wanted;
+use gavel_protocol::{Code, Error, Route};
 use schemars::JsonSchema;
 
+use super::decide::Asking;
 use super::envelope::Refusal;
-use super::openapi::requests::{DecideRequest, SharedRequest, SystemOneRequest};
+use super::openapi::requests::{DecideRequest, FeaturesRequest, SharedRequest, SystemOneRequest};
 use super::openapi::{self, Describe, Description};
 use super::{dashboard, decide, health, watch};
 use crate::front::Front;
@@ -18,13 +22,22 @@ use crate::keys::Caller;
 
 pub(super) static ENDPOINTS: LazyLock<Vec<Endpoint>> = LazyLock::new(|| {
     use Access::{Key, Open};
+    let features = Asking { route: Route::SystemOne, wanted: Wanted::Features };
     vec![
-        Endpoint::decision::<SystemOneRequest, Response>("/v1/systemone", Route::SystemOne)
-            .named("ask", "Answer questions about a state"),
-        Endpoint::decision::<DecideRequest, DecideResponse>("/decide", Route::Decide)
+        Endpoint::decision::<SystemOneRequest, SystemOneBody>(
+            "/v1/systemone",
+            Asking::answers(Route::SystemOne),
+        )
+        .named("ask", "Answer questions about a state"),
+        Endpoint::decision::<DecideRequest, DecideBody>("/decide", Asking::answers(Route::Decide))
             .named("decide", "Make one decision"),
-        Endpoint::decision::<SharedRequest, SharedResponse>("/decide/shared", Route::DecideShared)
-            .named("decideShared", "Make several decisions about one state"),
+        Endpoint::decision::<SharedRequest, SharedBody>(
+            "/decide/shared",
+            Asking::answers(Route::DecideShared),
+        )
+        .named("decideShared", "Make several decisions about one state"),
+        Endpoint::decision::<FeaturesRequest, FeaturesResponse>("/v1/features", features)
+            .named("features", "The vectors that `gavel fit` trains on"),
         Endpoint::get("/v1/models", Key, watch::models)
             .named("models", "The model that is served")
             .failing_with(&[Code::EngineUnavailable]),
@@ -76,11 +89,11 @@ impl Endpoint {
         Self { method: Method::GET, path, access, handler, description: Description::of::<Reply>() }
     }
 
-    fn decision<Ask: JsonSchema, Reply: JsonSchema>(path: &'static str, route: Route) -> Self {
+    fn decision<Ask: JsonSchema, Reply: JsonSchema>(path: &'static str, asking: Asking) -> Self {
         let handler = routing::post(move |State(front): State<Arc<Front>>, request: Request| async move {
             // The key is checked before the body is read.
             let owner = caller_of(&request)?.owner;
-            Ok::<_, Refusal>(decide::answer(front, route, owner, request).await)
+            Ok::<_, Refusal>(decide::answer(front, asking, owner, request).await)
         });
         let description = Description::of::<axum::Json<Reply>>().taking::<Ask>();
         Self { method: Method::POST, path, access: Access::Key, handler, description }

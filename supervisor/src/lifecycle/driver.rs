@@ -120,9 +120,9 @@ impl Driver {
                 self.callers.remove(&id);
                 Event::Abandon(id)
             }
-            Command::Restart(ticket, models, reply) => {
+            Command::Restart(ticket, changes, reply) => {
                 self.operators.insert(ticket, reply);
-                Event::Restart { ticket, models }
+                Event::Restart { ticket, changes }
             }
             Command::CallOff(ticket) => {
                 self.operators.remove(&ticket);

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gavel_protocol::link::Ready;
+use gavel_protocol::link::{Extras, Ready};
 use gavel_protocol::{Error, Outcome};
 
 #[derive(Debug)]
 pub(crate) struct Answered {
     pub outcome: Outcome,
+    pub extras: Extras,
     /// The backend that answered. It may have been swapped in while the job waited.
     pub by: Arc<Ready>,
     pub timing: Timing,

@@ -6,7 +6,7 @@ use gavel_protocol::{Code, Error};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::machine::STOPPING;
-use super::{Answered, Failure, Job, Snapshot};
+use super::{Answered, Changes, Failure, Job, Snapshot};
 
 pub(crate) struct Handle {
     /// The connections bound this channel, since each has at most one request under way.
@@ -19,7 +19,7 @@ pub(crate) struct Handle {
 pub(crate) enum Command {
     Submit(Job, oneshot::Sender<Result<Answered, Failure>>),
     Abandon(u64),
-    Restart(u64, Vec<String>, oneshot::Sender<Result<String, String>>),
+    Restart(u64, Changes, oneshot::Sender<Result<String, String>>),
     CallOff(u64),
     /// The reply is the number of quarantines that were lifted.
     Acquit(oneshot::Sender<usize>),
@@ -47,11 +47,11 @@ impl Handle {
     }
 
     /// Gives the model now served, or why the restart failed. Dropping this future before the swap calls it off.
-    pub async fn restart(&self, models: Vec<String>) -> Result<String, String> {
+    pub async fn restart(&self, changes: Changes) -> Result<String, String> {
         let (reply, answer) = oneshot::channel();
         let ticket = self.new_job_id();
         let answer =
-            self.wait_for(Command::Restart(ticket, models, reply), answer, Command::CallOff(ticket)).await;
+            self.wait_for(Command::Restart(ticket, changes, reply), answer, Command::CallOff(ticket)).await;
         answer.unwrap_or_else(|| Err(STOPPING.into()))
     }
 

@@ -38,6 +38,7 @@ use incident::Exit;
 pub use incident::{Cause, Incident};
 pub(crate) use jobs::Job;
 pub(crate) use lone_check::check_alone;
+pub(crate) use restarts::Changes;
 pub(crate) use snapshot::Snapshot;
 
 /// What to tell someone whose two binaries do not belong together.
@@ -81,10 +82,9 @@ enum Event {
     Submit(Job),
     /// This job's caller hung up.
     Abandon(u64),
-    /// `models` is empty to load the same ones again.
     Restart {
         ticket: u64,
-        models: Vec<String>,
+        changes: Changes,
     },
     /// This restart's operator hung up.
     CallOff(u64),

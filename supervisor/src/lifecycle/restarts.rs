@@ -11,7 +11,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use gavel_protocol::link::{CheckOnly, Settings};
+use gavel_protocol::link::{CheckOnly, FittedFile, Settings};
 
 use super::incident::{Exit, Reason};
 use super::life::{Life, News};
@@ -26,9 +26,17 @@ pub(super) struct Restarts {
     attempt: Option<Attempt>,
 }
 
+/// What a restart replaces in the settings.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Changes {
+    /// Empty to load the same ones again.
+    pub models: Vec<String>,
+    pub fitted: Vec<FittedFile>,
+}
+
 struct Pending {
     tickets: Vec<u64>,
-    models: Vec<String>,
+    changes: Changes,
 }
 
 struct Attempt {
@@ -45,11 +53,11 @@ enum Stage {
 }
 
 impl Restarts {
-    pub fn request(&mut self, ticket: u64, models: Vec<String>) {
+    pub fn request(&mut self, ticket: u64, changes: Changes) {
         match self.pending.back_mut() {
             // A burst of signals is one restart.
-            Some(last) if last.models == models => last.tickets.push(ticket),
-            _ => self.pending.push_back(Pending { tickets: vec![ticket], models }),
+            Some(last) if last.changes == changes => last.tickets.push(ticket),
+            _ => self.pending.push_back(Pending { tickets: vec![ticket], changes }),
         }
     }
 
@@ -110,8 +118,9 @@ impl Restarts {
         if self.attempt.is_some() {
             return;
         }
-        let Some(Pending { tickets, models }) = self.pending.pop_front() else { return };
-        let mut settings = Settings { proven_peak: None, ..current.clone() };
+        let Some(Pending { tickets, changes }) = self.pending.pop_front() else { return };
+        let Changes { models, fitted } = changes;
+        let mut settings = Settings { fitted, proven_peak: None, ..current.clone() };
         if !models.is_empty() {
             settings.models = models;
             settings.pin = None;

@@ -27,12 +27,12 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use gavel_protocol::{Content, Criteria, Error, MAX_OPTIONS, Question, Request};
+use gavel_protocol::{Content, Criteria, Error, MAX_OPTIONS, Request};
 
 use super::orderings::{self, Shown};
 use super::python::{is_falsy, text_or_json};
 use super::tokenizer::{Encoder, Label, Tokenizer, label_ids};
-use super::{Files, Format, Layout, Loaded, PromptError, RowSink, Surface};
+use super::{AddRow, BareLayout, Files, Format, Layout, Loaded, PromptError, RowSink, Surface};
 use crate::row::Row;
 pub use config::CONFIG;
 use config::{Attention, Config, ReadoutType};
@@ -81,7 +81,7 @@ impl Layout for D3 {
     }
 
     fn write(&self, encoder: &mut Encoder, request: &Request, sink: &mut RowSink) -> Result<(), PromptError> {
-        let state = if request.state.is_blank() { "(empty)".into() } else { text_or_json(&request.state) };
+        let state = state_text(&request.state);
         let mut previous: Option<Opening> = None;
         for wave in orderings::waves(request.orderings, &request.questions) {
             // A header lists the options in this wave's order. Without one, all waves share an opening.
@@ -90,10 +90,33 @@ impl Layout for D3 {
                 Some(opening) if opening.header == header => opening,
                 _ => self.opening(encoder, header, &state)?,
             };
-            for shown in wave.iter().filter(|shown| shown.is_read) {
-                sink.add(self.row(encoder, &opening, shown)?, vec![shown.options()])?;
+            for shown in &wave {
+                if sink.wants(shown) {
+                    sink.add(self.row(encoder, &opening, shown)?, vec![shown.options()])?;
+                }
             }
             previous = Some(opening);
+        }
+        Ok(())
+    }
+
+    fn bare(&self) -> Option<&dyn BareLayout> {
+        Some(self)
+    }
+}
+
+impl BareLayout for D3 {
+    fn write_bare(
+        &self,
+        encoder: &mut Encoder,
+        state: &Content,
+        instructions: &[Option<&Content>],
+        add: AddRow,
+    ) -> Result<(), PromptError> {
+        let opening = self.opening(encoder, String::new(), &state_text(state))?;
+        for &given in instructions {
+            let text = format!("Question:\n{}", self::instructions(given));
+            add(self.finish_row(encoder, &opening, &text, Vec::new())?)?;
         }
         Ok(())
     }
@@ -109,15 +132,26 @@ impl D3 {
 
     fn row(&self, encoder: &mut Encoder, opening: &Opening, shown: &Shown) -> Result<Row, PromptError> {
         let options = options(shown);
-        let mut text = format!("Question:\n{}\n\nOptions:\n", instructions(shown.question));
+        let mut text =
+            format!("Question:\n{}\n\nOptions:\n", instructions(shown.question.instructions.as_ref()));
         for (code, option) in self.codes.iter().zip(&options) {
             text += &format!("{}: {option}\n", code.name);
         }
         text += "\nReply with only the code of the best option.";
-        let mut suffix = encoder.text(&text)?;
-        suffix.extend(&self.tail);
         // The head scores options by position, not by token.
-        let labels = (0..options.len() as u32).collect();
+        self.finish_row(encoder, opening, &text, (0..options.len() as u32).collect())
+    }
+
+    /// `text` is all of the user's turn that follows the opening.
+    fn finish_row(
+        &self,
+        encoder: &mut Encoder,
+        opening: &Opening,
+        text: &str,
+        labels: Vec<u32>,
+    ) -> Result<Row, PromptError> {
+        let mut suffix = encoder.text(text)?;
+        suffix.extend(&self.tail);
         let mut row = Row::read_at_end(opening.tokens.clone(), suffix, labels);
         row.block_ends = match self.attention {
             Attention::Causal => vec![],
@@ -141,7 +175,7 @@ fn state_end(opening: &str, state: &str) -> usize {
 fn header(wave: &[Shown]) -> String {
     let mut header = String::from("Questions in this request:\n");
     for (number, shown) in (1..).zip(wave) {
-        header += &format!("{number}. {}\n", instructions(shown.question));
+        header += &format!("{number}. {}\n", instructions(shown.question.instructions.as_ref()));
         if !matches!(shown.question.criteria, Criteria::Noul { .. }) {
             for option in options(shown) {
                 header += &format!("   - {option}\n");
@@ -151,8 +185,12 @@ fn header(wave: &[Shown]) -> String {
     header + "\n"
 }
 
-fn instructions(question: &Question) -> Cow<'_, str> {
-    text_or(&question.instructions, "Choose the best matching option.")
+fn state_text(state: &Content) -> Cow<'_, str> {
+    if state.is_blank() { "(empty)".into() } else { text_or_json(state) }
+}
+
+fn instructions(given: Option<&Content>) -> Cow<'_, str> {
+    text_or(given, "Choose the best matching option.")
 }
 
 fn options<'a>(shown: &Shown<'a>) -> Vec<Cow<'a, str>> {
@@ -162,13 +200,15 @@ fn options<'a>(shown: &Shown<'a>) -> Vec<Cow<'a, str>> {
     };
     match &shown.question.criteria {
         Criteria::Choice(options) => shown.in_order(options).map(described).collect(),
-        Criteria::Noul { no, yes } => vec![text_or(no, "No / false"), text_or(yes, "Yes / true")],
+        Criteria::Noul { no, yes } => {
+            vec![text_or(no.as_ref(), "No / false"), text_or(yes.as_ref(), "Yes / true")]
+        }
         Criteria::Score(levels) => levels.iter().map(text_or_json).collect(),
     }
 }
 
 /// Python's `value or default`, so that `0` and `[]` give the default too.
-fn text_or<'a>(value: &'a Option<Content>, default: &'a str) -> Cow<'a, str> {
+fn text_or<'a>(value: Option<&'a Content>, default: &'a str) -> Cow<'a, str> {
     match value {
         Some(value) if !is_falsy(value) => text_or_json(value),
         _ => default.into(),

@@ -28,7 +28,7 @@ use super::orderings::{self, Shown};
 use super::python::text_or_json;
 use super::template::ChatTemplate;
 use super::tokenizer::{Encoder, Label, Tokenizer, label_ids};
-use super::{Files, Format, Layout, Loaded, PromptError, RowSink, Surface};
+use super::{AddRow, BareLayout, Files, Format, Layout, Loaded, PromptError, RowSink, Surface};
 use crate::row::Row;
 pub use config::{CONFIG, Config};
 
@@ -64,12 +64,12 @@ struct ChatTokens {
 }
 
 impl Layout for Decider {
-    fn count_rows(&self, request: &Request) -> usize {
+    fn count_rows(&self, orderings: Option<usize>, questions: &[&Question]) -> usize {
         let rows = |question| match self.isolated_levels(question) {
             Some(levels) => levels.len(),
-            None => orderings::count(request.orderings, question),
+            None => orderings::count(orderings, question),
         };
-        request.questions.iter().map(rows).sum()
+        questions.iter().copied().map(rows).sum()
     }
 
     fn write(&self, encoder: &mut Encoder, request: &Request, sink: &mut RowSink) -> Result<(), PromptError> {
@@ -79,9 +79,11 @@ impl Layout for Decider {
             let labels = label_ids(&self.labels, options.len());
             Ok::<_, PromptError>(Row::read_at_end(context.clone(), suffix, labels))
         };
-        let waves = orderings::waves(request.orderings, &request.questions);
-        for shown in waves.flatten().filter(|shown| shown.is_read) {
-            let question = instructions(shown.question);
+        for shown in orderings::waves(request.orderings, &request.questions).flatten() {
+            if !sink.wants(&shown) {
+                continue;
+            }
+            let question = instructions(shown.question.filled_instructions());
             let Some(levels) = self.isolated_levels(shown.question) else {
                 sink.add(row(&question, &options(&shown))?, vec![shown.options()])?;
                 continue;
@@ -92,6 +94,28 @@ impl Layout for Decider {
                 let question = format!("{question}\nProposed answer: {level}\nDoes the proposed answer fit?");
                 sink.add(row(&question, &["no".into(), "yes".into()])?, vec![shown.level()])?;
             }
+        }
+        Ok(())
+    }
+
+    fn bare(&self) -> Option<&dyn BareLayout> {
+        Some(self)
+    }
+}
+
+impl BareLayout for Decider {
+    fn write_bare(
+        &self,
+        encoder: &mut Encoder,
+        state: &Content,
+        instructions: &[Option<&Content>],
+        add: AddRow,
+    ) -> Result<(), PromptError> {
+        let context = self.context(encoder, state)?;
+        for &given in instructions {
+            let mut suffix = encoder.text(&format!("\n\nQuestion: {}", self::instructions(given)))?;
+            self.append_cue(encoder, &mut suffix)?;
+            add(Row::read_at_end(context.clone(), suffix, Vec::new()))?;
         }
         Ok(())
     }
@@ -141,19 +165,21 @@ impl Decider {
                 encoder.append_text(&mut tokens, &format!(") {option}"))?;
             }
         }
+        self.append_cue(encoder, &mut tokens)?;
+        Ok(tokens)
+    }
+
+    fn append_cue(&self, encoder: &mut Encoder, tokens: &mut Vec<u32>) -> Result<(), PromptError> {
         match &self.chat {
             Some(chat) => tokens.extend(&chat.after_options),
-            None => encoder.append_text(&mut tokens, &format!("\n{CUE}"))?,
+            None => encoder.append_text(tokens, &format!("\n{CUE}"))?,
         }
-        Ok(tokens)
+        Ok(())
     }
 }
 
-pub fn instructions(question: &Question) -> Cow<'_, str> {
-    match &question.instructions {
-        Some(instructions) if !instructions.is_blank() => text_or_json(instructions),
-        _ => NEUTRAL_QUESTION.into(),
-    }
+pub fn instructions(filled: Option<&Content>) -> Cow<'_, str> {
+    filled.map_or(NEUTRAL_QUESTION.into(), text_or_json)
 }
 
 /// This follows `render_question` in systemone.py.

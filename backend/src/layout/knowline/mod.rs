@@ -27,7 +27,7 @@ use super::slotted::SlottedPrompt;
 use super::temperature::{ByType, ByTypeSetting, Rule};
 use super::template::{ChatTemplate, turn};
 use super::tokenizer::{Encoder, Label, SLOT, Tokenizer, label_ids};
-use super::{Files, Format, Layout, Loaded, PromptError, RowSink, Surface, settings};
+use super::{AddRow, BareLayout, Files, Format, Layout, Loaded, PromptError, RowSink, Surface, settings};
 use crate::{folder::Folder, row::Row};
 use flat::flat;
 
@@ -91,7 +91,10 @@ impl Layout for KnowLine {
                 Some(twice) if is_short => twice,
                 _ => &once,
             };
-            for shown in wave.iter().filter(|shown| shown.is_read) {
+            for shown in &wave {
+                if !sink.wants(shown) {
+                    continue;
+                }
                 let criteria = &shown.question.criteria;
                 let labels = label_ids(&self.labels, criteria.option_count());
                 // A noul shows Yes before No.
@@ -100,6 +103,27 @@ impl Layout for KnowLine {
                 let suffix = prompt.fill(encoder, &self.question_text(shown))?;
                 sink.add(Row::read_at_end(prompt.prefix().clone(), suffix, labels), vec![meaning])?;
             }
+        }
+        Ok(())
+    }
+
+    fn bare(&self) -> Option<&dyn BareLayout> {
+        Some(self)
+    }
+}
+
+impl BareLayout for KnowLine {
+    fn write_bare(
+        &self,
+        encoder: &mut Encoder,
+        state: &Content,
+        instructions: &[Option<&Content>],
+        add: AddRow,
+    ) -> Result<(), PromptError> {
+        let prompt = self.prompt(encoder, state, Reading::Once)?;
+        for &given in instructions {
+            let suffix = prompt.fill(encoder, &format!("Question: {}", stem(given)))?;
+            add(Row::read_at_end(prompt.prefix().clone(), suffix, Vec::new()))?;
         }
         Ok(())
     }
@@ -175,15 +199,19 @@ impl KnowLine {
     }
 
     fn question_text(&self, shown: &Shown) -> String {
-        let stem = match &shown.question.instructions {
-            None | Some(Content::Null) => "Answer using the options below.".into(),
-            Some(instructions) => flat(instructions),
-        };
+        let stem = stem(shown.question.instructions.as_ref());
         let mut lines = String::new();
         for (label, option) in self.labels.iter().zip(options(shown)) {
             lines += &format!("\n{}. {option}", label.name);
         }
         format!("Question: {stem}\nOptions:{}", trim_end(&lines))
+    }
+}
+
+fn stem(instructions: Option<&Content>) -> String {
+    match instructions {
+        None | Some(Content::Null) => "Answer using the options below.".into(),
+        Some(instructions) => flat(instructions),
     }
 }
 

@@ -1,16 +1,41 @@
 //! A run as text for a person.
 
+mod question;
+
 use gavel_protocol::excerpt;
 
 use super::changes::{Change, Changes, Pick};
-use super::metrics::{Bin, Metrics};
+use super::metrics::Metrics;
 use super::run::Run;
-use crate::terminal::{bar, counted, printable};
+use super::threshold::Threshold;
+use crate::calibration::Bin;
+use crate::terminal::{bar, counted, percent, printable};
 
 const PLOT_WIDTH: usize = 30;
+/// A file in which every record asks something else would otherwise get a section for each.
+const LISTED_QUESTIONS: usize = 16;
 
 pub fn render(run: &Run) -> String {
-    let mut sections = vec![summary(run), reliability(&run.overall), temperatures(run), thresholds(run)];
+    let mut sections = vec![summary(run)];
+    let mut questions: Vec<_> = run.by_question.iter().collect();
+    questions.sort_by_key(|results| std::cmp::Reverse(results.metrics.answers));
+    for results in questions.iter().take(LISTED_QUESTIONS) {
+        sections.push([question::headline(results), question::details(results, run.target_error)].concat());
+    }
+    if questions.len() > LISTED_QUESTIONS {
+        sections.push(vec![format!(
+            "These are the most asked of {} questions; --json has them all.",
+            questions.len()
+        )]);
+    }
+    sections.push(reliability(&run.overall));
+    if !run.by_question.iter().all(|results| results.is_stuck || results.fitted.is_some()) {
+        sections.push(temperatures(run));
+    }
+    // With one question of each type, this would repeat the questions' own thresholds.
+    if run.by_question.len() > run.by_type.len() {
+        sections.push(thresholds(run));
+    }
     if let Some(against) = &run.against {
         sections.push(changes(against));
     }
@@ -73,7 +98,11 @@ fn temperatures(run: &Run) -> Vec<String> {
         let factor = fit.factor;
         let loss = fit.log_loss;
         lines.push(format!("  {kind:6}  {now:>6}  {factor:7.3}  {best:>7}  {loss:8.3}  {after:>5}"));
-        if fit.at_limit {
+        if run.by_question.iter().any(|of| of.question.kind.name() == *kind && of.fitted.is_some()) {
+            notes.push(format!(
+                "  Some {kind} answers come from fitted heads, which have their own temperature."
+            ));
+        } else if fit.at_limit {
             let cause =
                 if factor > 1.0 { "the answers are no better than chance" } else { "too few are wrong" };
             notes.push(format!("  No temperature fits {kind}: {cause}."));
@@ -100,18 +129,16 @@ fn thresholds(run: &Run) -> Vec<String> {
             continue;
         };
         let measure = if *kind == "noul" { "max(noul, 1 - noul)" } else { "confidence" };
-        let verdict = if threshold.meets_target { "meets" } else { "misses" };
-        let errors =
-            threshold.error_rate.map(|rate| format!(", {} wrong: {verdict} the target", percent(rate)));
-        lines.push(format!(
-            "  {kind:6}  {measure} >= {:.3} keeps {} of {}{}",
-            threshold.confidence,
-            threshold.accepted,
-            threshold.held_out,
-            errors.unwrap_or_default()
-        ));
+        lines.push(format!("  {kind:6}  {measure} >= {:.3} {}", threshold.confidence, trial(threshold)));
     }
     lines
+}
+
+/// How a threshold did on the rows that did not choose it.
+fn trial(threshold: &Threshold) -> String {
+    let verdict = if threshold.meets_target { "meets" } else { "misses" };
+    let errors = threshold.error_rate.map(|rate| format!(", {} wrong: {verdict} the target", percent(rate)));
+    format!("keeps {} of {} held out{}", threshold.accepted, threshold.held_out, errors.unwrap_or_default())
 }
 
 fn changes(changes: &Changes) -> Vec<String> {
@@ -155,8 +182,4 @@ fn effect(change: &Change) -> &'static str {
         (true, _) => "broken",
         _ => "wrong",
     }
-}
-
-fn percent(share: f64) -> String {
-    format!("{:.1}%", share * 100.0)
 }

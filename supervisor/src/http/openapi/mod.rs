@@ -109,6 +109,8 @@ impl Description {
             // Only a decision has a body.
             operation["responses"]["200"]["headers"]["server-timing"] =
                 header_of("string", "The milliseconds spent in `queue`, `plan` and `compute`");
+            operation["responses"]["200"]["headers"]["x-gavel-fingerprint"] =
+                header_of("string", "A hash of all that decides the answers");
         }
         let mut errors = self.errors.to_vec();
         if needs_key {

@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 
+use gavel_protocol::fitted::MAX_FEATURE_QUESTIONS;
 use gavel_protocol::{Content, MAX_DECISIONS, MAX_LEVELS, MAX_OPTIONS, MAX_ORDERINGS, MAX_QUESTIONS};
 use schemars::{JsonSchema, Schema};
 use serde_json::{Value, json};
@@ -14,6 +15,15 @@ use serde_json::{Value, json};
 pub struct SystemOneRequest {
     /// By any id that is not empty. Answers keep this order.
     #[schemars(extend("minProperties" = 1, "maxProperties" = MAX_QUESTIONS, "propertyNames" = {"minLength": 1}))]
+    questions: BTreeMap<String, Question>,
+    #[schemars(flatten)]
+    subject: Subject,
+}
+
+#[derive(JsonSchema)]
+#[schemars(transform = closed)]
+pub struct FeaturesRequest {
+    #[schemars(extend("minProperties" = 1, "maxProperties" = MAX_FEATURE_QUESTIONS, "propertyNames" = {"minLength": 1}))]
     questions: BTreeMap<String, Question>,
     #[schemars(flatten)]
     subject: Subject,

@@ -3,8 +3,9 @@
 use std::hash::{DefaultHasher, Hasher};
 
 use axum::body::Bytes;
-use gavel_protocol::Request;
-use gavel_protocol::link::{Owner, ToBackend};
+use gavel_protocol::fitted::QuestionKey;
+use gavel_protocol::link::{Owner, ToBackend, Wanted};
+use gavel_protocol::{Question, Request};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
@@ -42,10 +43,16 @@ pub(crate) struct Opening {
 }
 
 impl Job {
-    pub fn new(id: u64, owner: Owner, request: &Request) -> Self {
-        let (content, text) = examine(owner, request);
+    /// `fitted` are the questions that heads answer now.
+    pub fn new(id: u64, owner: Owner, wanted: Wanted, request: &Request, fitted: &[QuestionKey]) -> Self {
+        let is_bare = |question: &Question| match wanted {
+            Wanted::Answers => !fitted.is_empty() && fitted.contains(&QuestionKey::of(question)),
+            Wanted::UnfittedAnswers => false,
+            Wanted::Features => true,
+        };
+        let (content, text) = examine(owner, request, is_bare);
         // Boxing gives back the vector's spare capacity, which the budget does not count.
-        let line = ToBackend::Job { id, owner, request }.to_line().into_boxed_slice().into();
+        let line = ToBackend::Job { id, owner, wanted, request }.to_line().into_boxed_slice().into();
         Self { id, owner, line, content, text }
     }
 
@@ -54,20 +61,22 @@ impl Job {
     }
 }
 
-fn examine(owner: Owner, request: &Request) -> (ContentHash, Text) {
+/// The model reads only the instructions of a question that `is_bare`, and reads them once.
+fn examine(owner: Owner, request: &Request, is_bare: impl Fn(&Question) -> bool) -> (ContentHash, Text) {
     let orderings = request.orderings.unwrap_or(1);
     let state = json(&request.state);
-    let mut text = Text {
-        state_bytes: state.len(),
-        question_bytes: 0,
-        questions: request.questions.len() * orderings,
-        openings: openings(owner, &state),
-    };
+    let mut text =
+        Text { state_bytes: state.len(), question_bytes: 0, questions: 0, openings: openings(owner, &state) };
     let mut content = Sha256::new().chain_update(orderings.to_le_bytes()).chain_update(state);
     for question in &request.questions {
-        let question = json(&(&question.instructions, &question.criteria));
-        text.question_bytes += question.len() * orderings;
-        content.update(question);
+        let (read, times) = if is_bare(question) {
+            (json(&question.instructions), 1)
+        } else {
+            (json(&(&question.instructions, &question.criteria)), orderings)
+        };
+        text.question_bytes += read.len() * times;
+        text.questions += times;
+        content.update(read);
     }
     (content.finalize().into(), text)
 }
@@ -102,7 +111,7 @@ mod tests {
 
     fn content(body: &str) -> ContentHash {
         let request = Request::parse(Route::SystemOne, body.as_bytes(), usize::MAX).unwrap();
-        Job::new(1, Owner::default(), &request).content
+        Job::new(1, Owner::default(), Wanted::Answers, &request, &[]).content
     }
 
     #[test]

@@ -177,7 +177,7 @@ impl Jobs {
         let index = self.entries.iter().position(|entry| entry.job.id == id && !entry.is_waiting());
         let Some(entry) = index.and_then(|index| self.entries.remove(index)) else { return false };
         let answer = match result {
-            JobResult::Answered { outcome, effort } => {
+            JobResult::Answered { outcome, effort, extras } => {
                 if self.blame.on_answer(&entry.job.content) {
                     self.refuse_waiting(now, out);
                 }
@@ -187,6 +187,7 @@ impl Jobs {
                 let queue = (now - entry.admitted).saturating_sub(effort.plan.saturating_add(effort.compute));
                 Ok(Answered {
                     outcome,
+                    extras,
                     by: self.ready.clone().expect("only a backend that got ready has jobs"),
                     timing: Timing { queue, plan: effort.plan, compute: effort.compute },
                     computed_tokens: effort.computed_tokens,

@@ -75,7 +75,7 @@ impl Machine {
         match event {
             Event::Submit(job) => self.jobs.admit(job, self.why_closed(), now, &mut self.actions),
             Event::Abandon(id) => self.jobs.on_hang_up(id, now, &mut self.actions),
-            Event::Restart { ticket, models } => self.restarts.request(ticket, models),
+            Event::Restart { ticket, changes } => self.restarts.request(ticket, changes),
             Event::CallOff(ticket) => self.restarts.call_off(ticket, now, &mut self.actions),
             Event::Stop => self.stopping = true,
             Event::StopNow => {
@@ -218,6 +218,7 @@ impl Machine {
         let ready = Arc::new(ready);
         if let Some(tried) = self.restarts.settings() {
             self.settings.models.clone_from(&tried.models);
+            self.settings.fitted.clone_from(&tried.fitted);
         }
         self.settings.pin = Some(ready.pin.clone());
         self.settings.device = Some(ready.device);

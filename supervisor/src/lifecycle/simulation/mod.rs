@@ -27,6 +27,8 @@ fn ready(window: usize, window_bytes: u64, pin: Pin) -> Ready {
         window_bytes,
         memory: Memory::default(),
         pin,
+        fingerprint: String::new(),
+        fitting: Default::default(),
     }
 }
 

@@ -15,7 +15,7 @@ use super::{PASS_TOKENS, ready, seeded};
 use crate::lifecycle::incident::Exit;
 use crate::lifecycle::jobs::{Jobs, Opening, Text};
 use crate::lifecycle::machine::Machine;
-use crate::lifecycle::{Action, ChildEvent, Event, Failure, Job, Order};
+use crate::lifecycle::{Action, Changes, ChildEvent, Event, Failure, Job, Order};
 
 pub(super) const TOKENS_A_SECOND: f64 = 1000.0;
 pub(super) const START_SECONDS: f64 = 1.0;
@@ -181,7 +181,7 @@ impl Site {
 
     /// A restart whose check passes at once.
     pub fn restart(&mut self) {
-        self.tell(Event::Restart { ticket: u64::MAX, models: Vec::new() });
+        self.tell(Event::Restart { ticket: u64::MAX, changes: Changes::default() });
         for frame in [hello(), FromBackend::Checked(Box::<Checked>::default())] {
             self.tell(Event::Checker(ChildEvent::Frame(frame)));
         }
@@ -278,7 +278,7 @@ impl Site {
                 self.backend.cache.extend(task.ask.document.filter(|_| self.has_cache));
                 let outcome = Outcome { distributions: Vec::new(), input_tokens: task.ask.tokens };
                 let effort = Effort { computed_tokens: task.computed, ..Effort::default() };
-                result = JobResult::Answered { outcome, effort };
+                result = JobResult::Answered { outcome, effort, extras: Default::default() };
             }
             self.say(FromBackend::Done { id, result });
         }

@@ -16,7 +16,7 @@ use crate::lifecycle::blame::STRIKE_LIFETIME;
 use crate::lifecycle::incident::Exit;
 use crate::lifecycle::jobs::{Jobs, Text};
 use crate::lifecycle::machine::Machine;
-use crate::lifecycle::{ChildEvent, Event, Job};
+use crate::lifecycle::{Changes, ChildEvent, Event, Job};
 
 pub(super) const WINDOW: usize = 3;
 /// A body's line is as many bytes long as its number. Each backend has room for one of these totals.
@@ -147,7 +147,10 @@ impl World {
                 self.last_id += 1;
                 self.operators.insert(self.last_id);
                 let models = vec!["other".into(); self.rng.random_range(0..2)];
-                self.tell(Event::Restart { ticket: self.last_id, models });
+                self.tell(Event::Restart {
+                    ticket: self.last_id,
+                    changes: Changes { models, fitted: Vec::new() },
+                });
             }
             99 if self.rng.random_ratio(1, 4) => self.stop(),
             99 => self.tell(Event::Timer),
@@ -233,7 +236,11 @@ impl World {
             } else {
                 self.strikes.remove(&body);
                 let outcome = Outcome { distributions: Vec::new(), input_tokens: id as usize };
-                JobResult::Answered { outcome, effort: link::Effort::default() }
+                JobResult::Answered {
+                    outcome,
+                    effort: link::Effort::default(),
+                    extras: link::Extras::default(),
+                }
             };
             FromBackend::Done { id, result }
         };

@@ -1,0 +1,172 @@
+//! `gavel fit`: trains a head for each labelled question, on features from a running server.
+
+mod collect;
+mod lessons;
+mod report;
+mod train;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use anyhow::{Result, anyhow, ensure};
+use gavel_protocol::excerpt;
+use gavel_protocol::fitted::{Fitted, Head};
+
+use self::collect::{Collector, Features};
+use self::lessons::{Item, Lesson};
+use self::report::Report;
+use self::train::{Example, Trained};
+use crate::labelled::LabelledArgs;
+use crate::server::{Server, ServerArgs};
+use crate::terminal::{counted, note, printable};
+use crate::{files, terminal};
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+Examples:
+  gavel fit examples/messages.csv --questions examples/team.json --column text --label team=team --output team.fitted
+  gavel fit labelled.jsonl --output all.fitted
+  gavel serve --fitted team.fitted
+
+FILE is read as `gavel eval` reads it. Run an interrupted command again to resume it.")]
+pub struct Args {
+    /// A labelled table or labelled requests, or - for standard input
+    file: PathBuf,
+    /// The fitted file to write or replace, for `gavel serve --fitted`
+    #[arg(short, long, value_name = "FITTED")]
+    output: PathBuf,
+    /// How many rows the unfitted model is tried on, for comparison; 0 skips that
+    #[arg(long, value_name = "N", default_value_t = 50)]
+    sample: usize,
+    /// Start afresh, and replace the output whatever it holds
+    #[arg(long)]
+    overwrite: bool,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    /// Requests in flight at once
+    #[arg(short = 'j', long, value_name = "N", default_value_t = 8, value_parser = clap::value_parser!(u16).range(1..=256))]
+    concurrency: u16,
+    #[command(flatten)]
+    labelled: LabelledArgs,
+    #[command(flatten)]
+    server: ServerArgs,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    check_output(&args)?;
+    let labelled = args.labelled.labelled(&args.file, args.labelled.read_json(&args.file)?)?;
+    let mut lessons = lessons::gather(&labelled)?;
+    for lesson in &lessons {
+        lesson.warn_of_rare_options();
+    }
+    let workers = args.concurrency.into();
+    let server = Server::new(&args.server, workers)?;
+    let collector = Collector::new(&server, &labelled, &lessons[0], workers, &args.output, args.overwrite)?;
+    let resumable = |error| anyhow!("{error:#}\nRun the same command again to resume.");
+    let (features, refused) = collector.features(&lessons).map_err(resumable)?;
+    if refused > 0 {
+        for lesson in &mut lessons {
+            lesson.items.retain(|item| features.contains_key(&(item.entry, item.label.question)));
+        }
+        lessons = lessons::keep_learnable(lessons)?;
+    }
+
+    let mut heads = Vec::new();
+    let mut reports = Vec::new();
+    for lesson in &lessons {
+        let trained = train_on(lesson, &features);
+        let sample = try_unfitted(&collector, lesson, &trained, args.sample).map_err(resumable)?;
+        reports.push(Report::new(lesson, &trained, &sample));
+        let Trained { biases, weights, .. } = trained;
+        heads.push(Head {
+            id: lesson.question.id.clone(),
+            question: lesson.written.clone(),
+            biases,
+            weights,
+        });
+    }
+    files::replace(&args.output, &Fitted { basis: collector.basis.clone(), heads }.to_json())?;
+    if args.json {
+        let report =
+            serde_json::json!({"basis": collector.basis, "refused_rows": refused, "questions": reports});
+        terminal::print(&format!("{report:#}\n"))?;
+    } else {
+        terminal::print(&Vec::from_iter(reports.iter().map(Report::render)).join("\n"))?;
+    }
+    conclude(&args, &reports);
+
+    if refused == 0 {
+        collector.journal.remove()?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    note(format!(
+        "The server refused {}, which the heads did not learn from. Mend them and run the same command again, or \
+         delete {}, which holds the others' features.",
+        counted(refused, "row"),
+        collector.journal.path().display()
+    ));
+    Ok(ExitCode::FAILURE)
+}
+
+/// Fitting again replaces a fitted file, but a slip of the hand must not cost any other.
+fn check_output(args: &Args) -> Result<()> {
+    args.labelled.ensure_distinct(&args.output, &args.file)?;
+    files::ensure_replaceable("--output", &args.output)?;
+    let existing = std::fs::read(&args.output).unwrap_or_default();
+    ensure!(
+        args.overwrite || existing.is_empty() || Fitted::seems_to_be(&String::from_utf8_lossy(&existing)),
+        "{} exists and is not a fitted file; --overwrite replaces it",
+        args.output.display()
+    );
+    Ok(())
+}
+
+fn train_on(lesson: &Lesson, features: &Features) -> Trained {
+    let examples = lesson.items.iter().map(|item| Example {
+        features: &features[&(item.entry, item.label.question)],
+        label: item.option,
+        state: &item.state,
+    });
+    train::train(&Vec::from_iter(examples), lesson.question.options.len())
+}
+
+/// For up to `size` items that have a held-out answer: the item's index, and whether the unfitted model is right.
+fn try_unfitted(
+    collector: &Collector,
+    lesson: &Lesson,
+    trained: &Trained,
+    size: usize,
+) -> Result<Vec<(usize, bool)>> {
+    let mut sample: Vec<_> =
+        (0..lesson.items.len()).filter(|&index| trained.held_out[index].is_some()).collect();
+    // Taking the lowest hashes gives the same fair sample in every run, however the file is sorted.
+    sample.sort_by_key(|&index| &lesson.items[index].state);
+    sample.truncate(size);
+    if sample.is_empty() {
+        return Ok(Vec::new());
+    }
+    let id = excerpt(&lesson.question.id);
+    note(format!("Asking the unfitted model `{id}` about {}, for comparison.", counted(sample.len(), "row")));
+    let items: Vec<&Item> = sample.iter().map(|&index| &lesson.items[index]).collect();
+    let verdicts = collector.unfitted(&items)?;
+    let refusals: Vec<_> = verdicts.iter().filter_map(|verdict| verdict.as_ref().err()).collect();
+    if let Some(first) = refusals.first() {
+        note(format!("warning: unfitted, {} got no answer: {first}", counted(refusals.len(), "row")));
+    }
+    Ok(sample.into_iter().zip(verdicts).filter_map(|(index, verdict)| Some((index, verdict.ok()?))).collect())
+}
+
+fn conclude(args: &Args, reports: &[Report]) {
+    let output = printable(&args.output.to_string_lossy());
+    let advice = if reports.iter().all(|report| report.helped) {
+        format!(
+            "Serve it with `gavel serve --fitted {output}`; if it is served already, run `gavel restart`."
+        )
+    } else if reports.iter().any(|report| report.helped) {
+        "It has every head, so fit again without the labels of those that did not help.".into()
+    } else {
+        "On these figures it is not worth serving.".into()
+    };
+    note(format!("Wrote {output}. {advice}"));
+}

@@ -1,0 +1,114 @@
+use gavel_protocol::fitted::Head;
+use gavel_protocol::{Content, first_maximum};
+
+use super::*;
+use crate::fingerprint;
+
+struct Point {
+    features: Vec<f32>,
+    label: usize,
+    state: String,
+}
+
+/// Roughly normal, and the same for the same name.
+fn noise(name: &str) -> f32 {
+    let digits = fingerprint(name);
+    (digits.chars().filter_map(|digit| digit.to_digit(16)).sum::<u32>() as f32 - 240.0) / 26.0
+}
+
+/// Feature `label` is raised by `signal`. The features have very different means and scales, and the last is constant.
+fn points(set: &str, count: usize, options: usize, width: usize, signal: f32) -> Vec<Point> {
+    let point = |number: usize| {
+        let label = number % options;
+        let feature = |at: usize| {
+            let value = noise(&format!("{set} {number} {at}")) + if at == label { signal } else { 0.0 };
+            if at + 1 == width { 7.0 } else { 50.0 * at as f32 + value * (1 + at % 3 * 20) as f32 }
+        };
+        Point {
+            features: (0..width).map(feature).collect(),
+            label,
+            state: fingerprint(&format!("{set} {number}")),
+        }
+    };
+    (0..count).map(point).collect()
+}
+
+fn train_on(points: &[Point], options: usize) -> Trained {
+    let examples = points.iter().map(|point| Example {
+        features: &point.features,
+        label: point.label,
+        state: &point.state,
+    });
+    train(&Vec::from_iter(examples), options)
+}
+
+fn probabilities(trained: &Trained, point: &Point) -> Vec<f64> {
+    let head = Head {
+        id: String::new(),
+        question: Content::Null,
+        biases: trained.biases.clone(),
+        weights: trained.weights.clone(),
+    };
+    let weights: Vec<_> = head.logits(&point.features).iter().map(|&logit| f64::from(logit).exp()).collect();
+    weights.iter().map(|weight| weight / weights.iter().sum::<f64>()).collect()
+}
+
+/// The share answered rightly, and the share that the head claims.
+fn right_and_claimed(trained: &Trained, points: &[Point]) -> (f64, f64) {
+    let mut right = 0.0;
+    let mut claimed = 0.0;
+    for point in points {
+        let answer = probabilities(trained, point);
+        right += f64::from(first_maximum(&answer) == point.label);
+        claimed += answer[first_maximum(&answer)];
+    }
+    (right / points.len() as f64, claimed / points.len() as f64)
+}
+
+fn held_out_accuracy(trained: &Trained, points: &[Point]) -> f64 {
+    let right =
+        trained.held_out.iter().zip(points).filter(|(guess, point)| guess.unwrap().option == point.label);
+    right.count() as f64 / points.len() as f64
+}
+
+#[test]
+fn a_head_is_accurate_and_calibrated_on_new_points_with_more_labels_than_features_or_fewer() {
+    for (count, width, signal) in [(400, 12, 2.0), (80, 100, 4.0)] {
+        let labelled = points("train", count, 4, width, signal);
+        let trained = train_on(&labelled, 4);
+        let (right, claimed) = right_and_claimed(&trained, &points("test", 600, 4, width, signal));
+        assert!(right > 0.75 && (right - claimed).abs() < 0.08, "{count}: {right} right, {claimed} claimed");
+        assert!((held_out_accuracy(&trained, &labelled) - right).abs() < 0.12, "{count}");
+    }
+}
+
+#[test]
+fn features_that_say_nothing_give_the_labels_shares_even_if_every_row_is_repeated() {
+    let labelled: Vec<_> = (0..3).flat_map(|_| points("train", 60, 3, 100, 0.0)).collect();
+    let trained = train_on(&labelled, 3);
+    assert!(held_out_accuracy(&trained, &labelled) < 0.55);
+    let (_, claimed) = right_and_claimed(&trained, &points("test", 90, 3, 100, 0.0));
+    assert!(claimed < 0.5, "{claimed}");
+}
+
+#[test]
+fn the_order_of_the_examples_changes_no_bit() {
+    let mut labelled = points("train", 40, 3, 50, 3.0);
+    let forwards = train_on(&labelled, 3);
+    labelled.reverse();
+    let backwards = train_on(&labelled, 3);
+    assert_eq!(forwards.weights, backwards.weights);
+    assert_eq!(forwards.biases, backwards.biases);
+    assert!(forwards.held_out.iter().eq(backwards.held_out.iter().rev()));
+}
+
+#[test]
+fn an_option_with_no_labels_never_wins_and_four_labels_claim_no_certainty() {
+    let labelled = points("train", 4, 2, 3, 30.0);
+    let trained = train_on(&labelled, 3);
+    for point in points("test", 30, 3, 3, 30.0).iter().chain(&labelled) {
+        assert_ne!(first_maximum(&probabilities(&trained, point)), 2);
+    }
+    let (right, claimed) = right_and_claimed(&trained, &labelled);
+    assert!(right == 1.0 && claimed < 0.99, "{right} right, {claimed} claimed");
+}

@@ -1,0 +1,151 @@
+//! Fitted heads: what `gavel fit` writes and `gavel serve --fitted` reads. docs/fit.md describes the format.
+//!
+//! A head answers one question from the model's last hidden state, its *features*, on a *bare* prompt: one that
+//! holds the state and the instructions, and no options.
+
+mod features;
+mod floats;
+mod key;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Content, Error, Question, sha256_hex, systemone};
+pub use features::{FeaturesResponse, MAX_FEATURE_QUESTIONS};
+pub use floats::Floats;
+pub use key::QuestionKey;
+
+/// A request with this header set to `true` gets the model's own answers, whatever heads are served.
+pub const UNFITTED_HEADER: &str = "x-gavel-unfitted";
+
+const FORMAT: &str = "gavel-fitted";
+const VERSION: u64 = 1;
+const SHOWN_HASH_DIGITS: usize = 12;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Fitted {
+    pub basis: Basis,
+    pub heads: Vec<Head>,
+}
+
+/// What the features came from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Basis {
+    /// `name@revision`. It is for messages: the same files under another name are the same model.
+    pub model: String,
+    /// A hash of the checkpoint's files.
+    pub digest: String,
+    pub layout: String,
+    pub precision: String,
+}
+
+/// An option's logit is its bias plus the product of its weights and the features.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Head {
+    /// What the question was called when it was fitted.
+    pub id: String,
+    /// As a request has it.
+    pub question: Content,
+    /// One for each option, in the question's order.
+    pub biases: Floats,
+    /// A row for each option.
+    pub weights: Floats,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Unreadable {
+    #[error("it is not a file that `gavel fit` wrote")]
+    OtherFormat,
+    #[error("it has format version {0}, and this gavel reads version {VERSION}")]
+    OtherVersion(u64),
+    #[error("it is damaged ({0}); copy it again, or run `gavel fit` again")]
+    Damaged(String),
+}
+
+#[derive(Deserialize)]
+struct Label {
+    format: String,
+    version: u64,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct File<Contents> {
+    format: String,
+    version: u64,
+    /// Of `contents` as compact JSON, so that a change of spacing or line ends is no damage.
+    sha256: String,
+    contents: Contents,
+}
+
+impl Fitted {
+    pub fn to_json(&self) -> String {
+        let file = File { format: FORMAT.into(), version: VERSION, sha256: self.checksum(), contents: self };
+        serde_json::to_string_pretty(&file).expect("a fitted file has string keys") + "\n"
+    }
+
+    pub fn parse(text: &str) -> Result<Self, Unreadable> {
+        let damaged = |error: serde_json::Error| Unreadable::Damaged(crate::excerpt(&error.to_string()));
+        let text = text.trim_start_matches('\u{feff}');
+        match serde_json::from_str::<Label>(text) {
+            Ok(label) if label.format != FORMAT => return Err(Unreadable::OtherFormat),
+            Ok(label) if label.version != VERSION => return Err(Unreadable::OtherVersion(label.version)),
+            Err(_) if !Self::seems_to_be(text) => return Err(Unreadable::OtherFormat),
+            _ => {}
+        }
+        let file: File<Self> = serde_json::from_str(text).map_err(damaged)?;
+        if file.sha256 != file.contents.checksum() {
+            return Err(Unreadable::Damaged("its contents do not match its SHA-256".into()));
+        }
+        Ok(file.contents)
+    }
+
+    /// Whether the text is a fitted file, whole or damaged.
+    pub fn seems_to_be(text: &str) -> bool {
+        text.contains(&format!("\"{FORMAT}\""))
+    }
+
+    fn checksum(&self) -> String {
+        sha256_hex(serde_json::to_vec(self).expect("a fitted file has string keys"))
+    }
+}
+
+impl Head {
+    /// Its question, if its numbers are finite and fit that question and features of this `width`.
+    pub fn check(&self, width: usize) -> Result<Question, Unreadable> {
+        let question = parse_question(&self.id, &self.question);
+        let question = question.map_err(|error| Unreadable::Damaged(error.message))?;
+        let options = question.criteria.option_count();
+        let is_sound = self.biases.len() == options
+            && self.weights.len() == options * width
+            && self.biases.iter().chain(self.weights.iter()).all(|value| value.is_finite());
+        if !is_sound {
+            let id = crate::excerpt(&self.id);
+            return Err(Unreadable::Damaged(format!("the numbers for `{id}` do not fit it")));
+        }
+        Ok(question)
+    }
+
+    pub fn logits(&self, features: &[f32]) -> Vec<f32> {
+        debug_assert_eq!(self.weights.len(), self.biases.len() * features.len());
+        let logit = |(weights, &bias): (&[f32], &f32)| {
+            let products = weights.iter().zip(features).map(|(&a, &b)| f64::from(a) * f64::from(b));
+            (f64::from(bias) + products.sum::<f64>()) as f32
+        };
+        self.weights.chunks_exact(features.len()).zip(self.biases.iter()).map(logit).collect()
+    }
+}
+
+/// Reads one entry of a request's `questions`.
+pub fn parse_question(id: &str, written: &Content) -> Result<Question, Error> {
+    systemone::question(id.into(), written.clone())
+}
+
+/// What answers call a file: its name, and the start of the SHA-256 of its bytes.
+pub fn name_with_hash(name: &str, text: &str) -> String {
+    format!("{name}@{}", &sha256_hex(text)[..SHOWN_HASH_DIGITS])
+}

@@ -1,0 +1,7 @@
+//! The one form in which Gavel writes a hash.
+
+use sha2::{Digest, Sha256};
+
+pub fn sha256_hex(bytes: impl AsRef<[u8]>) -> String {
+    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+}
