@@ -28,12 +28,15 @@ fn main() -> Result<()> {
     let precision = arguments
         .next()
         .map_or(Some(Precision::Full), |name| Precision::ALL.into_iter().find(|known| known.name() == name));
-    let precision = precision.context("the precision is full, int16 or int8")?;
+    let precision = precision.context("the precision is full, int16, int8 or fp8")?;
 
     let options = Options { id: Some(DeviceId::Cpu), precision, ..Options::default() };
     let device = Device::open(&options, &Default::default())?;
     let set = chosen_instruction_set()?;
-    let family = Family::read_folder(folder, &Default::default())?;
+    let mut family = Family::read_folder(folder, &Default::default())?;
+    if precision == Precision::Fp8 {
+        family.weights.quantize_at_load();
+    }
     let Family { blueprint, weights, .. } = &family;
     let started = Instant::now();
     let part = Part::load(device.ops_for(blueprint), &family, Footprint::of(blueprint, &device.profile))?;
@@ -76,8 +79,8 @@ fn operations_per_token(weights: &Weights, layers: usize) -> f64 {
     let skipped = |name: &str| {
         name.contains(&last_layer) && ["mlp", "o_proj", "out_proj"].iter().any(|part| name.contains(part))
     };
-    let used = weights
-        .sizes()
-        .filter(|(name, shape, _)| name.contains("layers.") && !skipped(name) && shape.len() == 2);
-    used.map(|(_, shape, _)| 2.0 * (shape[0] * shape[1]) as f64).sum()
+    let used = weights.sizes().filter(|(name, size)| {
+        size.width > 1 && name.contains("layers.") && !name.contains("conv1d") && !skipped(name)
+    });
+    used.map(|(_, size)| 2.0 * (size.height * size.width) as f64).sum()
 }

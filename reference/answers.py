@@ -28,7 +28,11 @@ ANSWERS = FIXTURES / "answers"
 KNOWLINE: Json = {"knowline_layout.py": {}}
 PLAIN_D3 = {"prompt_layout": None, "temperature_by_questions": None}
 
-# Each is a layout, a fixture, and the settings to merge into its files.
+OLDER_KNOWLINE: Json = {"knowline_server.py": {}}
+# It is an older release, so that short requests get the header too. A few are over the limit.
+HEADED_KNOWLINE = OLDER_KNOWLINE | {"serve_knowline.sh": "python knowline_server.py --header-when-long 900"}
+
+# Each is a layout, a fixture, and for some of its files the settings to merge in, or the whole text.
 VARIANTS: dict[str, tuple[type[Layout], str, Json]] = {
     "decider": (layouts.Decider, "decider", {}),
     "decider-chat": (layouts.Decider, "decider-chat", {}),
@@ -41,10 +45,19 @@ VARIANTS: dict[str, tuple[type[Layout], str, Json]] = {
         {"tokenizer_config.json": {"tokenizer_class": "Qwen3_5Tokenizer"}},
     ),
     "instruct-llama3": (layouts.Instruct, "llama3", {}),
+    "instruct-qwen2": (
+        layouts.Instruct,
+        "qwen2",
+        {"tokenizer_config.json": {"tokenizer_class": "Qwen3_5Tokenizer"}},
+    ),
+    "instruct-smollm3": (layouts.Instruct, "smollm3", {}),
+    "decider-chat-unified": (layouts.Decider, "gemma4-unified", {}),
     "intern": (layouts.Intern, "intern", {}),
     "knowline": (layouts.KnowLine, "knowline", {}),
     "knowline-qwen": (layouts.KnowLine, "qwen3", KNOWLINE),
     "knowline-alternating": (layouts.KnowLine, "llama3", KNOWLINE),
+    "knowline-older": (layouts.KnowLine, "qwen3", OLDER_KNOWLINE),
+    "knowline-header": (layouts.KnowLine, "qwen3", HEADED_KNOWLINE),
     "d3-header": (layouts.D3, "d3", {}),
     "d3-prefix": (layouts.D3, "d3", {"decision_config.json": PLAIN_D3}),
     "d3-noncausal": (
@@ -89,7 +102,9 @@ def write(name: str, folder: Path) -> None:
     shutil.copytree(FIXTURES / fixture, folder)
     for file, settings in changes.items():
         path = folder / file
-        path.write_text(json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings))
+        if not isinstance(settings, str):
+            settings = json.dumps((json.loads(path.read_text()) if path.exists() else {}) | settings)
+        path.write_text(settings)
     layout = layout_class(folder)
     lines: list[Json | None] = [{"fixture": fixture, "changes": changes}]
     rows: list[list[Any] | None] = []

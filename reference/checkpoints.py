@@ -18,9 +18,10 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, pre_tokenizers
 from transformers import AutoConfig
 
+import fp8
 import vocabularies
 from forward import Model, Read, Row, text_model
 from standin import DECIDER_CONFIG, random_weight
@@ -35,6 +36,7 @@ QWEN = [*CHATML, "<tool_call>", "</tool_call>", "<tool_response>", "</tool_respo
 LLAMA3 = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"]
 GEMMA = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "<|turn>", "<turn|>", "<|channel>", "<channel|>"]
 GEMMA += ["<|tool_call>", "<tool_call|>"]
+MISTRAL = ["<unk>", "<s>", "</s>", "[INST]", "[/INST]"]
 LAYER_TYPES = {"L": "linear_attention", "F": "full_attention", "S": "sliding_attention"}
 
 
@@ -76,6 +78,84 @@ def qwen3(folder: Path) -> None:
     config |= {"sliding_window": None, "use_sliding_window": False, "max_window_layers": 3}
     write_qwen_tokenizer(folder, "Qwen2Tokenizer")
     write_model(folder, config, "model.")
+
+
+def qwen2(folder: Path) -> None:
+    config = dense("qwen2", "Qwen2ForCausalLM", torch_dtype="bfloat16", hidden_size=36, rope_theta=1000000.0)
+    # As released: the window is named, and not used.
+    config |= {"sliding_window": 16, "use_sliding_window": False, "max_window_layers": 1}
+    write_qwen_tokenizer(folder, "Qwen2Tokenizer")
+    write_model(folder, config, "model.")
+
+
+def mistral(folder: Path) -> None:
+    config = dense("mistral", "MistralForCausalLM", torch_dtype="bfloat16", tie_word_embeddings=False)
+    config |= {"hidden_size": 24, "head_dim": 10, "sliding_window": 27, "rope_theta": 10000.0}
+    tokenizer = vocabularies.sentence_piece(MISTRAL)
+    tokenizer.normalizer = None
+    tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    write_tokenizer(folder, tokenizer, bos_token="<s>", eos_token="</s>", chat_template=template("mistral"))
+    write_model(folder, config, "model.")
+
+
+def smollm3(folder: Path) -> None:
+    """It names no `rope_theta`, so that the architecture's own default counts."""
+    config = dense("smollm3", "SmolLM3ForCausalLM", torch_dtype="bfloat16", hidden_size=36, pad_token_id=None)
+    config |= {"no_rope_layers": [1, 0, 1], "sliding_window": None, "use_sliding_window": False}
+    tokenizer = vocabularies.byte_level(CHATML)
+    write_tokenizer(folder, tokenizer, eos_token="<|im_end|>", chat_template=template("chatml"))
+    write_model(folder, config, "model.")
+
+
+def gemma4_unified(folder: Path) -> None:
+    """A Decider checkpoint on the architecture of Gemma 4 12B, which has no per-layer input."""
+    text = gemma4("SSF", model_type="gemma4_unified_text", attention_k_eq_v=True, hidden_size=24)
+    del text["hidden_size_per_layer_input"], text["enable_moe_block"]
+    config = nested("gemma4_unified", "Gemma4UnifiedForConditionalGeneration", text)
+    write_gemma_tokenizer(folder)
+    write_model(folder, config, "model.language_model.")
+    write_json(folder / "decider_config.json", {"chat_template": True, "neutralize_none": False})
+
+
+def fp8_block(folder: Path) -> None:
+    """Its sizes are whole blocks, as transformers wants. One of its stacks is FP8 only in part."""
+    config = qwen3_5("LF", architectures=["Qwen3_5ForCausalLM"], hidden_size=128, intermediate_size=256)
+    config |= {"head_dim": 64, "linear_key_head_dim": 32, "linear_value_head_dim": 32}
+    config["rope_parameters"]["mrope_section"] = [3, 3, 2]
+    tensors = weights(config, "model.")
+    for name in [name for name in tensors if fp8.is_quantized(name, tensors[name])]:
+        # Blocks differ in size, so that a scale in the wrong place shows.
+        sizes = torch.empty(len(tensors[name]) // fp8.BLOCK, 2).uniform_(0.5, 1.5)
+        weight = tensors[name] * fp8.spread(sizes, tensors[name].shape, fp8.BLOCK, fp8.BLOCK)
+        tensors[name], tensors[f"{name}_scale_inv"] = fp8.quantize(weight)
+    left_alone = ["lm_head", *(f"model.layers.0.linear_attn.in_proj_{letter}" for letter in "ab")]
+    settings = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    config["quantization_config"] = settings | {"modules_to_not_convert": left_alone}
+    write_qwen_tokenizer(folder, "Qwen3_5Tokenizer")
+    write_json(folder / "config.json", config)
+    save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+
+
+def fp8_channel(folder: Path) -> None:
+    """A scale for each row, on a matrix that is wider than a block. One `k_proj` is left alone."""
+    config = dense("llama", "LlamaForCausalLM", torch_dtype="bfloat16", hidden_size=36, intermediate_size=150)
+    tensors = weights(config, "model.")
+    left_alone = "model.layers.1.self_attn.k_proj"
+    for name in [name for name in tensors if fp8.is_quantized(name, tensors[name])]:
+        if not name.startswith(left_alone):
+            tensors[name], tensors[f"{name}_scale"] = fp8.quantize(tensors[name], 1, tensors[name].shape[1])
+    scheme = {"type": "float", "num_bits": 8, "strategy": "channel", "symmetric": True, "dynamic": False}
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "quantization_status": "compressed",
+        "config_groups": {"group_0": {"targets": ["Linear"], "weights": scheme}},
+        "ignore": ["lm_head", left_alone],
+    }
+    tokenizer = vocabularies.byte_level(CHATML)
+    write_tokenizer(folder, tokenizer, eos_token="<|im_end|>", chat_template=template("chatml"))
+    write_json(folder / "config.json", config)
+    write_shards(folder, split(tensors, 2))
 
 
 def intern(folder: Path) -> None:
@@ -219,10 +299,12 @@ def weights(config: Json, prefix: str) -> Tensors:
 def weight(model_type: str, name: str, shape: torch.Size) -> torch.Tensor:
     if name.endswith("layer_scalar"):
         return torch.empty(shape).uniform_(0.6, 1.3)
+    if name.endswith("_proj.bias"):
+        return torch.randn(shape)
     if "norm" not in name or model_type == "qwen3_5_text":
         return random_weight(name, shape)
     # Gemma does not scale its attention scores, so its query and key norms are small.
-    scale = 0.6 if model_type == "gemma4_text" and "self_attn" in name else 1.0
+    scale = 0.6 if model_type.startswith("gemma4") and "self_attn" in name else 1.0
     return scale * (1.0 + 0.3 * torch.randn(shape))
 
 
@@ -314,15 +396,23 @@ def write_logits(folder: Path) -> None:
     (folder / "logits.json").write_text('{"rows":[\n' + ",\n".join(lines) + "\n]}\n")
 
 
+def write_fp8_codes(root: Path) -> None:
+    """The bits of the f32 that torch makes of each code."""
+    values = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    write_json(root / "fp8-codes.json", values.view(torch.uint32).tolist(), indent=None)
+
+
 def main() -> None:
     root = Path(sys.argv[1]) if len(sys.argv) > 1 else FIXTURES
-    for write in (decider, decider_chat, llama, llama3, qwen3, intern, knowline, gemma4_shared, d3):
+    families = [decider, decider_chat, intern, knowline, d3, gemma4_shared, gemma4_unified]
+    for write in (*families, llama, llama3, mistral, smollm3, qwen2, qwen3, fp8_block, fp8_channel):
         folder = root / write.__name__.replace("_", "-")
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir(parents=True)
         torch.manual_seed(zlib.crc32(folder.name.encode()))
         write(folder)
         write_logits(folder)
+    write_fp8_codes(root)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
+import fp8
+
 
 class Read(TypedDict):
     position: int
@@ -26,6 +28,7 @@ class Row(TypedDict):
 def text_model(config: dict[str, Any]) -> Any:
     """The language model that a config.json describes, with its weights not yet set."""
     settings = json.loads(json.dumps(config.get("text_config", config)))
+    settings.pop("quantization_config", None)
     text_config = AutoConfig.for_model(**settings)
     return AutoModelForCausalLM.from_config(text_config, dtype=torch.float32).eval()
 
@@ -34,10 +37,11 @@ class Model:
     def __init__(self, folder: Path) -> None:
         self.lm = text_model(json.loads((folder / "config.json").read_text()))
         stored = {
-            re.sub(r"^(model\.)?(language_model\.)?", "", name): tensor.float()
+            re.sub(r"^(model\.)?(language_model\.)?", "", name): tensor
             for path in folder.glob("*.safetensors")
             for name, tensor in load_file(path).items()
         }
+        stored = fp8.restore_all(stored)
         self.lm.model.load_state_dict({name: stored[name] for name in self.lm.model.state_dict()})
         # A readout head's one tensor is named `weight`.
         self.head = stored.get("weight", stored.get("lm_head.weight", stored["embed_tokens.weight"]))

@@ -1,7 +1,8 @@
 """Each layout's prompts and probabilities, from its makers' code wherever that is on PyPI.
 
-What has no such code (d3, KnowLine's second reading, Gavel's `instruct`) is written here a second time,
-apart from the server's Rust. A layout raises ValueError for a request that it cannot express.
+What has no such code (the headers, KnowLine's second reading, Gavel's `instruct`) is written here a second
+time, apart from the server's Rust, and so is d3.
+A layout raises ValueError for a request that it cannot express.
 """
 
 import importlib.util
@@ -9,6 +10,7 @@ import json
 import runpy
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from pathlib import Path
 from string import ascii_uppercase
 from types import SimpleNamespace
@@ -120,6 +122,8 @@ def import_file(package: str, file: str) -> Any:
 
 class KnowLine(Layout):
     AGAIN = "Read the same input again before answering:"
+    HEADER = "Questions that will be asked about the conversation or state below:"
+    NO_STEM = "Answer using the options below."
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -127,6 +131,9 @@ class KnowLine(Layout):
         self.labels, self.label_ids = llm2jev.find_labels(self.text, probe["q"][0])
         file = folder / "temperatures.json"
         self.temperatures = json.loads(file.read_text()) if file.exists() else {}
+        self.is_older = not (folder / "knowline_layout.py").exists()
+        launcher = folder / "serve_knowline.sh"
+        self.header_up_to = int(launcher.read_text().split()[-1]) if launcher.exists() else 0
 
     def read(self, request: Json) -> Reading:
         questions = self.text.disguise(request["questions"])
@@ -135,7 +142,7 @@ class KnowLine(Layout):
         if llm2jev.state_messages(state)[1]:
             raise ValueError("media")
         for question in questions.values():
-            if question["type"] == "noul":
+            if question["type"] == "noul" and not self.is_older:
                 sides = question.get("criteria") or {}
                 question["criteria"] = {side: llm2jev.render_value(text) for side, text in sides.items()}
         try:
@@ -144,14 +151,41 @@ class KnowLine(Layout):
             prefix, once, _ = llm2jev.render(self.text, llm2jev.render_value(state), questions, self.labels)
         shared = len(self.text.encode(prefix))
         is_short = shared + sum(len(self.text.encode(text)) - shared for text, _ in once.values()) <= 3000
+        texts = {name: text for name, (text, _) in once.items()}
+        if is_short and not self.is_older:
+            texts = {name: self.twice(state, question) for name, question in questions.items()}
+        elif self.header_up_to:
+            headed = self.headed(state, questions)
+            if all(len(self.text.encode(text)) <= self.header_up_to for text in headed.values()):
+                texts = headed
         reading = Reading()
         for name, question in questions.items():
-            text, keys = once[name]
-            text = self.twice(state, question) if is_short else text
+            text, keys = texts[name], once[name][1]
             reading.rows.append(read_at_end(self.text.encode(text), self.label_ids[: len(keys)]))
             [shown] = self.softmax(reading.rows[-1], self.temperatures.get(question["type"], 1.0))
             reading.probabilities.append(shown[::-1] if question["type"] == "noul" else shown)
         return reading
+
+    def headed(self, state: Any, questions: Json) -> dict[str, str]:
+        given = [question.get("instructions") for question in questions.values()]
+        stems = [self.NO_STEM if stem is None else llm2jev.render_value(stem) for stem in given]
+        header = self.HEADER + "".join(f"\n- {stem}" for stem in stems)
+        for turns in (llm2jev.state_messages(each)[0] for each in (state, llm2jev.render_value(state))):
+
+            def with_header(conversation: list[Json], **options: Any) -> str:
+                opening = list(takewhile(lambda turn: turn["role"] == "system", conversation))
+                first, *rest = conversation[len(opening) :]
+                if first["role"] == "user":
+                    start = [first | {"content": join(header + "\n\n", "", first["content"])}]
+                else:
+                    start = [{"role": "user", "content": header}, first]
+                return self.text.apply_chat_template([*opening, *start, *rest], **options)
+
+            with suppress(TemplateError, TypeError):
+                template = SimpleNamespace(apply_chat_template=with_header)
+                _, prompts, _ = llm2jev.render(template, turns, questions, self.labels)
+                return {name: text for name, (text, _) in prompts.items()}
+        raise ValueError("the template refuses this state")
 
     def twice(self, state: Any, question: Json) -> str:
         last_turn = SimpleNamespace(apply_chat_template=lambda turns, **_: turns[-1]["content"])

@@ -40,7 +40,7 @@ pub struct Flags {
     #[arg(long = "temperature", env = "GAVEL_TEMPERATURE", value_name = "[TYPE=]T", value_delimiter = ',')]
     #[arg(value_parser = values::temperature, help_heading = "Model")]
     temperatures: Vec<(Option<QuestionType>, f64)>,
-    /// full, or on a CPU int16 (faster, and nearly the same answers) or int8 (fastest and smallest)
+    /// full; on a CPU int16 (faster, with nearly the same answers) or int8 (fastest and smallest); or fp8 (half the weights' memory, on a GPU too)
     #[arg(long, env = "GAVEL_PRECISION", default_value = "full", value_parser = values::precision)]
     #[arg(help_heading = "Model")]
     precision: Precision,

@@ -35,7 +35,7 @@ pub fn size_or_zero(text: &str) -> Result<u64, String> {
 
 pub fn precision(text: &str) -> Result<Precision, String> {
     let value = Precision::ALL.into_iter().find(|precision| precision.name() == text);
-    value.ok_or_else(|| "give full, int16 or int8".into())
+    value.ok_or_else(|| "give full, int16, int8 or fp8".into())
 }
 
 pub fn count(text: &str) -> Result<usize, String> {

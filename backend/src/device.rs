@@ -5,15 +5,17 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use anyhow::{Context, Result, ensure};
+use gavel_kernels::fp8;
 use gavel_protocol::link::{DeviceId, Memory, Precision, Settings};
 
 use crate::host;
 use crate::model::Blueprint;
-use crate::ops::cpu::WeightStore;
+use crate::ops::cpu::{Use, WeightStore};
 #[cfg(feature = "cuda")]
 use crate::ops::cuda;
 use crate::ops::{Ops, Plain, cpu};
 use crate::progress::Progress;
+use crate::weights::Size;
 
 #[derive(Clone, Debug, Default)]
 pub struct Options {
@@ -104,27 +106,33 @@ impl Profile {
 
     /// Refuses a precision that these ops lack.
     pub fn check(&self) -> Result<()> {
-        if self.precision != Precision::Full {
-            let name = self.precision.name();
-            ensure!(
-                self.id == DeviceId::Cpu,
-                "--precision {name} is for CPUs; on {} use --precision full",
-                self.id
-            );
-            ensure!(!self.plain_ops, "--plain-ops has no {name} form; leave out one of the two flags");
-        }
+        let name = self.precision.name();
+        ensure!(
+            self.id == DeviceId::Cpu || matches!(self.precision, Precision::Full | Precision::Fp8),
+            "--precision {name} is for CPUs; on {} use --precision full or fp8",
+            self.id
+        );
+        ensure!(
+            !self.plain_ops || self.precision == Precision::Full,
+            "--plain-ops has no {name} form; leave out one of the two flags"
+        );
         Ok(())
     }
 
-    /// The memory that a tensor takes here. A table is one whose rows are only looked up.
-    pub fn tensor_bytes(&self, shape: &[usize], stored_value_bytes: usize, is_table: bool) -> u64 {
-        let as_integers =
-            shape.try_into().ok().and_then(|matrix| cpu::integer_bytes(self.precision, matrix, is_table));
-        let value_bytes = if self.is_narrow() { 2 } else { stored_value_bytes };
-        as_integers.unwrap_or((shape.iter().product::<usize>() * value_bytes) as u64)
+    /// The memory that a tensor takes here.
+    pub fn tensor_bytes(&self, size: Size, usage: Use) -> u64 {
+        let Size { height, width, float_bytes, is_fp8 } = size;
+        if self.is_narrow() {
+            let fp8_row_bytes = width + width.div_ceil(fp8::BLOCK) * size_of::<f32>();
+            return (height * if is_fp8 && usage == Use::Product { fp8_row_bytes } else { 2 * width }) as u64;
+        }
+        // A vector is a tensor of one column, and is not packed.
+        let packed =
+            if self.plain_ops || width == 1 { None } else { cpu::packed_bytes(self.precision, size, usage) };
+        packed.unwrap_or((height * width * float_bytes) as u64)
     }
 
-    /// Whether weights and activations have 16 bits, whatever the checkpoint stores.
+    /// Whether activations, and weights that are not FP8, have 16 bits whatever the checkpoint stores.
     pub fn is_narrow(&self) -> bool {
         self.id != DeviceId::Cpu && !self.plain_ops
     }

@@ -1,6 +1,7 @@
 //! Machines differ, so a kernel may first run at a user's. A start puts it to this test.
 
 use crate::encoding::{Encoding, Float, Line, PANEL_ROWS};
+use crate::fp8;
 use crate::inputs::Inputs;
 use crate::instruction_set::InstructionSet;
 use crate::packed::{Packed, Shape};
@@ -14,14 +15,9 @@ const WIDTH: usize = 300;
 /// Packs and multiplies a small matrix in `set` and in the portable form, and describes the first difference.
 pub fn compare_with_portable(set: InstructionSet, encoding: Encoding) -> Result<(), String> {
     let shape = Shape { height: HEIGHT, width: WIDTH, encoding };
-    let source = match encoding {
-        Encoding::Exact(float) => float,
-        Encoding::Int16 | Encoding::Int8 => Float::F32,
-    };
-    let weights: Vec<u8> = (0..HEIGHT * WIDTH).flat_map(|index| store(source, small_number(index))).collect();
     let values: Vec<f32> = (0..2 * TILE_TOKENS * WIDTH).map(|index| small_number(3 * index + 1)).collect();
-    let own = pack(set, shape, source, &weights);
-    let portable = pack(InstructionSet::PORTABLE, shape, source, &weights);
+    let own = small_weights(set, shape);
+    let portable = small_weights(InstructionSet::PORTABLE, shape);
     // Each count of tokens in a tile is a loop of its own.
     for tokens in TILE_TOKENS + 1..=2 * TILE_TOKENS {
         let inputs = Inputs { values: &values, stride: WIDTH, tokens };
@@ -35,6 +31,27 @@ pub fn compare_with_portable(set: InstructionSet, encoding: Encoding) -> Result<
         }
     }
     Ok(())
+}
+
+fn small_weights(set: InstructionSet, shape: Shape) -> Vec<Line> {
+    let weights = (0..HEIGHT * WIDTH).map(small_number);
+    let source = match shape.encoding {
+        Encoding::Exact(float) => float,
+        Encoding::Int16 | Encoding::Int8 => Float::F32,
+        Encoding::Fp8 => {
+            let codes = weights.map(fp8::encode).collect();
+            let scales =
+                (0..HEIGHT * WIDTH.div_ceil(fp8::BLOCK)).map(|index| (1 + index % 2) as f32).collect();
+            return pack_fp8(shape, &fp8::Rows { width: WIDTH, codes, scales });
+        }
+    };
+    pack(set, shape, source, &weights.flat_map(|weight| store(source, weight)).collect::<Vec<_>>())
+}
+
+pub(crate) fn pack_fp8(shape: Shape, rows: &fp8::Rows) -> Vec<Line> {
+    let mut lines = vec![[0; PANEL_ROWS]; shape.panel_count() * shape.panel_lines()];
+    shape.pack_fp8(rows, &mut lines);
+    lines
 }
 
 /// Packs a whole matrix in memory.

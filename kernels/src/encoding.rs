@@ -18,6 +18,8 @@ pub enum Float {
 pub enum Encoding {
     /// The checkpoint's own values. Widening them is exact, so the product is the f32 one.
     Exact(Float),
+    /// Codes and scales. They are widened to f32 too, so the product is that of the dequantised weights.
+    Fp8,
     Int16,
     Int8,
 }
@@ -27,12 +29,21 @@ impl Encoding {
         match self {
             Self::Exact(float) => 4 / float.bytes(),
             Self::Int16 => 2,
-            Self::Int8 => 4,
+            Self::Fp8 | Self::Int8 => 4,
         }
     }
 
-    pub(crate) fn has_scales(self) -> bool {
-        !matches!(self, Self::Exact(_))
+    /// How many lines of scales end a block.
+    pub(crate) fn scale_lines(self) -> usize {
+        match self {
+            Self::Exact(_) => 0,
+            Self::Fp8 => BLOCK_COLUMNS / crate::fp8::BLOCK,
+            Self::Int16 | Self::Int8 => 1,
+        }
+    }
+
+    pub(crate) fn is_integer(self) -> bool {
+        matches!(self, Self::Int16 | Self::Int8)
     }
 }
 

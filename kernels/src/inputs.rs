@@ -85,7 +85,7 @@ fn arrange_row(row: &[f32], encoding: Encoding, slot: usize, groups: &mut [Group
         values = &copy[..columns];
     }
     match encoding {
-        Encoding::Exact(_) => place(bytemuck::cast_slice(values), slot, groups),
+        Encoding::Exact(_) | Encoding::Fp8 => place(bytemuck::cast_slice(values), slot, groups),
         Encoding::Int16 => {
             let integers = &mut [0; BLOCK_COLUMNS][..columns];
             scales.factors[slot] = quantize::to_int16(values, integers);

@@ -4,7 +4,7 @@
 //! |---|---|
 //! | word | 32 bits that hold one, two or four neighbouring columns of a row |
 //! | panel, line | Sixteen rows of weights; one word from each of them, which is a cache line |
-//! | block | 256 columns. Integers have one scale for each row of a block |
+//! | block | 256 columns. Integers have one scale for each row of a block, and FP8 has two |
 //! | strip | The panels that an instruction set multiplies at once |
 //! | tile | Up to six tokens, by one strip, over one block. Its sums stay in registers |
 //!
@@ -16,6 +16,7 @@
 
 mod check;
 mod encoding;
+pub mod fp8;
 mod inputs;
 mod instruction_set;
 mod int8;
@@ -37,4 +38,5 @@ pub use inputs::Inputs;
 pub use instruction_set::{InstructionSet, once};
 pub use packed::{Packed, Shape};
 pub use product::{Product, multiply};
+pub use quantize::largest_magnitude;
 pub use tasks::for_each_task;

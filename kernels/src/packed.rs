@@ -1,14 +1,14 @@
 //! Weights in the order in which products read them. It is the same for every instruction set.
 //!
-//! A matrix is a list of panels, and a panel is a list of blocks. A block is its lines and then, for integers,
-//! one line of f32 scales.
+//! A matrix is a list of panels, and a panel is a list of blocks. A block is its lines and then, unless it is exact,
+//! lines of f32 scales.
 
 use std::ops::Range;
 
 use crate::encoding::{BLOCK_COLUMNS, Encoding, Float, Line, PANEL_ROWS};
 use crate::instruction_set::InstructionSet;
-use crate::int8;
 use crate::quantize::{self, COLUMN_STEP};
+use crate::{fp8, int8};
 
 /// Rows are padded to whole strips of the widest instruction set.
 pub const MAX_STRIP_PANELS: usize = 4;
@@ -32,7 +32,7 @@ impl Shape {
     }
 
     pub fn panel_lines(&self) -> usize {
-        let scale_lines = if self.encoding.has_scales() { self.block_count() } else { 0 };
+        let scale_lines = self.block_count() * self.encoding.scale_lines();
         self.width.next_multiple_of(COLUMN_STEP) / self.encoding.columns_per_word() + scale_lines
     }
 
@@ -42,7 +42,7 @@ impl Shape {
 
     /// Writes a panel from the bytes of up to sixteen rows. An exact encoding must be `source` itself.
     pub fn pack_panel(&self, set: InstructionSet, source: Float, rows: &[u8], panel: &mut [Line]) {
-        assert!(self.encoding.has_scales() || self.encoding == Encoding::Exact(source));
+        assert!(self.encoding.is_integer() || self.encoding == Encoding::Exact(source));
         for block in 0..self.block_count() {
             let columns = self.columns(block);
             let lines = &mut panel[self.lines(block)];
@@ -60,11 +60,36 @@ impl Shape {
         }
     }
 
+    /// Writes as many panels as there are in `lines`. Rows that are not given are zeros.
+    pub fn pack_fp8(&self, rows: &fp8::Rows, lines: &mut [Line]) {
+        assert!(self.encoding == Encoding::Fp8 && rows.width == self.width);
+        let scale_lines = self.encoding.scale_lines();
+        lines.fill([0; PANEL_ROWS]);
+        for (row, (codes, scales)) in rows.iter().enumerate() {
+            let panel = &mut lines[row / PANEL_ROWS * self.panel_lines()..];
+            let lane = row % PANEL_ROWS;
+            for (block, (codes, scales)) in
+                codes.chunks(BLOCK_COLUMNS).zip(scales.chunks(scale_lines)).enumerate()
+            {
+                let mut words = [0; BLOCK_COLUMNS / 4];
+                bytemuck::cast_slice_mut(&mut words)[..codes.len()].copy_from_slice(codes);
+                let lines = &mut panel[self.lines(block)];
+                let (code_lines, scale_lines) = lines.split_at_mut(lines.len() - scale_lines);
+                for (line, word) in code_lines.iter_mut().zip(words) {
+                    line[lane] = word;
+                }
+                for (line, scale) in scale_lines.iter_mut().zip(scales) {
+                    line[lane] = scale.to_bits();
+                }
+            }
+        }
+    }
+
     /// One row's words in a block, its scale among them.
     #[inline(always)]
     fn encode(&self, source: Float, bytes: &[u8]) -> [u32; BLOCK_COLUMNS] {
         let mut words = [0; BLOCK_COLUMNS];
-        if !self.encoding.has_scales() {
+        if !self.encoding.is_integer() {
             bytemuck::cast_slice_mut(&mut words)[..bytes.len()].copy_from_slice(bytes);
             return words;
         }
@@ -90,8 +115,7 @@ impl Shape {
 
     /// Where a block lies in a panel.
     pub(crate) fn lines(&self, block: usize) -> Range<usize> {
-        let whole =
-            BLOCK_COLUMNS / self.encoding.columns_per_word() + usize::from(self.encoding.has_scales());
+        let whole = BLOCK_COLUMNS / self.encoding.columns_per_word() + self.encoding.scale_lines();
         block * whole..self.panel_lines().min((block + 1) * whole)
     }
 }
@@ -135,6 +159,14 @@ fn decode(encoding: Encoding, words: &[u32], values: &mut [f32]) {
     let scale = f32::from_bits(words[words.len() - 1]);
     match encoding {
         Encoding::Exact(float) => float.decode(bytemuck::cast_slice(words), values),
+        Encoding::Fp8 => {
+            let (codes, scales) = words.split_at(words.len() - encoding.scale_lines());
+            for (column, (value, &code)) in
+                values.iter_mut().zip(bytemuck::cast_slice::<u32, u8>(codes)).enumerate()
+            {
+                *value = fp8::decode(code.into()) * f32::from_bits(scales[column / fp8::BLOCK]);
+            }
+        }
         Encoding::Int16 => {
             for (value, &integer) in values.iter_mut().zip(bytemuck::cast_slice::<u32, i16>(words)) {
                 *value = f32::from(integer) * scale;

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::encoding::{BLOCK_COLUMNS, Encoding, Line, PANEL_ROWS};
+use crate::encoding::{BLOCK_COLUMNS, Line, PANEL_ROWS};
 use crate::inputs::{Arranged, Inputs};
 use crate::instruction_set::InstructionSet;
 use crate::packed::{MAX_STRIP_PANELS, Packed};
@@ -147,12 +147,12 @@ impl Round<'_> {
         let shape = self.weights.shape();
         let mut weights = &self.weights.panels_from(panel)[shape.lines(block).start..];
         let mut panel_stride = shape.panel_lines();
-        if let Encoding::Exact(float) = shape.encoding {
+        if !shape.encoding.is_integer() {
             for (offset, wide) in widened.chunks_exact_mut(BLOCK_COLUMNS).take(strip_panels).enumerate() {
                 let stored = self.weights.block(panel + offset, block);
                 self.set.run(
                     #[inline(always)]
-                    || widen(float, stored, wide),
+                    || widen(shape.encoding, stored, wide),
                 );
             }
             weights = widened;

@@ -2,7 +2,7 @@
 
 use half::{bf16, f16};
 
-use crate::check::pack;
+use crate::check::{pack, pack_fp8};
 use crate::encoding::f16_to_f32;
 use crate::product::multiply_with;
 use crate::tiles::Kernel;
@@ -46,6 +46,7 @@ impl Case {
         let source = match encoding {
             Encoding::Exact(float) => float,
             Encoding::Int16 | Encoding::Int8 => Float::Bf16,
+            Encoding::Fp8 => return pack_fp8(self.shape(encoding), &self.as_fp8()),
         };
         let bytes = self.weights.iter().flat_map(|&weight| match source {
             Float::Bf16 => bf16::from_f32(weight).to_le_bytes().to_vec(),
@@ -53,6 +54,13 @@ impl Case {
             Float::F32 => weight.to_le_bytes().to_vec(),
         });
         pack(set, self.shape(encoding), source, &bytes.collect::<Vec<_>>())
+    }
+
+    /// Every row and block has a scale of its own.
+    fn as_fp8(&self) -> fp8::Rows {
+        let codes = self.weights.iter().map(|weight| fp8::encode(weight * 2000.0)).collect();
+        let count = self.weights.len() / self.width * self.width.div_ceil(fp8::BLOCK);
+        fp8::Rows { width: self.width, codes, scales: (0..count).map(|at| 0.37 / (at + 1) as f32).collect() }
     }
 
     fn product_with(&self, set: InstructionSet, kernel: Kernel, encoding: Encoding) -> Vec<f32> {
@@ -106,6 +114,39 @@ fn an_exact_product_is_one_chain_of_sums_in_the_order_of_the_columns() {
             }
         }
     }
+}
+
+#[test]
+fn fp8_has_the_rows_and_the_products_of_its_dequantised_weights() {
+    for case in SIZES.map(Case::seeded) {
+        let twin = Case { weights: case.as_fp8().weights(), ..case.clone() };
+        for set in InstructionSet::available() {
+            assert_eq!(
+                case.product(set, Encoding::Fp8),
+                twin.product(set, Encoding::Exact(Float::F32)),
+                "{set:?}"
+            );
+        }
+        let lines = case.pack(InstructionSet::PORTABLE, Encoding::Fp8);
+        let mut read = vec![0.0; case.weights.len()];
+        for (row, values) in read.chunks_mut(case.width).enumerate() {
+            Packed::new(case.shape(Encoding::Fp8), &lines).read_row(row, values);
+        }
+        assert_eq!(read, twin.weights);
+    }
+}
+
+#[test]
+fn a_value_gets_the_nearest_fp8_code_and_at_a_tie_the_even_one() {
+    for code in 0..0x7e_u8 {
+        let [low, high] = [code, code + 1].map(|code| fp8::decode(code.into()));
+        let middle = low.midpoint(high);
+        let values = [low, middle.next_down(), middle, middle.next_up(), high];
+        let codes = [code, code, code.next_multiple_of(2), code + 1, code + 1];
+        assert_eq!(values.map(fp8::encode), codes);
+        assert_eq!(values.map(|value| fp8::encode(-value)), codes.map(|code| code | 0x80));
+    }
+    assert_eq!([449.0, f32::INFINITY, f32::NAN].map(fp8::encode), [0x7e; 3]);
 }
 
 #[test]

@@ -267,16 +267,19 @@ pub enum Precision {
     Full,
     Int16,
     Int8,
+    /// The weights are held in 8 bits, and multiplied as at `Full`.
+    Fp8,
 }
 
 impl Precision {
-    pub const ALL: [Self; 3] = [Self::Full, Self::Int16, Self::Int8];
+    pub const ALL: [Self; 4] = [Self::Full, Self::Int16, Self::Int8, Self::Fp8];
 
     pub fn name(self) -> &'static str {
         match self {
             Self::Full => "full",
             Self::Int16 => "int16",
             Self::Int8 => "int8",
+            Self::Fp8 => "fp8",
         }
     }
 }

@@ -46,11 +46,11 @@ impl Checkpoint {
     pub fn variant(name: &str) -> Self {
         let header: Value = serde_json::from_str(&answer_lines(name)[0]).unwrap();
         let fixture = Self::fixture(header["fixture"].as_str().unwrap());
-        header["changes"]
-            .as_object()
-            .unwrap()
-            .iter()
-            .fold(fixture, |copy, (file, set)| copy.with(file, set.clone()))
+        let change = |copy: Self, (file, change): (&String, &Value)| match change {
+            Value::String(text) => copy.with_text(file, text),
+            settings => copy.with(file, settings.clone()),
+        };
+        header["changes"].as_object().unwrap().iter().fold(fixture, change)
     }
 
     /// Sets top-level keys of a JSON file, which need not exist.

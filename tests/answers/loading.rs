@@ -31,6 +31,8 @@ fn decider_settings_that_cannot_be_honoured_are_named() {
         {"layout": "schema"},
         {"layout": 1},
         {"schema_first": true},
+        {"second_reading": {"below": 0.8, "temperature_by_options": {"a": 1, "b": 0}}},
+        {"second_reading": true},
         {"isolated_levels": "false"},
         {"neutralize_none": 0},
         {"temperature": 0},
@@ -68,8 +70,8 @@ fn d3_settings_that_cannot_be_honoured_are_named() {
 
 #[test]
 fn a_setting_that_is_not_used_may_hold_anything() {
-    let odd =
-        r#"{"layout": 1, "chat_template": null, "release_date": 5, "temperature": 9, "temperature": " 2 "}"#;
+    let odd = r#"{"layout": 1, "chat_template": null, "release_date": 5, "temperature": 9, "temperature": " 2 ",
+            "second_reading": {"below": 0}}"#;
     let checkpoint = Checkpoint::fixture("decider").with_text("decider_config.json", odd).with(
         "tokenizer_config.json",
         json!({"chat_template": 1, "add_bos_token": false, "pad_token": null}),
@@ -145,7 +147,9 @@ fn the_listed_files_are_all_that_a_layout_reads() {
         let whole = checkpoint.prompter().surface().clone();
         let files = std::fs::read_dir(checkpoint.path()).unwrap();
         let names: Vec<_> = files.map(|file| file.unwrap().file_name().into_string().unwrap()).collect();
-        let unlisted = names.iter().filter(|name| !layout::FILES.contains(&name.as_str()));
+        let unlisted = names
+            .iter()
+            .filter(|name| ![layout::FILES, layout::FURTHER_FILES].concat().contains(&name.as_str()));
         assert_eq!(unlisted.fold(checkpoint, |copy, name| copy.without(name)).prompter().surface(), &whole);
     }
 }

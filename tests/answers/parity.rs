@@ -41,7 +41,7 @@ fn decider_answers_as_its_own_code_does() {
 
 #[test]
 fn deciders_chat_form_answers_as_its_own_code_does_on_qwen_and_gemma() {
-    check(&["decider-chat", "decider-chat-gemma"]);
+    check(&["decider-chat", "decider-chat-gemma", "decider-chat-unified"]);
 }
 
 #[test]
@@ -51,7 +51,7 @@ fn the_layout_flag_reads_a_stock_model_as_deciders_own_code_would() {
 
 #[test]
 fn stock_chat_models_answer_as_transformers_does() {
-    check(&["instruct", "instruct-qwen", "instruct-llama3"]);
+    check(&["instruct", "instruct-qwen", "instruct-llama3", "instruct-qwen2", "instruct-smollm3"]);
 }
 
 #[test]
@@ -62,6 +62,11 @@ fn intern_decision_answers_as_its_own_code_does() {
 #[test]
 fn knowline_answers_as_the_references_do_in_three_templates() {
     check(&["knowline", "knowline-qwen", "knowline-alternating"]);
+}
+
+#[test]
+fn older_knowlines_are_read_once_and_a_launcher_s_flag_adds_the_header() {
+    check(&["knowline-older", "knowline-header"]);
 }
 
 #[test]

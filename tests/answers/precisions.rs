@@ -43,12 +43,14 @@ fn spoil(checkpoint: &Checkpoint, tensor: &str, row: usize) {
 fn every_layout_s_answers_move_by_the_precision_s_rounding_alone() {
     for variant in LAYOUTS {
         let checkpoint = Checkpoint::variant(variant);
-        let [full, int16, int8] =
+        let [full, int16, int8, fp8] =
             Precision::ALL.map(|precision| serve(&checkpoint, precision).start().ask(&example()).ok());
         let fine = largest_difference(&int16, &full);
         let coarse = largest_difference(&int8, &full);
         assert!(0.0 < fine && fine < 2e-3, "{variant}: int16 moves by {fine}");
         assert!(fine < coarse && coarse < 0.25, "{variant}: int8 moves by {coarse}");
+        let coarsest = largest_difference(&fp8, &full);
+        assert!(fine < coarsest && coarsest < 0.4, "{variant}: fp8 moves by {coarsest}");
     }
 }
 
@@ -56,7 +58,7 @@ fn every_layout_s_answers_move_by_the_precision_s_rounding_alone() {
 fn every_instruction_set_can_be_chosen_and_gives_nearly_the_same_answers() {
     let checkpoint = Checkpoint::variant("decider");
     // The ops beside the products round twice in the portable form, and int8 can magnify the last bit.
-    for (precision, tolerance) in Precision::ALL.into_iter().zip([1e-5, 1e-3, 0.1]) {
+    for (precision, tolerance) in Precision::ALL.into_iter().zip([1e-5, 1e-3, 0.1, 1e-5]) {
         let usual = serve(&checkpoint, precision).start().ask(&example()).ok();
         for set in InstructionSet::available() {
             let server = serve(&checkpoint, precision).env(VARIABLE, set.name()).start();

@@ -41,6 +41,46 @@ fn knowline_reads_twice_up_to_exactly_3000_tokens() {
 }
 
 #[test]
+fn a_knowline_header_is_for_a_request_that_is_read_once_and_fits_with_it_exactly() {
+    let with_limit = |limit: usize| {
+        Checkpoint::variant("knowline").with_text("serve_knowline.sh", &format!("--header-when-long {limit}"))
+    };
+    let long = noul(json!("7".repeat(3100)));
+    let headed = with_limit(32_000).prompts(&long).remove(0);
+    let opening = "<bos><|turn>user\nQuestions that will be asked about the conversation or state below:\n- Late?\n\n777";
+    assert!(headed.starts_with(opening), "{headed}");
+    let length = rows(&with_limit(32_000).prompter(), &long.to_string()).unwrap()[0].token_count();
+    assert_eq!(with_limit(length).prompts(&long), [headed]);
+
+    let plain = Checkpoint::variant("knowline");
+    assert_eq!(with_limit(length - 1).prompts(&long), plain.prompts(&long));
+    assert_eq!(with_limit(32_000).prompts(&example()), plain.prompts(&example()));
+}
+
+#[test]
+fn intern_decision_splits_hindi_and_thai_as_its_tokenizer_file_does_whatever_class_it_names() {
+    let request = noul(json!("नमस्ते สวัสดี"));
+    let checkpoint = Checkpoint::variant("intern")
+        .with("tokenizer_config.json", json!({"tokenizer_class": "Qwen2Tokenizer"}));
+    let whole = checkpoint.tokenizer().encode(checkpoint.prompts(&request).remove(0), false).unwrap();
+    let rows = rows(&checkpoint.prompter(), &request.to_string()).unwrap();
+    assert_eq!(Vec::from_iter(rows[0].tokens()), whole.get_ids());
+}
+
+#[test]
+fn mistral_s_tokenizer_gives_a_prompt_one_leading_space_at_most() {
+    let checkpoint = Checkpoint::fixture("mistral");
+    let prompts = checkpoint.prompts(&example());
+    let rows = rows(&checkpoint.prompter(), &example().to_string()).unwrap();
+    assert!(prompts[0].starts_with("<s>[INST] Context:\n{"), "{}", prompts[0]);
+    for (prompt, row) in prompts.iter().zip(rows) {
+        assert!(prompt.contains("\n\nQuestion: ") && !prompt.contains(" \n"), "{prompt}");
+        let whole = checkpoint.tokenizer().encode(prompt.as_str(), false).unwrap();
+        assert_eq!(Vec::from_iter(row.tokens()), whole.get_ids());
+    }
+}
+
+#[test]
 fn no_text_in_any_field_adds_or_removes_a_control_token() {
     let request = |text: &[String], is_chat: bool| {
         let [a, b, c] = [0, 1, 2].map(|at| format!("{}{}", text[at], text[at + 1]));
@@ -57,8 +97,12 @@ fn no_text_in_any_field_adds_or_removes_a_control_token() {
             "score": {"type": "score", "criteria": [format!("1{b}"), format!("2{c}")]},
         }})
     };
-    for variant in LAYOUTS.into_iter().chain(["decider-chat-gemma", "knowline-qwen", "knowline-alternating"])
-    {
+    for variant in LAYOUTS.into_iter().chain([
+        "decider-chat-gemma",
+        "knowline-qwen",
+        "knowline-alternating",
+        "knowline-header",
+    ]) {
         let checkpoint = Checkpoint::variant(variant);
         let prompter = checkpoint.prompter();
         let added = checkpoint.tokenizer().get_added_tokens_decoder();

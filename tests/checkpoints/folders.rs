@@ -1,7 +1,7 @@
 use std::fs;
 use std::path::Path;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::harness::{Server, changed_fixture, example};
 use crate::{assert_says, copy_of, flip_a_bit, sha256};
@@ -82,10 +82,26 @@ fn weights_that_give_nan_never_become_ready() {
 
 #[test]
 fn a_setting_that_is_not_implemented_is_refused_by_name() {
+    let compressed = |changes: Value| {
+        let mut scheme = json!({"type": "float", "num_bits": 8, "strategy": "channel"});
+        scheme.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+        json!({"quant_method": "compressed-tensors", "config_groups": {"all": {"weights": scheme}}})
+    };
     for (checkpoint, key, value, cause) in [
         ("llama", "model_type", json!("mixtral"), "`mixtral` is not supported"),
         ("decider", "model_type", json!("qwen3_5_moe_text"), "`qwen3_5_moe_text` is not supported"),
         ("llama", "quantization_config", json!({"bits": 4}), "`quantization_config`"),
+        ("llama", "quantization_config", json!({"quant_method": "awq"}), "`awq`"),
+        (
+            "llama",
+            "quantization_config",
+            json!({"quant_method": "fp8", "weight_block_size": [1, 32]}),
+            "1 by 32",
+        ),
+        ("llama", "quantization_config", compressed(json!({"type": "int"})), "`int`"),
+        ("llama", "quantization_config", compressed(json!({"strategy": "group"})), "`group`"),
+        ("smollm3", "no_rope_layers", json!([1]), "`no_rope_layers`"),
+        ("qwen2", "use_sliding_window", json!(true), "`use_sliding_window`"),
         ("llama", "attention_bias", json!(true), "`attention_bias`"),
         ("llama", "hidden_act", json!("relu"), "`hidden_act`"),
         ("llama", "num_attention_heads", json!(0), "`num_attention_heads`"),
@@ -134,6 +150,35 @@ fn a_folders_revision_follows_its_contents_and_not_its_place() {
     assert_eq!(revision_of(first.path()), revision_of(second.path()));
     flip_a_bit(&second.path().join(WEIGHTS));
     assert_ne!(revision_of(first.path()), revision_of(second.path()));
+}
+
+#[test]
+fn a_file_that_is_no_part_of_the_revision_changes_the_fingerprint_alone() {
+    let folder = copy_of("knowline");
+    let health = || Server::real(folder.path()).start().get("/health").ok();
+    let before = health();
+    fs::write(folder.path().join("serve_knowline.sh"), "python knowline_server.py --header-when-long 9000")
+        .unwrap();
+    let after = health();
+    assert_eq!(after["model"], before["model"]);
+    assert_ne!(after["fingerprint"], before["fingerprint"]);
+}
+
+#[test]
+fn a_model_that_is_read_as_instruct_gets_a_warning_unless_that_was_asked_for() {
+    const WARNING: &str = "has no mark of a decision model";
+    let part = copy_of("knowline");
+    fs::remove_file(part.path().join("knowline_layout.py")).unwrap();
+    let log = Server::real(part.path()).flags("--log-level warn").start().log();
+    assert_says(&log, WARNING, "--layout");
+    assert!(!Server::real(part.path()).flags("--layout instruct").start().log().contains(WARNING));
+    assert!(!Server::real("knowline").start().log().contains(WARNING));
+}
+
+#[test]
+fn a_bias_that_the_architecture_has_no_place_for_is_refused() {
+    let folder = changed_fixture("qwen2", "config.json", json!({"model_type": "llama"}));
+    assert_says(&Server::real(folder.path()).fail(), "_proj.bias`", "not supported in a llama");
 }
 
 #[test]

@@ -62,11 +62,11 @@ fn an_interrupted_download_is_never_served_and_resumes() {
 #[test]
 fn weights_are_checked_as_they_arrive_and_in_the_cache() {
     let hub = MockHub::serving("decider");
-    hub.state().garbles = true;
+    hub.state().garbles = Some("model.safetensors");
     assert_says(&hub.launch(MODEL).fail(), "SHA-256", "start again");
     assert!(!weights(&hub).exists());
 
-    hub.state().garbles = false;
+    hub.state().garbles = None;
     hub.launch(MODEL).start();
     flip_a_bit(&weights(&hub));
     assert_says(&hub.launch(MODEL).fail(), "does not match the hub's SHA-256", "delete");
@@ -136,9 +136,9 @@ fn a_pull_fails_on_a_wrong_name_and_on_weights_that_are_damaged_on_the_way_or_in
         printed(&output)
     };
     assert_says(&failure("pull acme/tiyn"), "spelling", "HF_TOKEN");
-    hub.state().garbles = true;
+    hub.state().garbles = Some("model.safetensors");
     assert_says(&failure("pull acme/tiny"), "SHA-256", "again");
-    hub.state().garbles = false;
+    hub.state().garbles = None;
     assert!(hub.run("pull acme/tiny").status.success());
     flip_a_bit(&weights(&hub));
     assert_says(&failure("pull acme/tiny"), "does not match the hub's SHA-256", "delete");

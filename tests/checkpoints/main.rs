@@ -1,10 +1,12 @@
 //! Finding, fetching and checking a model's files, and saying what is wrong when they will not do.
 
+mod caches;
 mod check;
 mod folders;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod hub;
+mod hub_faults;
 mod mock_hub;
 
 use std::fs;
@@ -29,7 +31,11 @@ fn copy_of(checkpoint: &str) -> TempDir {
 }
 
 fn sha256(bytes: &[u8]) -> String {
-    Sha256::digest(bytes).iter().map(|byte| format!("{byte:02x}")).collect()
+    hex(&Sha256::digest(bytes))
+}
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
 /// Changes one weight and nothing else.

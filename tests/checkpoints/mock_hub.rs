@@ -2,55 +2,76 @@
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
-use std::path::PathBuf;
-use std::process::Output;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
 use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde_json::json;
+use sha1::{Digest, Sha1};
 use tempfile::TempDir;
 
 use crate::harness::{Launch, Server, gavel};
-use crate::{files_of, sha256};
+use crate::{files_of, hex, sha256};
 
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 /// Variables that would lead a test to the developer's own proxy, cache or token.
-const INHERITED: [&str; 9] = [
+const INHERITED: [&str; 12] = [
     "ALL_PROXY",
     "all_proxy",
     "HTTPS_PROXY",
     "https_proxy",
     "HTTP_PROXY",
     "http_proxy",
+    "NO_PROXY",
+    "no_proxy",
     "HF_HUB_OFFLINE",
     "HF_HUB_CACHE",
     "HF_TOKEN",
+    "HF_TOKEN_PATH",
 ];
 
 pub struct MockHub {
-    url: String,
+    pub url: String,
     state: Arc<Mutex<State>>,
     home: TempDir,
 }
 
 #[derive(Default)]
 pub struct State {
+    /// What `main` is.
+    pub commit: &'static str,
     pub files: Vec<(String, Vec<u8>)>,
     /// Each request's path, and the first byte that it asked for.
     pub requests: Vec<(String, usize)>,
     /// Downloads need this token.
     pub gate: Option<&'static str>,
+    /// This token is refused everywhere.
+    pub expired: Option<&'static str>,
     /// No more than this much of a file is ever sent.
     pub cut_at: Option<usize>,
-    /// Weights arrive with one bit wrong.
-    pub garbles: bool,
+    /// The file of this name arrives with one bit wrong.
+    pub garbles: Option<&'static str>,
     pub down: bool,
+    pub fault: Option<Fault>,
+    /// Connections that are never answered.
+    held: Vec<TcpStream>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Fault {
+    /// It strikes the requests whose path has this in it.
+    pub call: &'static str,
+    /// The status, with any header of its own. With none, there is no answer at all.
+    pub status: Option<&'static str>,
+    pub times: usize,
 }
 
 impl MockHub {
     pub fn serving(checkpoint: &str) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
-        let state = Arc::new(Mutex::new(State { files: files_of(checkpoint), ..State::default() }));
+        let state =
+            Arc::new(Mutex::new(State { commit: COMMIT, files: files_of(checkpoint), ..State::default() }));
         let shared = state.clone();
         std::thread::spawn(move || {
             listener.incoming().flatten().for_each(|peer| shared.lock().unwrap().serve(peer))
@@ -64,22 +85,34 @@ impl MockHub {
 
     pub fn launch(&self, model: &str) -> Launch {
         let launch = INHERITED.into_iter().fold(Server::real(""), Launch::without_env);
-        launch.env("GAVEL_MODEL", model).env("HF_ENDPOINT", &self.url).env("HF_HOME", self.home.path())
+        launch.env("GAVEL_MODEL", model).env("HF_ENDPOINT", &self.url).env("HF_HOME", self.home())
     }
 
     /// `gavel ARGS`, with this hub and its cache.
-    pub fn run(&self, args: &str) -> Output {
+    pub fn command(&self, args: &str) -> Command {
         let mut command = gavel();
         for name in INHERITED {
             command.env_remove(name);
         }
-        command.env("HF_ENDPOINT", &self.url).env("HF_HOME", self.home.path());
-        command.args(args.split_whitespace()).output().unwrap()
+        command.env("HF_ENDPOINT", &self.url).env("HF_HOME", self.home()).args(args.split_whitespace());
+        command
+    }
+
+    pub fn run(&self, args: &str) -> Output {
+        self.command(args).output().unwrap()
+    }
+
+    pub fn home(&self) -> &Path {
+        self.home.path()
     }
 
     pub fn cached(&self, path: &str) -> PathBuf {
-        self.home.path().join("hub/models--acme--tiny").join(path)
+        self.home().join("hub/models--acme--tiny").join(path)
     }
+}
+
+pub fn git_hash(bytes: &[u8]) -> String {
+    hex(&Sha1::new_with_prefix(format!("blob {}\0", bytes.len())).chain_update(bytes).finalize())
 }
 
 impl State {
@@ -93,33 +126,45 @@ impl State {
         let first = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
         self.requests.push((path.into(), first));
 
-        let (status, mut body) = self.answer(path, header("authorization: Bearer "));
-        let status = if first > 0 { "206 Partial Content" } else { status };
-        let head = format!(
-            "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n",
-            body.len() - first
-        );
-        body.truncate(self.cut_at.unwrap_or(usize::MAX).max(first));
-        let _ = peer.write_all(&[head.as_bytes(), &body[first..]].concat());
+        let (mut status, mut body) = self.answer(path, header("authorization: Bearer "));
+        if let Some(fault) = self.fault.as_mut().filter(|fault| path.contains(fault.call) && fault.times > 0)
+        {
+            fault.times -= 1;
+            let Some(refusal) = fault.status else { return self.held.push(peer) };
+            status = refusal;
+            body = b"<!doctype html>".into();
+        } else if first > 0 {
+            status = "206 Partial Content";
+            body.drain(..first);
+        }
+        let head =
+            format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", body.len());
+        body.truncate(self.cut_at.unwrap_or(usize::MAX).saturating_sub(first));
+        let _ = peer.write_all(&[head.as_bytes(), &body].concat());
     }
 
     /// The status, with any header of its own, and the body.
     fn answer(&self, path: &str, token: Option<&str>) -> (&'static str, Vec<u8>) {
-        let name = path.strip_prefix(&format!("/acme/tiny/resolve/{COMMIT}/"));
+        if token.is_some() && token == self.expired {
+            return ("401 Unauthorized", Vec::new());
+        }
+        let name = path.strip_prefix(&format!("/acme/tiny/resolve/{}/", self.commit));
         if let Some((name, bytes)) = self.files.iter().find(|(file, _)| Some(file.as_str()) == name) {
             if self.gate.is_some() && self.gate != token {
                 return ("401 Unauthorized\r\nx-error-code: GatedRepo", Vec::new());
             }
             let mut bytes = bytes.clone();
-            *bytes.last_mut().unwrap() ^= u8::from(self.garbles && name.ends_with(".safetensors"));
+            *bytes.last_mut().unwrap() ^= u8::from(self.garbles == Some(name));
             return ("200 OK", bytes);
         }
         let listed = |(name, bytes): &(String, Vec<u8>)| {
             let large = name.ends_with(".safetensors").then(|| json!({"oid": sha256(bytes)}));
-            json!({"type": "file", "path": name, "size": bytes.len(), "oid": sha256(bytes)[..40], "lfs": large})
+            json!({"type": "file", "path": name, "size": bytes.len(), "oid": git_hash(bytes), "lfs": large})
         };
         let body = match path.strip_prefix("/api/models/acme/tiny/").and_then(|rest| rest.split_once('/')) {
-            Some(("revision", "main" | COMMIT)) => json!({"sha": COMMIT}),
+            Some(("revision", revision)) if ["main", self.commit].contains(&revision) => {
+                json!({"sha": self.commit})
+            }
             Some(("revision", _)) => return ("404 Not Found\r\nx-error-code: RevisionNotFound", Vec::new()),
             Some(("tree", _)) => self.files.iter().map(listed).collect(),
             _ => return ("401 Unauthorized", Vec::new()),

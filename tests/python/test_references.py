@@ -7,13 +7,17 @@ import subprocess
 import sys
 from importlib.metadata import distribution
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+import transformers
 from huggingface_hub import snapshot_download
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
 import answers
+import fp8
 import layouts
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,6 +56,67 @@ def test_smollm2s_label_logits_are_within_a_thousandth_of_transformers(serve):
         worst = max(largest_logit_error(server, request, reference.read(request)) for request in requests)
     print(f"largest difference between two label logits, against transformers: {worst:.2e}")
     assert worst < 1e-3
+
+
+def test_smollm2_quantised_at_load_is_within_a_thousandth_of_the_same_blocks_in_pytorch(serve):
+    folder = snapshot_download(SMOLLM2, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    reference = layouts.Instruct(Path(folder))
+    reference.temperatures = dict.fromkeys(reference.temperatures, 1.0)
+    for name, weight in reference.model.lm.named_parameters():
+        if fp8.is_quantized(name, weight):
+            weight.data = fp8.restore(*fp8.quantize(weight.data))
+    with serve(SMOLLM2, "--temperature", "1", "--precision", "fp8") as server:
+        requests = [request | {"orderings": 1} for request in answers.requests()[:6]]
+        worst = max(largest_logit_error(server, request, reference.read(request)) for request in requests)
+    print(f"largest difference between two label logits, against PyTorch: {worst:.2e}")
+    assert worst < 1e-3
+
+
+def test_the_references_quantise_as_transformers_does():
+    weight = torch.randn(256, 384, generator=torch.Generator().manual_seed(1)).bfloat16()
+    quantizer = SimpleNamespace(quantization_config=transformers.FineGrainedFP8Config())
+    theirs = Fp8Quantize(quantizer).convert({"a.weight": weight})
+    codes, scales = fp8.quantize(weight)
+    assert torch.equal(codes.view(torch.uint8), theirs["a.weight"].view(torch.uint8))
+    assert torch.equal(scales, theirs["a.weight_scale_inv"])
+
+
+@pytest.mark.parametrize("fixture", ["fp8-block", "fp8-channel"])
+def test_transformers_reads_an_fp8_fixture_as_its_expected_logits_assume(fixture):
+    folder = answers.FIXTURES / fixture
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    row = json.loads((folder / "logits.json").read_text())["rows"][2]
+    with torch.no_grad():
+        logits = model(torch.tensor([row["tokens"]])).logits[0]
+    (read,) = row["reads"]
+    assert logits[read["position"], read["labels"]].tolist() == pytest.approx(read["logits"], abs=1e-4)
+
+
+@pytest.mark.parametrize("attention", ["causal", "noncausal_full_attention"])
+def test_d3_answers_as_the_decision_pipeline_does(serve, tmp_path, attention):
+    folder = shutil.copytree(answers.FIXTURES / "d3", tmp_path / "d3")
+    settings = json.loads((folder / "decision_config.json").read_text())
+    # The pipeline has no header, no table of temperatures and no `prefix_bidir`.
+    settings |= answers.PLAIN_D3 | {"attention_mode": attention}
+    (folder / "decision_config.json").write_text(json.dumps(settings))
+    # Left to itself it would choose Qwen3_5Tokenizer, which d3's own runtime does not use.
+    tokenizer = transformers.Qwen2Tokenizer.from_pretrained(folder)
+    decide = pipeline("decision", model=str(folder), tokenizer=tokenizer, dtype=torch.float32)
+    compared = []
+    with serve(folder) as server:
+        for number, request in enumerate(answers.requests()):
+            response = server.post("/v1/systemone", json=request)
+            # The pipeline lets users' text spell control tokens.
+            if response.status_code != 200 or any(
+                token in str(request) for token in tokenizer.get_added_vocab()
+            ):
+                continue
+            theirs = decide({"state": request["state"], "questions": request["questions"]})
+            for name, answer in response.json()["answers"].items():
+                field = "noul" if answer["type"] == "noul" else "probabilities"
+                assert answer[field] == pytest.approx(theirs[name][field], rel=1e-3), (number, name)
+            compared.append(number)
+    assert len(compared) >= 30
 
 
 def test_features_are_transformers_last_hidden_state_on_the_prompt_without_options(serve):

@@ -1,5 +1,6 @@
 //! The engine on the tiny checkpoints: against transformers, against the plain ops, and against itself.
 
+mod fp8;
 mod prefixes;
 
 use std::path::Path;
@@ -21,13 +22,37 @@ use crate::ops::{Pass, Plain};
 use crate::row::{Read, Row};
 use crate::tree::TreeBuilder;
 
-const CHECKPOINTS: [&str; 9] =
-    ["decider", "decider-chat", "d3", "gemma4-shared", "intern", "knowline", "llama", "llama3", "qwen3"];
+const CHECKPOINTS: [&str; 15] = [
+    "decider",
+    "decider-chat",
+    "d3",
+    "fp8-block",
+    "fp8-channel",
+    "gemma4-shared",
+    "gemma4-unified",
+    "intern",
+    "knowline",
+    "llama",
+    "llama3",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "smollm3",
+];
 /// Between them: every kind of layer, a sliding window, and shared keys and values.
 const VARIED: [&str; 3] = ["decider", "gemma4-shared", "llama"];
 
 static FAMILIES: LazyLock<[Family; CHECKPOINTS.len()]> = LazyLock::new(|| {
     CHECKPOINTS.map(|name| Family::read_folder(fixture(name), &Default::default()).unwrap())
+});
+
+/// The same, as `--precision fp8` reads them.
+static QUANTIZED: LazyLock<[Family; CHECKPOINTS.len()]> = LazyLock::new(|| {
+    CHECKPOINTS.map(|name| {
+        let mut family = Family::read_folder(fixture(name), &Default::default()).unwrap();
+        family.weights.quantize_at_load();
+        family
+    })
 });
 
 /// A job's ticket is its number.
@@ -38,13 +63,17 @@ fn fixture(name: &str) -> Folder {
 }
 
 fn family(name: &str) -> &'static Family {
-    &FAMILIES[CHECKPOINTS.iter().position(|known| *known == name).unwrap()]
+    family_at(Precision::Full, name)
 }
 
-fn engine_with(ops: impl Ops + 'static, name: &str, pass_tokens: usize) -> Engine {
+fn family_at(precision: Precision, name: &str) -> &'static Family {
+    let families = if precision == Precision::Fp8 { &QUANTIZED } else { &FAMILIES };
+    &families[CHECKPOINTS.iter().position(|known| *known == name).unwrap()]
+}
+
+fn engine_with(ops: impl Ops + 'static, family: &Family, pass_tokens: usize) -> Engine {
     let profile =
         Profile::of(&Options { id: Some(gavel_protocol::link::DeviceId::Cpu), ..Options::default() });
-    let family = family(name);
     let part = Part::load(Rc::new(ops), family, Footprint::of(&family.blueprint, &profile)).unwrap();
     Engine::new(vec![part], EngineLimits::unbounded(pass_tokens))
 }
@@ -54,18 +83,18 @@ fn engine(name: &str, pass_tokens: usize) -> Engine {
 }
 
 fn engine_at(precision: Precision, name: &str, pass_tokens: usize) -> Engine {
-    engine_with(Cpu::with(InstructionSet::fastest(), precision), name, pass_tokens)
+    engine_with(Cpu::with(InstructionSet::fastest(), precision), family_at(precision, name), pass_tokens)
 }
 
 fn plain(name: &str, pass_tokens: usize) -> Engine {
-    engine_with(Plain::on_cpu(), name, pass_tokens)
+    engine_with(Plain::on_cpu(), family(name), pass_tokens)
 }
 
 /// The CUDA kernels, run on the host, and how far their rounding may move a logit.
 fn shim(name: &str, pass_tokens: usize) -> (Engine, f32) {
     let needs_bf16 = family(name).blueprint.needs_bf16_range;
     let (narrow, tolerance) = if needs_bf16 { (DType::BF16, 0.1) } else { (DType::F16, 0.03) };
-    (engine_with(crate::ops::cuda::shim::ops(narrow), name, pass_tokens), tolerance)
+    (engine_with(crate::ops::cuda::shim::ops(narrow), family(name), pass_tokens), tolerance)
 }
 
 fn tree(rows: &[Row]) -> Tree {

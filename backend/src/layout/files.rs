@@ -7,7 +7,8 @@ use anyhow::Result;
 use super::{d3, decider, intern, knowline, settings, template, tokenizer};
 use crate::folder::Folder;
 
-/// Every small file that a layout or a tokenizer reads, or is recognised by.
+/// The small files that a layout or a tokenizer reads, or is recognised by. A folder's revision is a hash of them,
+/// so this list is fixed.
 pub const FILES: &[&str] = &[
     tokenizer::ADDED_TOKENS,
     template::JINJA_FILE,
@@ -21,6 +22,9 @@ pub const FILES: &[&str] = &[
     knowline::SCRIPT,
     knowline::TEMPERATURES,
 ];
+
+/// Those that are read too, and enter only the fingerprint.
+pub const FURTHER_FILES: &[&str] = &[knowline::LAUNCHER, knowline::SERVER];
 
 /// Most files are read when they are first needed, so that a damaged one stops only the layouts that use it.
 pub struct Files<'a> {

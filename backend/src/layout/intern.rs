@@ -142,7 +142,6 @@ fn options<'a>(shown: &Shown<'a>) -> Vec<(String, Cow<'a, str>)> {
 }
 
 fn load(files: &Files, tokenizer: &mut Tokenizer) -> Result<Loaded> {
-    tokenizer.split_as_its_class_does()?;
     tokenizer.require_markers(&["<|im_start|>", "<|im_end|>", "<think>", "</think>"])?;
     let marker =
         tokenizer.marker(MARKER).with_context(|| format!("its tokenizer has no `{MARKER}` token"))?;

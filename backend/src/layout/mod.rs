@@ -30,8 +30,8 @@ use gavel_protocol::{Content, Error, MAX_OPTIONS, MAX_QUESTIONS, Question, Quest
 
 use crate::{folder::Folder, row::Row};
 pub use error::PromptError;
-pub use files::FILES;
 use files::Files;
+pub use files::{FILES, FURTHER_FILES};
 use landmarks::FixedText;
 pub use memory::{Allowance, parsing_bytes};
 pub use readout::{Readout, average};
@@ -42,6 +42,9 @@ use tokenizer::{Encoder, Tokenizer};
 /// The first that recognises a checkpoint reads it.
 const FORMATS: &[Format] =
     &[decider::CHAT, decider::PLAIN, d3::FORMAT, intern::FORMAT, knowline::FORMAT, instruct::FORMAT];
+
+/// The layout of a chat model that no family claims.
+pub const GENERAL: &str = instruct::FORMAT.name;
 
 /// What the operator may set.
 #[derive(Clone, Debug, Default)]

@@ -5,8 +5,9 @@ use crate::family::Family;
 use crate::model::{
     AttentionSpec, Blueprint, KeySource, LOGITS_AT_ONCE, MixerSpec, Sliding, TENSOR_OVERHEAD_BYTES,
 };
+use crate::ops::cpu::Use;
 use crate::tree::Extent;
-use crate::weights::is_language_head;
+use crate::weights::{Size, is_language_head};
 
 const F32_BYTES: u64 = 4;
 const NARROW_BYTES: u64 = 2;
@@ -126,13 +127,34 @@ impl Footprint {
 pub fn weight_bytes(family: &Family, profile: &Profile) -> u64 {
     let mut total = 0;
     // The language head is counted below, and only if it is the head in use.
-    for (name, shape, stored_bytes) in family.weights.sizes().filter(|(name, ..)| !is_language_head(name)) {
-        total += profile.tensor_bytes(shape, stored_bytes, name.ends_with("embed_tokens.weight"));
+    for (name, size) in family.weights.sizes().filter(|(name, _)| !is_language_head(name)) {
+        let usage = if name.ends_with("embed_tokens.weight") { Use::Table } else { Use::Product };
+        total += profile.tensor_bytes(size, usage);
     }
     if let Some(head) = &family.head.weight {
-        total += profile.tensor_bytes(&[head.height(), head.width()], head.dtype().size_in_bytes(), true);
+        total += profile.tensor_bytes(Size::of(head), Use::Table);
     }
     total
+}
+
+/// What CUDA takes to widen the largest FP8 matrix, as it does in every pass.
+pub fn widening_bytes(family: &Family, profile: &Profile) -> u64 {
+    if !profile.is_narrow() || !family.weights.sizes().any(|(_, size)| size.is_fp8) {
+        return 0;
+    }
+    let mut tallest = 0;
+    for layer in &family.blueprint.layers {
+        let mixer = match layer.mixer {
+            MixerSpec::Attention(AttentionSpec { shape, .. }) => {
+                2 * (shape.heads + shape.kv_heads) * shape.head_size
+            }
+            MixerSpec::DeltaNet { shape, .. } => {
+                2 * (shape.key_heads * shape.key_size + shape.value_heads * (shape.value_size + 1))
+            }
+        };
+        tallest = tallest.max(mixer).max(2 * layer.intermediate);
+    }
+    (tallest * family.blueprint.hidden) as u64 * NARROW_BYTES
 }
 
 /// What single ops take for themselves in the largest request, beyond the buffers of its tokens.

@@ -87,7 +87,8 @@ impl Plan {
         // A job runs its parts one after another, so it needs only the most that any of them does.
         for (family, footprint) in families.iter().zip(&footprints) {
             needs.weights += footprint::weight_bytes(family, profile);
-            needs.pass = needs.pass.max(longest_pass(profile.pass_tokens) as u64 * footprint.token_bytes);
+            let buffers = longest_pass(profile.pass_tokens) as u64 * footprint.token_bytes;
+            needs.pass = needs.pass.max(buffers + footprint::widening_bytes(family, profile));
             needs.largest_job = needs.largest_job.max(footprint.job(largest_extent(family, max_rows)).bytes);
             needs.scratch = needs.scratch.max(footprint::scratch_bytes(family, profile));
         }

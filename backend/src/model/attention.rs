@@ -7,15 +7,17 @@ use candle_core::{Result, Tensor, bail};
 use super::blueprint::{AttentionSpec, KeySource};
 use super::forward::Context;
 use super::layer::split;
-use super::loader::Loader;
+use super::loader::{BIASED, Loader};
 use super::past;
-use crate::ops::{Activation, AttentionShape, History, KeysAndValues, Matrix, Norm};
+use crate::ops::{Activation, AttentionShape, History, KeysAndValues, Matrix, Norm, Ops};
 
 pub struct Attention {
     layer: usize,
     spec: AttentionSpec,
     /// Queries, gate, keys and values, as far as this layer has them.
     projection: Matrix,
+    /// f32, with a value for each row of `projection`.
+    bias: Option<Tensor>,
     widths: [usize; 4],
     q_norm: Option<Norm>,
     k_norm: Option<Norm>,
@@ -66,11 +68,18 @@ impl Attention {
                 stack.push(loader.projection(module, width)?);
             }
         }
+        let mut bias = None;
+        if spec.has_biases {
+            let modules = BIASED.into_iter().zip([query_width, kv_width, kv_width]);
+            let biases = modules.map(|(module, width)| loader.vector(&format!("{module}.bias"), width));
+            bias = Some(Tensor::cat(&biases.collect::<anyhow::Result<Vec<_>>>()?, 0)?);
+        }
         let norm = |module, present: bool| present.then(|| loader.norm(module, size)).transpose();
         Ok(Self {
             layer,
             spec,
             projection: loader.ops.matrix(&stack)?,
+            bias,
             widths,
             q_norm: norm("q_norm", spec.normalizes_queries_and_keys)?,
             k_norm: norm("k_norm", spec.normalizes_queries_and_keys && has_keys)?,
@@ -85,8 +94,8 @@ impl Attention {
     pub fn begin(&self, context: &mut Context, x: &Tensor) -> Result<Attending> {
         let AttentionSpec { shape, key_source, .. } = self.spec;
         let ops = context.ops;
-        let angles = Some(&context.angles[self.spec.rotary]);
-        let [queries, gate, keys, values] = split(&ops.linear(x, &self.projection)?, self.widths)?;
+        let angles = self.spec.rotary.map(|rotary| &context.angles[rotary]);
+        let [queries, gate, keys, values] = split(&self.project(ops, x)?, self.widths)?;
         let queries = ops.heads(&queries, shape.head_size, self.q_norm.as_ref(), angles)?;
         let history = match key_source {
             KeySource::Layer(lender) => match context.lent.iter().find(|lent| lent.layer == lender) {
@@ -95,8 +104,9 @@ impl Attention {
             },
             KeySource::Own | KeySource::KeysAsValues => {
                 let mut values = if key_source == KeySource::Own { values } else { keys.clone() };
-                if let Some(norm) = &self.v_norm {
-                    values = ops.heads(&values, shape.head_size, Some(norm), None)?;
+                // A bias leaves f32, which this also turns into the type of activations.
+                if self.v_norm.is_some() || self.bias.is_some() {
+                    values = ops.heads(&values, shape.head_size, self.v_norm.as_ref(), None)?;
                 }
                 let keys = ops.heads(&keys, shape.head_size, self.k_norm.as_ref(), angles)?;
                 past::history(context.pass, context.pasts, self.layer, KeysAndValues { keys, values })?
@@ -109,6 +119,12 @@ impl Attention {
         let keeps = !self.lends_keys && !matches!(key_source, KeySource::Layer(_));
         let gate = self.spec.gated.then_some(gate);
         Ok(Attending { shape, queries, gate, history, keep_as: keeps.then_some(self.layer) })
+    }
+
+    fn project(&self, ops: &dyn Ops, x: &Tensor) -> Result<Tensor> {
+        let Some(bias) = &self.bias else { return ops.linear(x, &self.projection) };
+        let product = ops.wide_linear(x, &self.projection)?;
+        ops.add(&product, &bias.broadcast_as(product.shape())?, 1.0)
     }
 }
 

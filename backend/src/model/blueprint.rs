@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::config::{Config, Identity};
-use super::{gemma4, llama, qwen3_5};
+use super::{gemma4, llama, quantization, qwen3_5};
 use crate::folder::Folder;
 use crate::ops::{Activation, AttentionShape, DeltaShape};
 
@@ -46,7 +46,10 @@ pub enum MixerSpec {
 #[derive(Clone, Copy, Debug)]
 pub struct AttentionSpec {
     pub shape: AttentionShape,
-    pub rotary: usize,
+    /// An index into the blueprint's rotaries. `None` for a layer that is told no positions.
+    pub rotary: Option<usize>,
+    /// Whether `q_proj`, `k_proj` and `v_proj` each have a bias.
+    pub has_biases: bool,
     pub normalizes_queries_and_keys: bool,
     pub normalizes_values: bool,
     /// `q_proj` also gives a sigmoid gate for the output.
@@ -70,16 +73,21 @@ impl Blueprint {
 
     fn from_config(config: &Config) -> Result<Self> {
         let identity: Identity = config.parse()?;
-        identity.quantization_config.refuse("quantization_config", "use a bf16, f16 or f32 checkpoint")?;
+        quantization::check(config)?;
         identity.attention_bias.refuse("attention_bias", "use a checkpoint without biases")?;
         identity.mlp_bias.refuse("mlp_bias", "use a checkpoint without biases")?;
         let blueprint = match identity.model_type.as_str() {
             "llama" => llama::blueprint(config, llama::Variant::Llama),
+            "mistral" | "ministral" => llama::blueprint(config, llama::Variant::Mistral),
+            "smollm3" => llama::blueprint(config, llama::Variant::SmolLm3),
+            "qwen2" => llama::blueprint(config, llama::Variant::Qwen2),
             "qwen3" | "qwen3_vl" | "qwen3_vl_text" => llama::blueprint(config, llama::Variant::Qwen3),
             "qwen3_5" | "qwen3_5_text" => qwen3_5::blueprint(config),
-            "gemma4" | "gemma4_text" => gemma4::blueprint(config),
+            "gemma4" | "gemma4_text" => gemma4::blueprint(config, gemma4::Variant::Original),
+            "gemma4_unified" | "gemma4_unified_text" => gemma4::blueprint(config, gemma4::Variant::Unified),
             other => bail!(
-                "the architecture `{other}` is not supported; use a dense llama, qwen3, qwen3_5 or gemma4"
+                "the architecture `{other}` is not supported; use a dense llama, mistral, smollm3, qwen2, qwen3, \
+                 qwen3_5 or gemma4"
             ),
         }?;
         blueprint.check()?;
@@ -95,14 +103,17 @@ impl Blueprint {
         self.layers.iter().any(borrows)
     }
 
+    pub fn has_biases(&self) -> bool {
+        self.layers.iter().any(|layer| matches!(layer.mixer, MixerSpec::Attention(spec) if spec.has_biases))
+    }
+
     fn check(&self) -> Result<()> {
         ensure!(self.softcap.is_none_or(|cap| cap > 0.0), "`final_logit_softcapping` must be positive");
         for layer in &self.layers {
             let (heads, shared_heads) = match layer.mixer {
                 MixerSpec::Attention(AttentionSpec { shape, rotary, .. }) => {
-                    let pairs = self.rotaries[rotary].len();
                     ensure!(
-                        (1..=shape.head_size / 2).contains(&pairs),
+                        rotary.is_none_or(|at| (1..=shape.head_size / 2).contains(&self.rotaries[at].len())),
                         "`partial_rotary_factor` does not fit a head"
                     );
                     (shape.heads, shape.kv_heads)

@@ -16,8 +16,6 @@ pub struct Config(Map<String, Value>);
 pub struct Identity {
     pub model_type: String,
     #[serde(default)]
-    pub quantization_config: Switch,
-    #[serde(default)]
     pub attention_bias: Switch,
     #[serde(default)]
     pub mlp_bias: Switch,
@@ -57,6 +55,11 @@ impl Config {
 
     pub fn overlaid(&self, overrides: &Self) -> Self {
         Self(self.0.iter().chain(&overrides.0).map(|(key, value)| (key.clone(), value.clone())).collect())
+    }
+
+    /// For the few settings whose null means something else than their absence.
+    pub fn is_null(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(Value::is_null)
     }
 
     /// Null counts as absent.

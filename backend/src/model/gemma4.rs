@@ -1,6 +1,6 @@
 //! Gemma 4's dense text models: sliding and global attention, each with its own heads and rotation.
 //!
-//! The defaults are those of transformers' `Gemma4TextConfig`.
+//! The defaults are those of transformers' `Gemma4TextConfig` and `Gemma4UnifiedTextConfig`.
 
 use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
@@ -11,6 +11,13 @@ use super::config::{Config, NamedActivation, Size, Switch, full_attention_layers
 use super::llama::{Decoder, Heads};
 use super::rotary::Rope;
 use crate::ops::{Activation, AttentionShape};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Variant {
+    Original,
+    /// It has no per-layer input, and a longer window by default.
+    Unified,
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -37,9 +44,10 @@ struct RopeByKind {
     sliding_attention: Option<Rope>,
 }
 
-pub fn blueprint(config: &Config) -> Result<Blueprint> {
+pub fn blueprint(config: &Config, variant: Variant) -> Result<Blueprint> {
     let settings: Settings = config.parse()?;
-    settings.refuse_what_is_not_implemented()?;
+    settings.refuse_what_is_not_implemented(variant)?;
+    let default_window = if variant == Variant::Unified { 1024 } else { 512 };
     let decoder: Decoder = config.parse()?;
     let count = decoder.num_hidden_layers.0;
     let mut are_global =
@@ -66,10 +74,11 @@ pub fn blueprint(config: &Config) -> Result<Blueprint> {
         } else {
             KeySource::Own
         };
-        let window = if is_global { None } else { Some(Size::or(settings.sliding_window, 512)) };
+        let window = if is_global { None } else { Some(Size::or(settings.sliding_window, default_window)) };
         let attention = AttentionSpec {
             shape: AttentionShape { scale: 1.0, window, ..shape },
-            rotary,
+            rotary: Some(rotary),
+            has_biases: false,
             normalizes_queries_and_keys: true,
             normalizes_values: true,
             gated: false,
@@ -94,11 +103,11 @@ pub fn blueprint(config: &Config) -> Result<Blueprint> {
 }
 
 impl Settings {
-    fn refuse_what_is_not_implemented(&self) -> Result<()> {
+    fn refuse_what_is_not_implemented(&self, variant: Variant) -> Result<()> {
         self.enable_moe_block
             .refuse("enable_moe_block", "experts are not implemented, so use a dense Gemma 4")?;
         ensure!(
-            self.hidden_size_per_layer_input.unwrap_or(256) == 0,
+            variant == Variant::Unified || self.hidden_size_per_layer_input.unwrap_or(256) == 0,
             "`hidden_size_per_layer_input` is not supported; per-layer embeddings (the E-series) are not implemented"
         );
         ensure!(

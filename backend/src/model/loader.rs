@@ -7,6 +7,9 @@ use super::Blueprint;
 use crate::ops::{Loading, Matrix, Norm};
 use crate::weights::{Stored, Weights};
 
+/// The modules that have a bias, in an architecture that has any.
+pub const BIASED: [&str; 3] = ["q_proj", "k_proj", "v_proj"];
+
 pub struct Loader<'a> {
     pub ops: &'a dyn Loading,
     pub blueprint: &'a Blueprint,
@@ -29,8 +32,14 @@ impl Loading for Skipping {
 
 impl<'a> Loader<'a> {
     pub fn new(ops: &'a dyn Loading, blueprint: &'a Blueprint, weights: &'a Weights) -> Result<Self> {
-        if let Some(bias) = weights.names().find(|name| name.ends_with(".bias")) {
-            bail!("the weights have `{bias}`, and biases are not supported");
+        let is_read = |name: &str| {
+            blueprint.has_biases() && BIASED.iter().any(|module| name.ends_with(&format!(".{module}.bias")))
+        };
+        if let Some(bias) = weights.names().find(|name| name.ends_with(".bias") && !is_read(name)) {
+            bail!(
+                "the weights have `{bias}`, and that bias is not supported in a {}",
+                blueprint.architecture
+            );
         }
         let prefix = weights.names().find_map(|name| name.strip_suffix("embed_tokens.weight"));
         let prefix = prefix.context("the weights have no `embed_tokens.weight`")?.to_owned();

@@ -14,6 +14,7 @@ mod layer;
 mod llama;
 mod loader;
 mod past;
+mod quantization;
 mod qwen3_5;
 mod rotary;
 

@@ -48,6 +48,10 @@ impl Rope {
         config.overlaid(&rope_scaling.or(rope_parameters).unwrap_or_default()).parse()
     }
 
+    pub fn with_default_theta(self, theta: f32) -> Self {
+        Self { rope_theta: self.rope_theta.or(Some(theta)), ..self }
+    }
+
     /// Only this share of a head turns, at the rates that it would have if all of it did.
     pub fn proportional(share: f64, theta: f32) -> Self {
         let rope_type = Some("proportional".into());

@@ -105,7 +105,10 @@ pub trait Mixers {
 /// Weights in the form that the ops which loaded them multiply best.
 pub enum Matrix {
     Dense(Tensor),
-    Packed(cpu::Packed),
+    /// One matrix, or several if it is FP8 only in part.
+    Packed(Vec<cpu::Packed>),
+    #[cfg(any(feature = "cuda", test))]
+    Compressed(cuda::Compressed),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

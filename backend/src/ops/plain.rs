@@ -221,7 +221,7 @@ impl Mixers for PlainPass {
 fn dense(matrix: &Matrix) -> Result<&Tensor> {
     match matrix {
         Matrix::Dense(tensor) => Ok(tensor),
-        Matrix::Packed(_) => bail!("the plain ops were given a packed matrix"),
+        _ => bail!("the plain ops were given a packed matrix"),
     }
 }
 

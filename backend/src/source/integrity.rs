@@ -1,13 +1,14 @@
 //! Checks files against the hashes that came with them.
 
 use std::collections::HashMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use gavel_protocol::link::Level;
+use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
 use crate::folder::Folder;
@@ -20,6 +21,22 @@ pub enum Hashing {
     Everything,
     /// Leaves out the weights that have no published hash.
     WhatCanBeChecked,
+}
+
+/// A file in the hub's cache, which is named by the hash of its contents.
+struct Blob {
+    path: PathBuf,
+    hash: String,
+}
+
+impl Blob {
+    /// Only the first link is followed. A blob may itself be a link to a shared file, named by another kind of hash.
+    fn behind(link: &Path) -> Option<Self> {
+        let target = link.parent()?.join(fs::read_link(link).ok()?);
+        let hash = target.file_name()?.to_str()?.to_owned();
+        let folder = target.parent().filter(|folder| folder.ends_with("blobs"))?;
+        Some(Self { path: folder.canonicalize().ok()?.join(&hash), hash })
+    }
 }
 
 /// Checks each file that has a published hash. Gives one hash of all the files, if none was left out.
@@ -35,14 +52,14 @@ pub fn verify(
     let mut is_whole = true;
     for name in files {
         let unreadable = || format!("{name} cannot be read");
-        let path = root.join(name).canonicalize().with_context(unreadable)?;
-        // The hub's cache names each large file by its hash.
-        let blob = path.file_name().and_then(|name| name.to_str()).filter(|name| is_hex(name, 64));
+        let path = root.join(name);
+        let blob = Blob::behind(&path);
+        let hub_sha256 = blob.as_ref().filter(|blob| is_hex(&blob.hash, 64));
         if name.ends_with(".safetensors") && !listed.contains_key(name) {
             if !listed.is_empty() {
                 reporter.log(Level::Warn, format!("{SUMS} does not list {name}, so it was not checked"));
             }
-            if hashing == Hashing::WhatCanBeChecked && blob.is_none() {
+            if hashing == Hashing::WhatCanBeChecked && hub_sha256.is_none() {
                 is_whole = false;
                 continue;
             }
@@ -54,14 +71,34 @@ pub fn verify(
                 "{name} does not match its SHA-256 in {SUMS} (it has {actual}, not {expected}); copy it again"
             );
         }
-        ensure!(
-            blob.is_none_or(|expected| expected == actual),
-            "{name} does not match the hub's SHA-256; delete {} and start again to download it",
-            path.display()
-        );
+        if let Some(Blob { path, hash }) = hub_sha256 {
+            ensure!(
+                *hash == actual,
+                "{name} does not match the hub's SHA-256; delete {} and start again to download it",
+                path.display()
+            );
+        }
+        // People do edit settings in the cache, so this does not stop a start.
+        if let Some(Blob { path, hash }) = blob.filter(|blob| is_hex(&blob.hash, 40))
+            && git_hash(&path).with_context(unreadable)? != hash
+        {
+            let advice = format!("unless you edited it, delete {} and start again", path.display());
+            reporter.log(Level::Warn, format!("{name} does not match the hub's git hash; {advice}"));
+        }
         digest.update(format!("{actual}  {name}\n"));
     }
     Ok(is_whole.then(|| hex(&digest.finalize())))
+}
+
+/// One hash of some small files, which are checked against nothing. It is empty if there are none.
+pub fn digest(root: &Path, files: &[String], reporter: &Reporter) -> Result<String> {
+    let mut digest = Sha256::new();
+    for name in files {
+        let hash =
+            sha256(&root.join(name), name, reporter).with_context(|| format!("{name} cannot be read"))?;
+        digest.update(format!("{hash}  {name}\n"));
+    }
+    Ok(if files.is_empty() { String::new() } else { hex(&digest.finalize()) })
 }
 
 /// Changes whenever one of the files is written or replaced.
@@ -90,6 +127,12 @@ pub fn sha256(path: &Path, name: &str, reporter: &Reporter) -> std::io::Result<S
         done += count as u64;
         reporter.advance_file(name, done, total);
     }
+}
+
+/// What `git hash-object` gives. The hub keeps only small files in git itself.
+pub fn git_hash(path: &Path) -> std::io::Result<String> {
+    let contents = fs::read(path)?;
+    Ok(hex(&Sha1::new_with_prefix(format!("blob {}\0", contents.len())).chain_update(contents).finalize()))
 }
 
 pub fn is_hex(text: &str, length: usize) -> bool {

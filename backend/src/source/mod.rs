@@ -4,11 +4,10 @@
 
 mod hub;
 mod integrity;
-mod transfer;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use gavel_protocol::link::Phase;
 use serde::{Deserialize, Serialize};
 
@@ -22,8 +21,8 @@ const REVISION_DIGITS: usize = 12;
 /// One `--model` that has been found, and whose files may still be on the hub.
 pub struct Source<'a> {
     place: Place,
-    /// Present when the hub was asked.
-    listing: Option<hub::Listing<'a>>,
+    /// Present for a hub model, unless an earlier start has settled its files.
+    snapshot: Option<&'a hub::Snapshot<'a>>,
     earlier: Option<Earlier>,
     reporter: &'a Reporter,
 }
@@ -32,8 +31,10 @@ pub struct Source<'a> {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verified {
     place: Place,
-    /// A hash of the contents of every file in use, unless [`Hashing`] left some out.
+    /// A hash of the contents of the revision's files, unless [`Hashing`] left some out.
     digest: Option<String>,
+    /// The same for the files that are no part of a revision.
+    further_digest: String,
     /// A hash of their sizes and times. While it holds, the contents need no second reading.
     stamp: String,
 }
@@ -46,6 +47,14 @@ struct Place {
     commit: Option<String>,
 }
 
+/// The files of a checkpoint that are read, by their paths from its root.
+#[derive(Default)]
+pub struct Used {
+    /// A folder's revision is a hash of these, in this order.
+    pub revision: Vec<String>,
+    pub further: Vec<String>,
+}
+
 /// What an earlier start found in the same place.
 struct Earlier {
     verified: Verified,
@@ -53,31 +62,32 @@ struct Earlier {
 }
 
 impl<'a> Source<'a> {
-    pub fn find(model: &str, reporter: &'a Reporter) -> Result<Self> {
+    /// Gives `take` the files of `model`. If that fails for a hub model, it is given the cached copy next.
+    pub fn open<T>(model: &str, reporter: &Reporter, take: impl Fn(Source) -> Result<T>) -> Result<T> {
         reporter.enter(Phase::Resolving);
         let path = Path::new(model);
         if path.is_dir() {
             let root = path.canonicalize()?;
             let name = root.file_name().unwrap_or_default().to_string_lossy().into_owned();
             let place = Place { root, name, commit: None };
-            return Ok(Self { place, listing: None, earlier: None, reporter });
+            return take(Source { place, snapshot: None, earlier: None, reporter });
         }
         if path.exists() {
             bail!("it is a file; give the folder that holds config.json and the safetensors");
         }
-        let repository = hub::Repository::parse(model, reporter).context(
-            "there is no such folder, and a hub repository is written owner/name or owner/name@revision",
-        )?;
-        let name = repository.name().to_owned();
-        let hub::Snapshot { root, commit, listing } = repository.resolve()?;
-        Ok(Self { place: Place { root, name, commit: Some(commit) }, listing, earlier: None, reporter })
+        let repository = hub::Repository::parse(model, reporter)?;
+        repository.open(|snapshot| {
+            let commit = Some(snapshot.commit.clone());
+            let place = Place { root: snapshot.root(), name: repository.name().into(), commit };
+            take(Source { place, snapshot: Some(snapshot), earlier: None, reporter })
+        })
     }
 
     /// Goes back to the files of an earlier start, which must be what they were unless `may_have_changed`.
     pub fn reopen(verified: Verified, may_have_changed: bool, reporter: &'a Reporter) -> Result<Self> {
         let place = verified.place.clone();
         ensure!(place.root.is_dir(), "its folder is gone");
-        Ok(Self { place, listing: None, earlier: Some(Earlier { verified, may_have_changed }), reporter })
+        Ok(Self { place, snapshot: None, earlier: Some(Earlier { verified, may_have_changed }), reporter })
     }
 
     /// `subfolder` is empty, or ends with a slash.
@@ -87,44 +97,48 @@ impl<'a> Source<'a> {
 
     /// Whether the checkpoint has this file, here or on the hub.
     pub fn offers(&self, file: &str) -> bool {
-        match &self.listing {
-            Some(listing) => listing.has(file),
-            None => self.place.root.join(file).exists(),
-        }
+        self.place.root.join(file).exists() || self.snapshot.is_some_and(|snapshot| snapshot.lists(file))
     }
 
     pub fn is_on_the_hub(&self) -> bool {
-        self.listing.is_some()
+        self.snapshot.is_some_and(hub::Snapshot::can_download)
     }
 
-    /// Brings a file to the disk, if it is still on the hub.
-    pub fn fetch(&self, file: &str) -> Result<()> {
-        match &self.listing {
-            Some(listing) => listing.download(file),
-            None => Ok(()),
+    /// Brings a file to the disk, if it is still on the hub. Says whether it is here now.
+    pub fn fetch(&self, file: &str) -> Result<bool> {
+        if let Some(snapshot) = self.snapshot {
+            snapshot.download(file)?;
         }
+        Ok(self.place.root.join(file).exists())
     }
 
-    /// Checks `files` against their published hashes, which may be listed at the root or in `subfolders`.
-    pub fn verify(self, files: &[String], subfolders: &[String], hashing: Hashing) -> Result<Verified> {
-        if let Some(listing) = &self.listing {
-            listing.remember_commit()?;
-        }
-        let stamp = integrity::stamp(&self.place.root, files)?;
-        if let Some(earlier) = &self.earlier
+    /// Whether the operator has asked for the cache as it is.
+    pub fn is_offline(&self) -> bool {
+        self.snapshot.is_some_and(hub::Snapshot::was_chosen_offline)
+    }
+
+    /// Checks files against their published hashes, which may be listed at the root or in `subfolders`.
+    pub fn verify(self, used: &Used, subfolders: &[String], hashing: Hashing) -> Result<Verified> {
+        let Self { place, snapshot, earlier, reporter } = self;
+        let stamp = integrity::stamp(&place.root, &[&used.revision[..], &used.further].concat())?;
+        if let Some(earlier) = &earlier
             && earlier.verified.stamp == stamp
         {
             return Ok(earlier.verified.clone());
         }
-        self.reporter.enter(Phase::Verifying);
-        let digest = integrity::verify(&self.place.root, files, subfolders, hashing, self.reporter)?;
-        if let Some(earlier) = &self.earlier {
+        reporter.enter(Phase::Verifying);
+        let digest = integrity::verify(&place.root, &used.revision, subfolders, hashing, reporter)?;
+        let further_digest = integrity::digest(&place.root, &used.further, reporter)?;
+        if let Some(Earlier { verified, may_have_changed: false }) = &earlier {
             ensure!(
-                earlier.may_have_changed || earlier.verified.digest == digest,
+                verified.digest == digest && verified.further_digest == further_digest,
                 "its files have changed since the server started; run `gavel restart` to serve the new ones"
             );
         }
-        Ok(Verified { place: self.place, digest, stamp })
+        if let Some(snapshot) = snapshot {
+            snapshot.remember();
+        }
+        Ok(Verified { place, digest, further_digest, stamp })
     }
 }
 
@@ -135,6 +149,10 @@ impl Verified {
 
     pub fn digest(&self) -> Option<&str> {
         self.digest.as_deref()
+    }
+
+    pub fn further_digest(&self) -> &str {
+        &self.further_digest
     }
 
     /// The name of the part in `subfolder`.

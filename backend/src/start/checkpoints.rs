@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use gavel_protocol::fitted::Basis;
-use gavel_protocol::link::{self, Phase, Pin, Purpose, Settings};
+use gavel_protocol::link::{self, Level, Phase, Pin, Precision, Purpose, Settings};
 use gavel_protocol::sha256_hex;
 
 use crate::family::{self, Family, Outline};
@@ -12,7 +12,7 @@ use crate::layout;
 use crate::model::Model;
 use crate::planner::{self, Heads};
 use crate::report::Reporter;
-use crate::source::{Hashing, Source, Verified};
+use crate::source::{Hashing, Source, Used, Verified};
 use crate::weights::Weights;
 
 const FINGERPRINT_DIGITS: usize = 16;
@@ -34,6 +34,7 @@ pub struct Checkpoints {
     pub pin: Pin,
     /// The hash of each `--model`'s files, joined.
     pub digests: String,
+    further_digests: String,
     /// What heads are fitted on, or why there can be none.
     pub basis: Result<Basis, String>,
     pub heads: Heads,
@@ -59,13 +60,14 @@ impl Files {
         let hashing = if needs_digest { Hashing::Everything } else { Hashing::WhatCanBeChecked };
         let mut files = Self { verified: Vec::new(), parts: Vec::new() };
         for (index, model) in settings.models.iter().enumerate() {
-            let source = match pinned.get(index) {
-                Some(earlier) => Source::reopen(earlier.clone(), settings.accept_changes, reporter),
-                None => Source::find(model, reporter),
+            let take = |source: Source| fetch(source, hashing, reporter);
+            let taken = match pinned.get(index) {
+                Some(earlier) => {
+                    Source::reopen(earlier.clone(), settings.accept_changes, reporter).and_then(take)
+                }
+                None => Source::open(model, reporter, take),
             };
-            let (checkpoint, fetched) = source
-                .and_then(|source| fetch(source, hashing, reporter))
-                .with_context(|| format!("cannot load {model}"))?;
+            let (checkpoint, fetched) = taken.with_context(|| format!("cannot load {model}"))?;
             files.parts.extend(fetched.into_iter().map(|part| (index, part)));
             files.verified.push(checkpoint);
         }
@@ -94,13 +96,21 @@ impl Checkpoints {
         };
         let pin = Pin(serde_json::to_value(&files.verified).context("the model's path is not valid UTF-8")?);
         let digests: String = files.verified.iter().filter_map(Verified::digest).collect();
+        let further_digests = files.verified.iter().map(Verified::further_digest).collect();
         let names = files.names();
         let mut families = Vec::new();
-        for (model, Fetched { subfolder, outline, weights }) in files.parts {
-            let failure = || format!("cannot load {}", files.verified[model].name(&subfolder));
+        for (model, Fetched { subfolder, outline, mut weights }) in files.parts {
+            let name = files.verified[model].name(&subfolder);
+            let failure = || format!("cannot load {name}");
+            if settings.precision == Precision::Fp8 {
+                weights.quantize_at_load();
+            }
             let family =
                 Family::read(outline, weights, &options, &reporter.progress).with_context(failure)?;
             Model::check(&family.blueprint, &family.weights).with_context(failure)?;
+            if family.prompter.surface().layout == layout::GENERAL && options.layout.is_none() {
+                reporter.log(Level::Warn, not_a_decision_model(&name));
+            }
             families.push(family);
         }
         let basis = match planner::why_unfittable(&families) {
@@ -114,7 +124,7 @@ impl Checkpoints {
         };
         let width = families[0].blueprint.hidden;
         let heads = Heads::load(&settings.fitted, basis.as_ref().map_err(String::as_str), width)?;
-        Ok(Self { families, names, pin, digests, basis, heads })
+        Ok(Self { families, names, pin, digests, further_digests, basis, heads })
     }
 
     pub fn fitting(&self) -> link::Fitting {
@@ -132,7 +142,8 @@ impl Checkpoints {
         // A file's name does not decide an answer, and neither does the order of the flags.
         let mut fitted: Vec<_> = settings.fitted.iter().map(|file| sha256_hex(&*file.text)).collect();
         fitted.sort();
-        let all = serde_json::json!([self.digests, readings, settings.precision, fitted]);
+        let all =
+            serde_json::json!([self.digests, self.further_digests, readings, settings.precision, fitted]);
         sha256_hex(all.to_string())[..FINGERPRINT_DIGITS].into()
     }
 
@@ -155,16 +166,21 @@ impl Checkpoints {
     }
 }
 
+/// A decision model that has lost its family's mark would otherwise give poor answers without a word.
+fn not_a_decision_model(name: &str) -> String {
+    let layout = layout::GENERAL;
+    format!(
+        "{name} has no mark of a decision model, so it is read as a general chat model, in the `{layout}` layout; \
+         if it was trained to decide, name its layout with --layout, and otherwise `--layout {layout}` ends this warning"
+    )
+}
+
 fn fetch(source: Source, hashing: Hashing, reporter: &Reporter) -> Result<(Verified, Vec<Fetched>)> {
     let subfolders = family::part_folders(|file| source.offers(file));
     // Weights come last, so a snapshot that has them has everything, and an unsupported model costs little.
     let mut outlines = Vec::new();
     for subfolder in &subfolders {
-        for file in family::small_files().map(|name| format!("{subfolder}{name}")) {
-            if source.offers(&file) {
-                source.fetch(&file)?;
-            }
-        }
+        fetch_small_files(&source, subfolder, reporter)?;
         let outline = Outline::read(source.folder(subfolder))?;
         for name in outline.weight_files.iter().filter(|_| source.is_on_the_hub()) {
             let is_offered = source.offers(&format!("{subfolder}{name}"));
@@ -173,19 +189,34 @@ fn fetch(source: Source, hashing: Hashing, reporter: &Reporter) -> Result<(Verif
         outlines.push(outline);
     }
 
-    let mut files = Vec::new();
+    let mut used = Used::default();
     let mut parts = Vec::new();
     for (subfolder, outline) in subfolders.iter().zip(outlines) {
         let folder = source.folder(subfolder);
-        files.extend(
-            family::small_files().filter(|name| folder.has(name)).map(|name| format!("{subfolder}{name}")),
-        );
+        let present = |name: &str| folder.has(name).then(|| format!("{subfolder}{name}"));
+        used.revision.extend(family::small_files().filter_map(present));
+        used.further.extend(layout::FURTHER_FILES.iter().copied().filter_map(present));
         for file in outline.weight_files.iter().map(|name| format!("{subfolder}{name}")) {
             source.fetch(&file)?;
-            files.push(file);
+            used.revision.push(file);
         }
         let weights = outline.open_weights(&reporter.progress)?;
         parts.push(Fetched { subfolder: subfolder.clone(), outline, weights });
     }
-    Ok((source.verify(&files, &subfolders, hashing)?, parts))
+    Ok((source.verify(&used, &subfolders, hashing)?, parts))
+}
+
+fn fetch_small_files(source: &Source, subfolder: &str, reporter: &Reporter) -> Result<()> {
+    for name in family::small_files().chain(layout::FURTHER_FILES.iter().copied()) {
+        let file = format!("{subfolder}{name}");
+        if !source.offers(&file) || source.fetch(&file)? {
+            continue;
+        }
+        let lack =
+            format!("the cached copy lacks {file}, which the hub has and which may change the answers");
+        // A cache that an earlier release filled has none of the further files, and must go on working.
+        ensure!(source.is_offline() || layout::FURTHER_FILES.contains(&name), lack);
+        reporter.log(Level::Warn, format!("{lack}; `gavel pull` fetches it"));
+    }
+    Ok(())
 }

@@ -1,5 +1,7 @@
 //! A checkpoint's safetensors files: which are needed, and where each tensor lies in them.
 
+mod fp8;
+mod raw;
 mod stored;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -10,6 +12,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 use candle_core::DType;
+use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
@@ -17,21 +20,38 @@ pub use stored::Stored;
 
 use crate::folder::Folder;
 use crate::progress::Progress;
+use fp8::Scales;
+use raw::Raw;
 
 pub const INDEX: &str = "model.safetensors.index.json";
 const SINGLE_FILE: &str = "model.safetensors";
 const MAX_HEADER_BYTES: u64 = 100 << 20;
+/// What a weight's name is followed by in the name of its scales, in each published format. Both are multipliers.
+const SCALE_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
+/// The matrices of a layer that REAX's engine leaves as they are.
+const NEVER_QUANTIZED: [&str; 2] = ["in_proj_a.weight", "in_proj_b.weight"];
 
 /// Tensors by name. Only their headers have been read.
 pub struct Weights {
     tensors: BTreeMap<String, Entry>,
+    quantizes: bool,
     progress: Progress,
+}
+
+/// What decides how much memory a tensor takes.
+#[derive(Clone, Copy)]
+pub struct Size {
+    pub height: usize,
+    pub width: usize,
+    /// Of one value that is not FP8.
+    pub float_bytes: usize,
+    pub is_fp8: bool,
 }
 
 struct Entry {
     file: Arc<File>,
     offset: u64,
-    dtype: safetensors::Dtype,
+    dtype: Dtype,
     shape: Vec<usize>,
 }
 
@@ -85,18 +105,26 @@ impl Weights {
                 );
             }
         }
-        Ok(Self { tensors, progress: progress.clone() })
+        Ok(Self { tensors, quantizes: false, progress: progress.clone() })
+    }
+
+    /// From now on the layers' matrices are read as FP8. A checkpoint that is FP8 already stays as its makers left it.
+    pub fn quantize_at_load(&mut self) {
+        self.quantizes = self.tensors.values().all(|entry| entry.dtype != Dtype::F8_E4M3);
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.tensors.keys().map(String::as_str)
     }
 
-    /// Each tensor's name and shape, and the bytes that one of its values takes on disk.
-    pub fn sizes(&self) -> impl Iterator<Item = (&str, &[usize], usize)> {
-        self.tensors
-            .iter()
-            .map(|(name, entry)| (name.as_str(), &entry.shape[..], entry.dtype.bitsize().div_ceil(8)))
+    /// Of each tensor but the scales, which count with their weights.
+    pub fn sizes(&self) -> impl Iterator<Item = (&str, Size)> {
+        let is_scales = |name: &str| SCALE_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
+        self.tensors.iter().filter(move |(name, _)| !is_scales(name)).map(|(name, entry)| {
+            let is_fp8 = entry.dtype == Dtype::F8_E4M3 || self.is_quantized_at_load(name, entry);
+            let float_bytes = if is_fp8 { size_of::<f32>() } else { entry.dtype.bitsize().div_ceil(8) };
+            (name.as_str(), Size { height: entry.height(), width: entry.width(), float_bytes, is_fp8 })
+        })
     }
 
     pub fn get(&self, name: &str, shape: &[usize]) -> Result<Stored> {
@@ -107,22 +135,71 @@ impl Weights {
             entry.shape
         );
         ensure!(!shape.contains(&0), "`{name}` is empty");
-        let dtype = match entry.dtype {
-            safetensors::Dtype::BF16 => DType::BF16,
-            safetensors::Dtype::F16 => DType::F16,
-            safetensors::Dtype::F32 => DType::F32,
-            other => bail!("`{name}` is stored as {other}; use a bf16, f16 or f32 checkpoint"),
+        let raw = self.raw(name, entry)?;
+        let beside =
+            SCALE_SUFFIXES.iter().find_map(|suffix| self.tensors.get_key_value(&format!("{name}{suffix}")));
+        let scales = match (entry.dtype == Dtype::F8_E4M3, beside) {
+            (true, Some((name, entry))) => Some(self.scales(name, entry, &raw)?),
+            (true, None) => {
+                bail!("`{name}` is FP8, but the weights have no `{name}_scale_inv` or `{name}_scale`")
+            }
+            (false, Some((scales, _))) => bail!("the weights have `{scales}`, but `{name}` is not FP8"),
+            (false, None) => self.is_quantized_at_load(name, entry).then(|| Scales::at_load(raw.height)),
         };
-        let height = shape.first().copied().unwrap_or(1);
-        let width = shape.iter().skip(1).product();
-        Ok(Stored {
+        Ok(Stored::new(raw, scales))
+    }
+
+    fn is_quantized_at_load(&self, name: &str, entry: &Entry) -> bool {
+        let is_matrix_of_a_layer = entry.shape.len() == 2 && name.contains("layers.");
+        self.quantizes && is_matrix_of_a_layer && !NEVER_QUANTIZED.iter().any(|end| name.ends_with(end))
+    }
+
+    fn scales(&self, name: &str, entry: &Entry, weights: &Raw) -> Result<Scales> {
+        ensure!(entry.dtype != Dtype::F8_E4M3, "`{name}` is itself FP8; scales must be bf16, f16 or f32");
+        let matrix = [weights.height, weights.width];
+        Scales::stored(self.raw(name, entry)?, &entry.shape, matrix).with_context(|| {
+            format!(
+                "`{name}` has the shape {:?}, but a matrix of {matrix:?} takes one scale, one for each row, or one \
+                 for each block of 128 by 128",
+                entry.shape
+            )
+        })
+    }
+
+    fn raw(&self, name: &str, entry: &Entry) -> Result<Raw> {
+        let dtype = match entry.dtype {
+            Dtype::BF16 => DType::BF16,
+            Dtype::F16 => DType::F16,
+            Dtype::F32 => DType::F32,
+            Dtype::F8_E4M3 => DType::U8,
+            other => bail!("`{name}` is stored as {other}; use a bf16, f16, f32 or FP8 (e4m3) checkpoint"),
+        };
+        Ok(Raw {
+            name: name.into(),
             file: entry.file.clone(),
             offset: entry.offset,
             dtype,
-            height,
-            width,
+            height: entry.height(),
+            width: entry.width(),
             progress: self.progress.clone(),
         })
+    }
+}
+
+impl Entry {
+    fn height(&self) -> usize {
+        self.shape.first().copied().unwrap_or(1)
+    }
+
+    fn width(&self) -> usize {
+        self.shape.iter().skip(1).product()
+    }
+}
+
+impl Size {
+    pub fn of(stored: &Stored) -> Self {
+        let float_bytes = stored.dtype().size_in_bytes();
+        Self { height: stored.height(), width: stored.width(), float_bytes, is_fp8: stored.is_fp8() }
     }
 }
 

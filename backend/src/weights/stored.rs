@@ -1,68 +1,109 @@
-//! One tensor on disk, and how its values are read.
+//! Rows of one tensor, and how their values are read.
 
-use std::fs::File;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use candle_core::{DType, Device, Tensor};
+use candle_core::{DType, Device, Result, Tensor, bail};
+use gavel_kernels::fp8;
 
-use crate::progress::Progress;
+use super::fp8::Scales;
+use super::raw::Raw;
 
 /// Rows of a tensor on disk, its trailing dimensions flattened.
 #[derive(Clone, Debug)]
 pub struct Stored {
-    pub(super) file: Arc<File>,
-    pub(super) offset: u64,
-    pub(super) dtype: DType,
-    pub(super) height: usize,
-    pub(super) width: usize,
-    pub(super) progress: Progress,
+    raw: Arc<Raw>,
+    /// Present if the weights are FP8, on disk or from the moment that they are read.
+    scales: Option<Arc<Scales>>,
+    rows: Range<usize>,
 }
 
 impl Stored {
+    pub(super) fn new(raw: Raw, scales: Option<Scales>) -> Self {
+        Self { rows: 0..raw.height, raw: Arc::new(raw), scales: scales.map(Arc::new) }
+    }
+
     pub fn height(&self) -> usize {
-        self.height
+        self.rows.len()
     }
 
     pub fn width(&self) -> usize {
-        self.width
+        self.raw.width
     }
 
+    pub fn is_fp8(&self) -> bool {
+        self.scales.is_some()
+    }
+
+    /// The narrowest float type that holds its values exactly.
     pub fn dtype(&self) -> DType {
-        self.dtype
+        if self.is_fp8() { DType::F32 } else { self.raw.dtype }
     }
 
-    /// The narrowest type that holds every tensor of a stack exactly.
+    /// The same for every tensor of a stack.
     pub fn common_dtype(stack: &[Self]) -> DType {
-        if stack.iter().all(|stored| stored.dtype == stack[0].dtype) { stack[0].dtype } else { DType::F32 }
+        let first = stack[0].dtype();
+        if stack.iter().all(|stored| stored.dtype() == first) { first } else { DType::F32 }
+    }
+
+    /// A stack, cut wherever it changes between FP8 and floats.
+    pub fn runs(stack: &[Self]) -> impl Iterator<Item = &[Self]> {
+        stack.chunk_by(|above, below| above.is_fp8() == below.is_fp8())
+    }
+
+    /// The pieces that make up these rows of a stack.
+    pub fn slice(stack: &[Self], rows: Range<usize>) -> Vec<Self> {
+        let mut pieces = Vec::new();
+        let mut first = 0;
+        for stored in stack {
+            let inside =
+                rows.start.saturating_sub(first)..rows.end.saturating_sub(first).min(stored.height());
+            if !inside.is_empty() {
+                pieces.push(stored.rows(inside));
+            }
+            first += stored.height();
+        }
+        pieces
     }
 
     pub fn rows(&self, rows: Range<usize>) -> Self {
-        assert!(rows.end <= self.height);
-        let offset = self.offset + (rows.start * self.width * self.dtype.size_in_bytes()) as u64;
-        Self { offset, height: rows.len(), ..self.clone() }
+        assert!(rows.end <= self.height());
+        Self { rows: self.rows.start + rows.start..self.rows.start + rows.end, ..self.clone() }
     }
 
-    /// `[height, width]`, in the stored type.
-    pub fn load(&self, device: &Device) -> candle_core::Result<Tensor> {
-        let mut bytes = vec![0; self.height * self.width * self.dtype.size_in_bytes()];
-        self.read_as(self.dtype, &mut bytes)?;
-        Tensor::from_raw_buffer(&bytes, self.dtype, &[self.height, self.width], device)
+    /// `[height, width]`, in [`Self::dtype`].
+    pub fn load(&self, device: &Device) -> Result<Tensor> {
+        if self.is_fp8() {
+            return Tensor::from_vec(self.floats()?, (self.height(), self.width()), device);
+        }
+        self.raw.tensor(self.rows.clone(), device)
     }
 
-    /// Fills `bytes` with the values in `dtype`, which is the stored type or f32.
-    pub fn read_as(&self, dtype: DType, bytes: &mut [u8]) -> candle_core::Result<()> {
-        const CHUNK_BYTES: usize = 16 << 20;
-        if dtype != self.dtype {
-            let wide = self.load(&Device::Cpu)?.to_dtype(dtype)?.flatten_all()?.to_vec1::<f32>()?;
-            bytes.copy_from_slice(bytemuck::cast_slice(&wide));
-            return Ok(());
+    /// Fills `bytes` with the values in `dtype`, which is [`Self::dtype`] or f32.
+    pub fn read_as(&self, dtype: DType, bytes: &mut [u8]) -> Result<()> {
+        if dtype == self.raw.dtype && !self.is_fp8() {
+            return Ok(self.raw.read_into(self.rows.start, bytes)?);
         }
-        for (chunk, offset) in bytes.chunks_mut(CHUNK_BYTES).zip((self.offset..).step_by(CHUNK_BYTES)) {
-            self.file.read_exact_at(chunk, offset)?;
-            self.progress.tick();
-        }
+        bytes.copy_from_slice(bytemuck::cast_slice(&self.floats()?));
         Ok(())
+    }
+
+    /// The codes and scales of a stack that is all FP8 and not empty.
+    pub fn read_fp8(stack: &[Self]) -> Result<fp8::Rows> {
+        let mut all = fp8::Rows { width: stack[0].width(), ..fp8::Rows::default() };
+        for stored in stack {
+            let Some(scales) = &stored.scales else { bail!("`{}` is not FP8", stored.raw.name) };
+            let rows = scales.read(&stored.raw, stored.rows.clone())?;
+            all.codes.extend(rows.codes);
+            all.scales.extend(rows.scales);
+        }
+        Ok(all)
+    }
+
+    fn floats(&self) -> Result<Vec<f32>> {
+        match &self.scales {
+            Some(scales) => Ok(scales.read(&self.raw, self.rows.clone())?.weights()),
+            None => self.raw.floats(self.rows.clone()),
+        }
     }
 }

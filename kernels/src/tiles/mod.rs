@@ -67,7 +67,7 @@ pub struct Kernel {
 
 /// How many groups hold this many columns of inputs.
 pub fn group_count(weights: Encoding, columns: usize) -> usize {
-    let columns_per_word = if weights.has_scales() { weights.columns_per_word() } else { 1 };
+    let columns_per_word = if weights.is_integer() { weights.columns_per_word() } else { 1 };
     columns.next_multiple_of(COLUMN_STEP) / (columns_per_word * STEP_WORDS)
 }
 
@@ -97,11 +97,11 @@ impl Kernel {
 
     fn among(tiles: Tiles, encoding: Encoding) -> Self {
         let function = match encoding {
-            Encoding::Exact(_) => tiles.f32,
+            Encoding::Exact(_) | Encoding::Fp8 => tiles.f32,
             Encoding::Int16 => tiles.int16,
             Encoding::Int8 => tiles.int8,
         };
-        Self { strip_panels: tiles.strip_panels, has_scales: encoding.has_scales(), function }
+        Self { strip_panels: tiles.strip_panels, has_scales: encoding.is_integer(), function }
     }
 
     /// # Safety

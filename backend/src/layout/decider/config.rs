@@ -3,6 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use regex::Regex;
 use serde::Deserialize;
+use serde_json::Value;
 
 use crate::layout::settings::Lenient;
 use crate::layout::temperature::{ByType, ByTypeSetting, Rule, Temperature};
@@ -20,6 +21,7 @@ pub struct Config {
 
     pub schema_first: bool,
     pub isolated_levels: bool,
+    second_reading: Value,
     release_date: Option<Lenient<String>>,
     temperature: NumberOrText,
     temperature_by_type: Option<ByTypeSetting>,
@@ -71,6 +73,17 @@ impl Config {
             }
             Some(Lenient::Valid(Form::Plain)) => Ok(false),
             Some(Lenient::Other(_)) => bail!("{CONFIG}: `layout` must be \"plain\" or \"chat\""),
+        }
+    }
+
+    /// This follows `second_reading` in Decider's serve_vllm.py, for which a threshold of 0 or none is off.
+    pub fn asks_for_second_reading(&self) -> bool {
+        match &self.second_reading {
+            Value::Null | Value::Bool(false) => false,
+            Value::Object(settings) => {
+                settings.get("below").is_some_and(|below| below.as_f64().is_none_or(|below| below > 0.0))
+            }
+            _ => true,
         }
     }
 

@@ -216,6 +216,10 @@ fn without_number(level: &str) -> Cow<'_, str> {
 fn load(files: &Files, tokenizer: &Tokenizer, is_chat: bool) -> Result<Loaded> {
     let config = files.decider_config()?;
     ensure!(!config.schema_first, "{CONFIG}: `schema_first` prompts are not supported");
+    ensure!(
+        !config.asks_for_second_reading(),
+        "{CONFIG}: `second_reading` is not supported; remove it to serve the first reading alone"
+    );
     let labels = tokenizer.labels("", "")?;
     ensure!(
         labels.get(NARROW - 1).is_some_and(|label| label.name == "J"),

@@ -1,10 +1,21 @@
 //! Which instructions and which encodings a start uses, and whether those work on this machine.
 
 use anyhow::{Context, Result, anyhow};
+use candle_core::DType;
 use gavel_kernels::{Encoding, Float, InstructionSet, Shape};
 use gavel_protocol::link::Precision;
 
+use crate::weights::{Size, Stored};
+
 const VARIABLE: &str = "GAVEL_INSTRUCTION_SET";
+
+/// What is done with a matrix.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Use {
+    Product,
+    /// Its rows are only looked up.
+    Table,
+}
 
 /// The fastest that the CPU has, unless the operator names another.
 pub fn chosen_instruction_set() -> Result<InstructionSet> {
@@ -20,8 +31,8 @@ pub fn chosen_instruction_set() -> Result<InstructionSet> {
 
 /// Compares each kernel that `precision` can use with the portable form.
 pub fn check_kernels(set: InstructionSet, precision: Precision) -> Result<()> {
-    let mut encodings =
-        [Float::Bf16, Float::F16, Float::F32].map(|float| encoding(precision, float)).to_vec();
+    let exact = [Float::Bf16, Float::F16, Float::F32].map(Encoding::Exact).into_iter().chain([Encoding::Fp8]);
+    let mut encodings: Vec<_> = exact.map(|exact| encoding(precision, exact, Use::Product)).collect();
     encodings.dedup();
     for encoding in encodings {
         gavel_kernels::compare_with_portable(set, encoding)
@@ -30,29 +41,34 @@ pub fn check_kernels(set: InstructionSet, precision: Precision) -> Result<()> {
     Ok(())
 }
 
-/// For weights that are multiplied.
-pub fn encoding(precision: Precision, stored: Float) -> Encoding {
-    match precision {
-        Precision::Full => Encoding::Exact(stored),
-        Precision::Int16 => Encoding::Int16,
-        Precision::Int8 => Encoding::Int8,
+/// The encoding that changes no weight of a stack that is all FP8, or all floats.
+pub fn held_exactly(stack: &[Stored]) -> Encoding {
+    if stack[0].is_fp8() { Encoding::Fp8 } else { Encoding::Exact(float(Stored::common_dtype(stack))) }
+}
+
+pub fn float(dtype: DType) -> Float {
+    match dtype {
+        DType::BF16 => Float::Bf16,
+        DType::F16 => Float::F16,
+        _ => Float::F32,
     }
 }
 
-/// For weights whose rows are only looked up. Integers would be no faster, so they are used only to save memory.
-pub fn table_encoding(precision: Precision, stored: Float) -> Encoding {
-    match precision {
-        Precision::Full | Precision::Int16 => Encoding::Exact(stored),
-        Precision::Int8 => Encoding::Int8,
+pub fn encoding(precision: Precision, exact: Encoding, usage: Use) -> Encoding {
+    match (precision, usage) {
+        // In a table integers would be no faster, so they are used only to save memory.
+        (Precision::Full | Precision::Fp8, _) | (Precision::Int16, Use::Table) => exact,
+        (Precision::Int16, Use::Product) => Encoding::Int16,
+        (Precision::Int8, _) => Encoding::Int8,
     }
 }
 
-/// The memory that a matrix takes, if `precision` holds it as integers.
-pub fn integer_bytes(precision: Precision, [height, width]: [usize; 2], is_table: bool) -> Option<u64> {
-    let choose = if is_table { table_encoding } else { encoding };
-    match choose(precision, Float::F32) {
+/// The memory that a matrix takes, unless it is held in the floats that it is stored in.
+pub fn packed_bytes(precision: Precision, size: Size, usage: Use) -> Option<u64> {
+    let exact = if size.is_fp8 { Encoding::Fp8 } else { Encoding::Exact(Float::F32) };
+    match encoding(precision, exact, usage) {
         Encoding::Exact(_) => None,
-        encoding => Some(Shape { height, width, encoding }.bytes() as u64),
+        encoding => Some(Shape { height: size.height, width: size.width, encoding }.bytes() as u64),
     }
 }
 

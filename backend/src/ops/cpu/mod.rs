@@ -22,10 +22,10 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use candle_core::{Device, Result, Tensor, bail};
-use gavel_kernels::{Encoding, Float, InstructionSet};
+use gavel_kernels::InstructionSet;
 use gavel_protocol::link::Precision;
 
-pub use choice::{check_kernels, chosen_instruction_set, integer_bytes};
+pub use choice::{Use, check_kernels, chosen_instruction_set, packed_bytes};
 pub use heap::{keep_freed_memory, release_freed_memory};
 pub use packed::Packed;
 pub use peak::fma_peak;
@@ -58,7 +58,7 @@ impl Cpu {
         Self { set, precision, ..Self::default() }
     }
 
-    fn load(&self, stack: &[Stored], encoding: fn(Precision, Float) -> Encoding) -> Result<Matrix> {
+    fn load(&self, stack: &[Stored], usage: Use) -> Result<Matrix> {
         let store = match self.store.get() {
             Some(store) => store,
             None => {
@@ -66,7 +66,15 @@ impl Cpu {
                 self.store.get_or_init(|| own)
             }
         };
-        Packed::load(self.set, stack, |stored| encoding(self.precision, stored), store).map(Matrix::Packed)
+        let load = |run: &[Stored]| {
+            Packed::load(
+                self.set,
+                run,
+                choice::encoding(self.precision, choice::held_exactly(run), usage),
+                store,
+            )
+        };
+        Ok(Matrix::Packed(Stored::runs(stack).map(load).collect::<Result<_>>()?))
     }
 }
 
@@ -76,21 +84,32 @@ impl Loading for Cpu {
     }
 
     fn matrix(&self, stack: &[Stored]) -> Result<Matrix> {
-        self.load(stack, choice::encoding)
+        self.load(stack, Use::Product)
     }
 
     fn table(&self, stored: &Stored) -> Result<Matrix> {
-        self.load(std::slice::from_ref(stored), choice::table_encoding)
+        self.load(std::slice::from_ref(stored), Use::Table)
     }
 }
 
 impl Ops for Cpu {
     fn rows(&self, matrix: &Matrix, rows: &[u32]) -> Result<Tensor> {
-        packed(matrix)?.gather(rows)
+        match packed(matrix)? {
+            [table] => table.gather(rows),
+            _ => bail!("rows were looked up in a matrix that is FP8 only in part"),
+        }
     }
 
     fn linear(&self, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
-        packed(matrix)?.multiply(self.set, x, &self.progress)
+        let multiply = |run: &Packed| run.multiply(self.set, x, &self.progress);
+        match packed(matrix)? {
+            [whole] => multiply(whole),
+            // Unless its parts are contiguous, `cat` gives a transposed tensor.
+            runs => Tensor::cat(
+                &runs.iter().map(|run| multiply(run)?.contiguous()).collect::<Result<Vec<_>>>()?,
+                1,
+            ),
+        }
     }
 
     fn add(&self, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {
@@ -141,9 +160,9 @@ impl Mixers for CpuPass {
     }
 }
 
-fn packed(matrix: &Matrix) -> Result<&Packed> {
+fn packed(matrix: &Matrix) -> Result<&[Packed]> {
     match matrix {
         Matrix::Packed(packed) => Ok(packed),
-        Matrix::Dense(_) => bail!("the CPU ops were given a matrix that they did not pack"),
+        _ => bail!("the CPU ops were given a matrix that they did not pack"),
     }
 }

@@ -1,11 +1,14 @@
 //! A matrix of weights, from the checkpoint's files to the form that the kernels multiply.
 
-use candle_core::{DType, Device, Result, Tensor, bail};
-use gavel_kernels::{Encoding, Float, Inputs, InstructionSet, PANEL_ROWS, Product, Shape};
+use std::ops::Range;
+
+use candle_core::{Device, Result, Tensor, bail};
+use gavel_kernels::{Encoding, Inputs, InstructionSet, Line, PANEL_ROWS, Product, Shape};
 use memmap2::Mmap;
 use rayon::prelude::*;
 
 use super::buffer::{borrow_rows, by_rows};
+use super::choice::float;
 use super::store::{WeightStore, Writer};
 use crate::progress::Progress;
 use crate::weights::Stored;
@@ -19,17 +22,15 @@ pub struct Packed {
 }
 
 impl Packed {
-    /// `encoding` is given the type that holds the whole stack exactly.
     pub fn load(
         set: InstructionSet,
         stack: &[Stored],
-        encoding: impl FnOnce(Float) -> Encoding,
+        encoding: Encoding,
         store: &WeightStore,
     ) -> Result<Self> {
-        let dtype = Stored::common_dtype(stack);
         let height = stack.iter().map(Stored::height).sum();
-        let shape = Shape { height, width: stack[0].width(), encoding: encoding(float(dtype)) };
-        let bytes = store.next(shape.bytes(), |writer| pack(set, stack, dtype, shape, writer))?;
+        let shape = Shape { height, width: stack[0].width(), encoding };
+        let bytes = store.next(shape.bytes(), |writer| pack(set, stack, shape, writer))?;
         Ok(Self { shape, bytes })
     }
 
@@ -60,25 +61,18 @@ impl Packed {
     }
 }
 
-fn float(dtype: DType) -> Float {
-    match dtype {
-        DType::BF16 => Float::Bf16,
-        DType::F16 => Float::F16,
-        _ => Float::F32,
-    }
-}
-
 /// Goes through small buffers, so that the file's pages never count as this process's memory.
-fn pack(set: InstructionSet, stack: &[Stored], dtype: DType, shape: Shape, writer: &Writer) -> Result<()> {
-    let panel_bytes = PANEL_ROWS * shape.width * dtype.size_in_bytes();
+fn pack(set: InstructionSet, stack: &[Stored], shape: Shape, writer: &Writer) -> Result<()> {
     let panel_lines = shape.panel_lines();
     (0..shape.panel_count()).into_par_iter().step_by(BATCH_PANELS).try_for_each_init(
-        || (vec![0; BATCH_PANELS * panel_bytes], vec![[0; PANEL_ROWS]; BATCH_PANELS * panel_lines]),
-        |(rows, lines), first| {
-            read_rows(stack, first * PANEL_ROWS, dtype, rows)?;
+        || (Vec::new(), vec![[0; PANEL_ROWS]; BATCH_PANELS * panel_lines]),
+        |(buffer, lines), first| {
+            let rows = first * PANEL_ROWS..(first + BATCH_PANELS) * PANEL_ROWS;
             let lines = &mut lines[..BATCH_PANELS.min(shape.panel_count() - first) * panel_lines];
-            for (rows, panel) in rows.chunks(panel_bytes).zip(lines.chunks_mut(panel_lines)) {
-                shape.pack_panel(set, float(dtype), rows, panel);
+            if shape.encoding == Encoding::Fp8 {
+                shape.pack_fp8(&Stored::read_fp8(&Stored::slice(stack, rows))?, lines);
+            } else {
+                pack_floats(set, stack, rows, shape, buffer, lines)?;
             }
             let offset = first * size_of_val(&lines[..panel_lines]);
             Ok(writer.write_at(bytemuck::cast_slice(lines), offset)?)
@@ -86,19 +80,26 @@ fn pack(set: InstructionSet, stack: &[Stored], dtype: DType, shape: Shape, write
     )
 }
 
-/// Fills `bytes` with the stack's rows from `first` on, and then with zeros.
-fn read_rows(stack: &[Stored], first: usize, dtype: DType, mut bytes: &mut [u8]) -> Result<()> {
-    let mut skip = first;
-    for stored in stack {
-        let row_bytes = stored.width() * dtype.size_in_bytes();
-        let count = stored.height().saturating_sub(skip).min(bytes.len() / row_bytes);
-        if count > 0 {
-            let (target, rest) = bytes.split_at_mut(count * row_bytes);
-            stored.rows(skip..skip + count).read_as(dtype, target)?;
-            bytes = rest;
-        }
-        skip = skip.saturating_sub(stored.height());
+/// Rows beyond the end of the stack are zeros.
+fn pack_floats(
+    set: InstructionSet,
+    stack: &[Stored],
+    rows: Range<usize>,
+    shape: Shape,
+    buffer: &mut Vec<u8>,
+    lines: &mut [Line],
+) -> Result<()> {
+    let dtype = Stored::common_dtype(stack);
+    let row_bytes = shape.width * dtype.size_in_bytes();
+    buffer.resize(rows.len() * row_bytes, 0);
+    let mut filled = 0;
+    for piece in Stored::slice(stack, rows) {
+        piece.read_as(dtype, &mut buffer[filled..][..piece.height() * row_bytes])?;
+        filled += piece.height() * row_bytes;
     }
-    bytes.fill(0);
+    buffer[filled..].fill(0);
+    for (rows, panel) in buffer.chunks(PANEL_ROWS * row_bytes).zip(lines.chunks_mut(shape.panel_lines())) {
+        shape.pack_panel(set, float(dtype), rows, panel);
+    }
     Ok(())
 }

@@ -3,10 +3,12 @@
 use std::rc::Rc;
 
 use candle_core::{DType, Device, Result, Tensor};
+use gavel_kernels::fp8;
 use half::{bf16, f16};
 
 use super::Cuda;
 use super::attention::VARIANTS;
+use super::weights::Codes;
 use crate::ops::noise::Noise;
 use crate::ops::{
     Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, DeltaShape, Fault, History, KeysAndValues,
@@ -22,6 +24,7 @@ impl Cuda {
             let case = Case { cuda: self, seed: 1, margin };
             let width = 264 - shortfall;
             case.products(19, width, 40)?;
+            case.dequantization(19, width)?;
             case.sums_and_gates(19, width)?;
             case.heads(19, 3, width, 32 - shortfall)?;
             case.convolution(&pass, 4, width)?;
@@ -75,6 +78,19 @@ impl Case<'_> {
         })?;
         let rows: Vec<_> = (0..outputs as u32).rev().collect();
         self.compare("gather", |ops, inputs| Ok(vec![ops.rows(&Matrix::Dense(matrix(inputs)?), &rows)?]))
+    }
+
+    /// Every code but the two that are not numbers comes up, given enough values.
+    pub fn dequantization(&self, height: usize, width: usize) -> Result<()> {
+        let codes = (0..=u8::MAX).filter(|&code| !fp8::is_nan(code)).cycle().take(height * width).collect();
+        let scales = Noise(self.seed).tensor(&[height * width.div_ceil(fp8::BLOCK)]).to_vec1()?;
+        let rows = fp8::Rows { width, codes, scales };
+        let narrow = self.cuda.gpu.narrow();
+        let expected = Tensor::from_vec(rows.weights(), (height, width), &Device::Cpu)?.to_dtype(narrow)?;
+        let (result, _) = self.cuda.output(height, width, narrow)?;
+        let widened = Codes::upload(self.cuda, rows)?.widen_into(self.cuda, &result);
+        widened.map_err(|error| error.context("the CUDA kernel `dequantize` failed"))?;
+        judge("dequantize", &[result.to_device(&Device::Cpu)?], &[expected], 0.0)
     }
 
     pub fn sums_and_gates(&self, height: usize, width: usize) -> Result<()> {
@@ -168,22 +184,25 @@ impl Case<'_> {
             let results = op(ops, &mut inputs)?;
             results.iter().map(|result| result.to_device(&Device::Cpu)).collect::<Result<Vec<_>>>()
         };
-        let disagreement = |difference| Err(Fault::Disagrees { kernel: kernel.into(), difference }.into());
         let results =
             run(self.cuda).map_err(|error| error.context(format!("the CUDA kernel `{kernel}` failed")))?;
-        let expected = run(&Plain::on_cpu())?;
-        if !results.iter().map(Tensor::dims).eq(expected.iter().map(Tensor::dims)) {
-            return disagreement("its results have the wrong shapes".into());
-        }
-        for (result, expected) in results.iter().zip(&expected) {
-            // Attention rounds its weights too, so its error is not in proportion to each result.
-            let floor = if kernel == "attention" { step(narrow) / 2.0 } else { 1e-4 };
-            if let Some((at, value, expected)) = first_difference(result, expected, floor)? {
-                return disagreement(format!("value {at} of {:?} is {value}, not {expected}", result.dims()));
-            }
-        }
-        Ok(())
+        // Attention rounds its weights too, so its error is not in proportion to each result.
+        let floor = if kernel == "attention" { step(narrow) / 2.0 } else { 1e-4 };
+        judge(kernel, &results, &run(&Plain::on_cpu())?, floor)
     }
+}
+
+fn judge(kernel: &str, results: &[Tensor], expected: &[Tensor], floor: f32) -> Result<()> {
+    let disagreement = |difference| Err(Fault::Disagrees { kernel: kernel.into(), difference }.into());
+    if !results.iter().map(Tensor::dims).eq(expected.iter().map(Tensor::dims)) {
+        return disagreement("its results have the wrong shapes".into());
+    }
+    for (result, expected) in results.iter().zip(expected) {
+        if let Some((at, value, expected)) = first_difference(result, expected, floor)? {
+            return disagreement(format!("value {at} of {:?} is {value}, not {expected}", result.dims()));
+        }
+    }
+    Ok(())
 }
 
 /// Allows a value one step of its type, and `floor` times the largest value.

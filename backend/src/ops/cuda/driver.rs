@@ -110,6 +110,7 @@ impl Gpu for Driver {
             CudaStorageSlice::F16(slice) => slice.device_ptr(slice.stream()).0,
             CudaStorageSlice::BF16(slice) => slice.device_ptr(slice.stream()).0,
             CudaStorageSlice::F32(slice) => slice.device_ptr(slice.stream()).0,
+            CudaStorageSlice::U8(slice) => slice.device_ptr(slice.stream()).0,
             CudaStorageSlice::U32(slice) => slice.device_ptr(slice.stream()).0,
             _ => bail!("no kernel reads {:?}", tensor.dtype()),
         })

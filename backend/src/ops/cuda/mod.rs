@@ -1,6 +1,6 @@
 //! The ops as cuBLAS products and the kernels in `kernels/`.
 //!
-//! Weights and activations are f16 or bf16; the residual stream, what is added to it, recurrent states and
+//! Activations are f16 or bf16, and so are weights unless they are FP8; the residual stream, what is added to it, recurrent states and
 //! all sums are f32. Nothing here waits for the device. Only `Driver` and `Pool` call CUDA, so tests run
 //! the rest, and the kernels' source, on the host.
 
@@ -19,6 +19,7 @@ pub mod shim;
 mod tables;
 #[cfg(test)]
 mod tests;
+mod weights;
 
 use std::ops::Range;
 use std::rc::Rc;
@@ -30,6 +31,7 @@ pub use driver::{Driver, is_out_of_memory};
 pub use launch::{Gpu, Launch, View};
 #[cfg(feature = "cuda")]
 pub use pool::Pool;
+pub use weights::Compressed;
 
 use super::{
     Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, History, Loading, Matrix, Mixers, Norm, Ops,
@@ -57,13 +59,17 @@ impl Cuda {
         Self { gpu: Rc::new(gpu), progress }
     }
 
-    fn product(&self, x: &Tensor, weights: &Tensor, dtype: DType) -> Result<Tensor> {
+    fn product(&self, x: &Tensor, matrix: &Matrix, dtype: DType) -> Result<Tensor> {
         // A launch is not finished work, but the stream holds only so many, so this stops soon after the device.
         self.progress.tick();
+        let weights = match matrix {
+            Matrix::Compressed(compressed) => compressed.widen(self)?,
+            _ => dense(matrix)?.clone(),
+        };
         let height = x.dim(0)?;
         let (outputs, width) = weights.dims2()?;
         let x = self.narrow_view(x, height, width)?;
-        let weights = self.narrow_view(weights, outputs, width)?;
+        let weights = self.narrow_view(&weights, outputs, width)?;
         let (result, out) = self.output(height, outputs, dtype)?;
         // SAFETY: the inputs are narrow, the shapes agree, and the tensors outlive the call.
         unsafe { self.gpu.multiply(&out, &x, &weights) }?;
@@ -76,26 +82,15 @@ impl Loading for Cuda {
         self.gpu.device()
     }
 
-    /// Fills the matrix a slice at a time, so that loading takes little more memory than the weights.
     fn matrix(&self, stack: &[Stored]) -> Result<Matrix> {
-        const SLICE_VALUES: usize = 8 << 20;
-        let height = stack.iter().map(Stored::height).sum::<usize>();
-        let width = stack[0].width();
-        let matrix = Tensor::zeros((height, width), self.gpu.narrow(), self.device())?;
-        let step = SLICE_VALUES.div_ceil(width);
-        let mut filled = 0;
-        for stored in stack {
-            for first in (0..stored.height()).step_by(step) {
-                let slice = stored.rows(first..stored.height().min(first + step)).load(&Device::Cpu)?;
-                matrix.slice_set(
-                    &slice.to_device(self.device())?.to_dtype(matrix.dtype())?,
-                    0,
-                    filled + first,
-                )?;
-            }
-            filled += stored.height();
+        if stack.iter().any(Stored::is_fp8) {
+            return Compressed::load(self, stack).map(Matrix::Compressed);
         }
-        Ok(Matrix::Dense(matrix))
+        weights::load_narrow(self, stack).map(Matrix::Dense)
+    }
+
+    fn table(&self, stored: &Stored) -> Result<Matrix> {
+        weights::load_narrow(self, std::slice::from_ref(stored)).map(Matrix::Dense)
     }
 }
 
@@ -105,11 +100,11 @@ impl Ops for Cuda {
     }
 
     fn linear(&self, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
-        self.product(x, dense(matrix)?, self.gpu.narrow())
+        self.product(x, matrix, self.gpu.narrow())
     }
 
     fn wide_linear(&self, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
-        self.product(x, dense(matrix)?, DType::F32)
+        self.product(x, matrix, DType::F32)
     }
 
     fn add(&self, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {
@@ -163,6 +158,6 @@ impl Mixers for CudaPass {
 fn dense(matrix: &Matrix) -> Result<&Tensor> {
     match matrix {
         Matrix::Dense(tensor) => Ok(tensor),
-        Matrix::Packed(_) => bail!("the CUDA ops were given a matrix packed for the CPU"),
+        _ => bail!("the CUDA ops were given a matrix in a form that they cannot read"),
     }
 }

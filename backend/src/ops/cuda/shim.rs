@@ -58,6 +58,7 @@ impl Gpu for Shim {
             Storage::Cpu(CpuStorage::F16(values)) => values.as_ptr() as u64,
             Storage::Cpu(CpuStorage::BF16(values)) => values.as_ptr() as u64,
             Storage::Cpu(CpuStorage::F32(values)) => values.as_ptr() as u64,
+            Storage::Cpu(CpuStorage::U8(values)) => values.as_ptr() as u64,
             Storage::Cpu(CpuStorage::U32(values)) => values.as_ptr() as u64,
             _ => bail!("the shim has no {:?}", tensor.dtype()),
         })

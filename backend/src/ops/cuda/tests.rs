@@ -45,7 +45,7 @@ fn the_check_at_the_start_passes() {
 
 #[test]
 fn the_check_at_the_start_names_a_wrong_kernel() {
-    for broken in ["gather", "add", "gate", "heads", "convolve", "delta_rule", "attention_64"] {
+    for broken in ["gather", "dequantize", "add", "gate", "heads", "convolve", "delta_rule", "attention_64"] {
         let cuda = Cuda::new(Shim { narrow: DType::F16, broken: Some(broken) }, Progress::default());
         let error = cuda.check_kernels().unwrap_err();
         let Some(Fault::Disagrees { kernel, .. }) = Fault::of(&error) else { panic!("{error}") };
@@ -95,6 +95,7 @@ proptest! {
         inputs in inputs(), height in 1..20usize, width in prop_oneof![1..600usize, Just(512)],
     ) {
         check(inputs, |case| case.products(height, width, 11));
+        check(inputs, |case| case.dequantization(height, width));
         check(inputs, |case| case.sums_and_gates(height, width));
     }
 

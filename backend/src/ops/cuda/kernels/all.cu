@@ -11,3 +11,4 @@
 #include "convolution.cuh"
 #include "delta.cuh"
 #include "rowwise.cuh"
+#include "weights.cuh"

@@ -194,6 +194,8 @@ static To bit_cast(From from) {
     return to;
 }
 
+static float __uint_as_float(uint32_t bits) { return bit_cast<float>(bits); }
+
 // To the nearest, and at a tie to the even one.
 static uint32_t drop_bits(uint32_t bits, int count) {
     return (bits + (1 << (count - 1)) - 1 + (bits >> count & 1)) >> count;
