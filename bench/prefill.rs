@@ -30,16 +30,14 @@ fn main() -> Result<()> {
         .map_or(Some(Precision::Full), |name| Precision::ALL.into_iter().find(|known| known.name() == name));
     let precision = precision.context("the precision is full, int16, int8 or fp8")?;
 
-    let options = Options { id: Some(DeviceId::Cpu), precision, ..Options::default() };
+    let options = Options { id: Some(DeviceId::Cpu), precisions: vec![precision], ..Options::default() };
     let device = Device::open(&options, &Default::default())?;
     let set = chosen_instruction_set()?;
-    let mut family = Family::read_folder(folder, &Default::default())?;
-    if precision == Precision::Fp8 {
-        family.weights.quantize_at_load();
-    }
+    let family = Family::read_folder(folder, &Default::default())?.at_precision(precision);
     let Family { blueprint, weights, .. } = &family;
     let started = Instant::now();
-    let part = Part::load(device.ops_for(blueprint), &family, Footprint::of(blueprint, &device.profile))?;
+    let part =
+        Part::load(device.ops_for(blueprint, precision), &family, Footprint::of(blueprint, &device.profile))?;
     println!("{}; weights loaded in {:.2} s", device.name, started.elapsed().as_secs_f64());
     let mut engine = Engine::new(vec![part], EngineLimits::unbounded(device.profile.pass_tokens));
 

@@ -6,9 +6,10 @@ use std::process::ExitCode;
 use anyhow::Result;
 use bytesize::ByteSize;
 use gavel_protocol::link::MemoryPlan;
-use gavel_supervisor::check::{Findings, check};
+use gavel_supervisor::check::{Findings, ModelDetails, check};
 
 use crate::flags::Flags;
+use crate::invocation;
 
 #[derive(clap::Args)]
 #[command(after_help = "It takes the flags of `gavel serve`, and downloads a model that is not in the cache.
@@ -25,7 +26,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args, warnings: &[String]) -> Result<ExitCode> {
-    args.flags.run(warnings, |config| {
+    invocation::run::<Args>(&args.flags, warnings, |config, _| {
         let findings = check(&config)?;
         let mut out = io::stdout().lock();
         // The exit code is the answer even if nobody reads the rest.
@@ -50,6 +51,11 @@ fn describe(out: &mut impl Write, findings: &Findings) -> io::Result<()> {
         limits.max_questions.unwrap_or_default(),
         limits.max_options.unwrap_or_default(),
     )?;
+    for ModelDetails { name, model, layout, precision, .. } in &findings.models {
+        if let Some(name) = name {
+            writeln!(out, "also      {name}: {model}, {layout} layout, {precision} precision")?;
+        }
+    }
     writeln!(out, "needs     {}", ByteSize(findings.needs_bytes))?;
     describe_memory(out, &findings.memory)
 }

@@ -3,22 +3,29 @@
 use std::collections::BTreeMap;
 use std::env::{self, VarError};
 use std::path::{Path, PathBuf};
-use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::BoolishValueParser;
-use gavel_protocol::QuestionType;
-use gavel_protocol::link::Precision;
-use gavel_protocol::link::Settings;
-use gavel_supervisor::{Config, REBUILD_ADVICE, read_fitted};
+use gavel_protocol::link::{ModelSettings, Precision, Settings};
+use gavel_protocol::{MAX_QUESTIONS, MOST_QUESTIONS, QuestionType};
+use gavel_supervisor::{Config, REBUILD_ADVICE};
 use tracing_subscriber::filter::LevelFilter;
 
-use crate::logging::{self, Format};
+use crate::fitted;
+use crate::logging::Format;
 use crate::values::{self, DeviceChoice, count, duration, size};
 
 const DEFAULT_MODEL: &str = "Mapika/decider-2b@533964dae8be954c5b5e19fa4948e48408094c1e";
 const MIN_CONNECTIONS: usize = 1024;
+const MAX_PROXY_TOKENS: usize = 32_000;
+const HOSTED_MAX_PROXY_TOKENS: usize = 64_000;
+
+#[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Compat {
+    Off,
+    Hosted,
+}
 
 #[derive(clap::Args)]
 pub struct Flags {
@@ -74,15 +81,21 @@ pub struct Flags {
     #[arg(long, env = "GAVEL_CONTROL_SOCKET", value_name = "PATH", help_heading = "Access")]
     control_socket: Option<PathBuf>,
 
+    /// A TOML file whose keys are these flags' names, and whose [models.NAME] tables add models
+    #[arg(long, env = "GAVEL_CONFIG", value_name = "FILE")]
+    pub config: Option<PathBuf>,
+    /// hosted: behave as TypeSafe's service does, for clients written against it alone
+    #[arg(long, env = "GAVEL_COMPAT", value_name = "MODE", default_value = "off")]
+    compat: Compat,
     /// The backend program [default: gavel-backend, beside this one]
     #[arg(long, env = "GAVEL_BACKEND", value_name = "PATH")]
     backend: Option<PathBuf>,
     /// The log goes to stderr, and holds no bodies and no keys
     #[arg(long, env = "GAVEL_LOG_FORMAT", value_name = "FORMAT", default_value = "text")]
-    log_format: Format,
+    pub log_format: Format,
     /// error, warn, info (a line for each decision) or debug (also for each probe)
     #[arg(long, env = "GAVEL_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
-    log_level: LevelFilter,
+    pub log_level: LevelFilter,
 
     #[command(flatten)]
     limits: Limits,
@@ -96,10 +109,12 @@ struct Limits {
     /// A body's size, before and after decompression
     #[arg(long, env = "GAVEL_MAX_BODY", value_name = "SIZE", default_value = "16MiB", value_parser = size)]
     max_body: u64,
-    /// A request's characters divided by 4, checked before it is tokenized
-    #[arg(long, env = "GAVEL_MAX_INPUT_PROXY_TOKENS", value_name = "N", default_value = "32000")]
-    #[arg(value_parser = count)]
-    max_input_proxy_tokens: usize,
+    /// A request's characters divided by 4, checked before it is tokenized [default: 32000, or 64000 if hosted]
+    #[arg(long, env = "GAVEL_MAX_INPUT_PROXY_TOKENS", value_name = "N", value_parser = count)]
+    max_input_proxy_tokens: Option<usize>,
+    /// Questions in one request, up to 1024 [default: 64, or 1024 if hosted]
+    #[arg(long, env = "GAVEL_MAX_QUESTIONS", value_name = "N", value_parser = values::question_count)]
+    max_questions: Option<usize>,
     /// Real tokens in one prompt [default: 36864, or the model's context if less]
     #[arg(long, env = "GAVEL_MAX_TOKENS", value_name = "N", value_parser = count)]
     max_tokens: Option<usize>,
@@ -138,54 +153,61 @@ struct Timeouts {
 }
 
 impl Flags {
-    /// Starts the log and runs `command`. A log of JSON also gets its error, so that stderr holds only JSON.
-    pub fn run(self, warnings: &[String], command: impl FnOnce(Config) -> Result<()>) -> Result<ExitCode> {
-        let format = self.log_format;
-        let _flush = logging::start(format, self.log_level.max(LevelFilter::ERROR), warnings);
-        match self.into_config().and_then(command) {
-            Ok(()) => Ok(ExitCode::SUCCESS),
-            Err(error) if format == Format::Json => {
-                tracing::error!("{error:#}");
-                Ok(ExitCode::FAILURE)
-            }
-            Err(error) => Err(error),
-        }
+    pub fn is_hosted(&self) -> bool {
+        self.compat == Compat::Hosted
     }
 
-    fn into_config(self) -> Result<Config> {
+    /// The model that the flags describe, with its fitted files as they are now.
+    pub fn model(&self) -> Result<ModelSettings> {
+        let each =
+            |given: &[String]| -> Vec<_> { given.iter().flat_map(|text| split_at_commas(text)).collect() };
+        Ok(ModelSettings {
+            name: None,
+            sources: each(&self.models),
+            layout: self.layout.clone(),
+            temperatures: by_type(&self.temperatures),
+            max_tokens: self.limits.max_tokens,
+            precision: self.precision,
+            fitted: fitted::read(&each(&self.fitted))?,
+        })
+    }
+
+    pub fn settings(&self, named_models: Vec<ModelSettings>) -> Result<Settings> {
+        let usual_max_questions = if self.is_hosted() { MOST_QUESTIONS } else { MAX_QUESTIONS };
+        Ok(Settings {
+            models: [self.model()?].into_iter().chain(named_models).collect(),
+            build: Some(env!("BUILD_ID").into()),
+            device: self.device,
+            threads: self.threads,
+            max_questions: self.limits.max_questions.unwrap_or(usual_max_questions),
+            max_rows: self.limits.max_rows,
+            memory_cap: self.limits.memory_cap,
+            plain_ops: self.plain_ops,
+            bf16: self.bf16,
+            prefix_cache: self.prefix_cache,
+            ..Settings::default()
+        })
+    }
+
+    pub fn config_with(&self, named_models: Vec<ModelSettings>) -> Result<Config> {
         let Self { limits, timeouts, .. } = self;
         let api_key = match env::var("GAVEL_API_KEY") {
             Err(VarError::NotUnicode(_)) => bail!("GAVEL_API_KEY is not UTF-8"),
             key => key.ok(),
         };
-        let fitted: Vec<_> = self.fitted.iter().flat_map(|files| split_at_commas(files)).collect();
+        let usual_max_proxy_tokens =
+            if self.is_hosted() { HOSTED_MAX_PROXY_TOKENS } else { MAX_PROXY_TOKENS };
         Ok(Config {
-            host: self.host,
+            host: self.host.clone(),
             port: self.port,
-            control_socket: self.control_socket,
+            control_socket: self.control_socket.clone(),
             api_key,
-            api_key_file: self.api_key_file,
+            api_key_file: self.api_key_file.clone(),
             no_auth: self.no_auth,
-            backend: find_backend(self.backend)?,
-            settings: Settings {
-                models: self.models.iter().flat_map(|model| split_at_commas(model)).collect(),
-                build: Some(env!("BUILD_ID").into()),
-                device: self.device,
-                threads: self.threads,
-                layout: self.layout,
-                temperatures: by_type(&self.temperatures),
-                max_tokens: limits.max_tokens,
-                max_rows: limits.max_rows,
-                memory_cap: limits.memory_cap,
-                plain_ops: self.plain_ops,
-                bf16: self.bf16,
-                precision: self.precision,
-                prefix_cache: self.prefix_cache,
-                fitted: read_fitted(fitted.iter().map(Path::new)).map_err(anyhow::Error::msg)?,
-                ..Settings::default()
-            },
+            backend: find_backend(self.backend.clone())?,
+            settings: self.settings(named_models)?,
             max_body: usize::try_from(limits.max_body)?,
-            max_input_proxy_tokens: limits.max_input_proxy_tokens,
+            max_input_proxy_tokens: limits.max_input_proxy_tokens.unwrap_or(usual_max_proxy_tokens),
             max_queue: limits.max_queue,
             max_connections: limits.max_connections.unwrap_or(MIN_CONNECTIONS.max(2 * limits.max_queue)),
             request_timeout: timeouts.request_timeout,

@@ -2,7 +2,10 @@
 
 mod check;
 mod completions;
+mod config_file;
+mod fitted;
 mod flags;
+mod invocation;
 mod logging;
 mod pull;
 mod reload;

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use gavel_protocol::link::Settings;
+use gavel_protocol::link::{ModelSettings, Settings};
 use gavel_supervisor::check::pull;
 use tracing_subscriber::filter::LevelFilter;
 
@@ -34,7 +34,7 @@ pub struct Args {
 pub fn run(args: Args, warnings: &[String]) -> Result<ExitCode> {
     let flush = logging::start(Format::Text, LevelFilter::INFO, warnings);
     let settings = Settings {
-        models: split_at_commas(&args.model),
+        models: vec![ModelSettings { sources: split_at_commas(&args.model), ..ModelSettings::default() }],
         build: Some(env!("BUILD_ID").into()),
         ..Settings::default()
     };

@@ -14,7 +14,7 @@ use crate::target::Target;
 Ctrl-C calls the restart off.
 
 Examples:
-  gavel restart                      # reread the key file and load the model again
+  gavel restart                      # reread the key file and --config, and load the models again
   gavel restart --model ./tuned      # swap; the previous model stays if this one fails"
 )]
 pub struct Args {
@@ -28,8 +28,13 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let models = args.models.iter().map(|model| from_any_folder(model)).collect::<Result<_>>()?;
-    let model = args.target.connect()?.restart(models)?;
-    let _ = writeln!(std::io::stdout(), "Restarted; serving {model}");
+    let restarted = args.target.connect()?.restart_in_detail(models)?;
+    let _ = writeln!(std::io::stdout(), "Restarted; serving {}", restarted.model);
+    if !restarted.needs_stop.is_empty() {
+        let names = restarted.needs_stop.join(", ");
+        let _ =
+            writeln!(std::io::stderr(), "warning: these changes take effect only after a full stop: {names}");
+    }
     Ok(ExitCode::SUCCESS)
 }
 

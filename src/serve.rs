@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 
 use crate::flags::Flags;
+use crate::invocation;
 
 #[derive(clap::Args)]
 #[command(after_help = "GAVEL_API_KEY gives one bearer key; a key is never a flag's value.
@@ -12,12 +13,13 @@ use crate::flags::Flags;
 Examples:
   gavel serve
   gavel serve --model HuggingFaceTB/SmolLM2-1.7B-Instruct
-  gavel serve --model /models/decider-2b --host 0.0.0.0 --api-key-file keys.txt --memory-cap 8GiB")]
+  gavel serve --model /models/decider-2b --host 0.0.0.0 --api-key-file keys.txt --memory-cap 8GiB
+  gavel serve --config gavel.toml")]
 pub struct Args {
     #[command(flatten)]
     flags: Flags,
 }
 
 pub fn run(args: Args, warnings: &[String]) -> Result<ExitCode> {
-    args.flags.run(warnings, gavel_supervisor::serve)
+    invocation::run::<Args>(&args.flags, warnings, gavel_supervisor::serve_with)
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use gavel_supervisor::status::{Account, HistoryEntry, Report};
+use gavel_supervisor::status::{Account, HistoryEntry, ModelReport, Report};
 use gavel_supervisor::{Cause, State};
 
 use crate::target::Target;
@@ -47,6 +47,15 @@ fn describe(out: &mut impl Write, status: &Report) -> io::Result<()> {
     }
     if let (Some(model), Some(device), Some(name)) = (&backend.model, &backend.device, &backend.device_name) {
         writeln!(out, "model     {model}\ndevice    {device} ({name})")?;
+    }
+    for ModelReport { name, model, waiting, running, account, .. } in &status.models {
+        if let Some(name) = name {
+            let answered = account.requests.answered;
+            writeln!(
+                out,
+                "also      {name}: {model}; {answered} answered, {waiting} waiting, {running} running"
+            )?;
+        }
     }
     writeln!(
         out,

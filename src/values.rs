@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
+use gavel_protocol::MOST_QUESTIONS;
 use gavel_protocol::QuestionType;
 use gavel_protocol::link::DeviceId;
 use gavel_protocol::link::Precision;
@@ -41,6 +42,11 @@ pub fn precision(text: &str) -> Result<Precision, String> {
 pub fn count(text: &str) -> Result<usize, String> {
     let value = text.parse().ok().filter(|count| (1..=MAX_COUNT).contains(count));
     value.ok_or_else(|| format!("give a whole number from 1 to {MAX_COUNT}"))
+}
+
+pub fn question_count(text: &str) -> Result<usize, String> {
+    let value = text.parse().ok().filter(|count| (1..=MOST_QUESTIONS).contains(count));
+    value.ok_or_else(|| format!("give a whole number from 1 to {MOST_QUESTIONS}"))
 }
 
 pub fn port(text: &str) -> Result<u16, String> {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::env;
 
-use gavel_protocol::excerpt;
+use gavel_protocol::{excerpt, nearest};
 
 const PREFIX: &str = "GAVEL_";
 /// What the two programs read besides their flags' variables.
@@ -29,9 +29,9 @@ fn add_variables<'a>(command: &'a clap::Command, known: &mut BTreeSet<&'a str>) 
 }
 
 fn warning(name: &str, known: &BTreeSet<&str>) -> String {
-    let shown = excerpt(name);
-    let wanted = shown.to_ascii_uppercase();
-    let likeness = |known: &str| strsim::normalized_damerau_levenshtein(&wanted, known);
-    let nearest = known.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(&"");
-    format!("the variable {shown} is not one that Gavel reads; the nearest known name is {nearest}")
+    // Every name has the prefix, which would make them all look alike.
+    let endings: Vec<_> = known.iter().filter_map(|known| known.strip_prefix(PREFIX)).collect();
+    let hint = nearest(&name[PREFIX.len()..], &endings)
+        .map(|end| format!("; the nearest known name is {PREFIX}{end}"));
+    format!("the variable {} is not one that Gavel reads{}", excerpt(name), hint.unwrap_or_default())
 }

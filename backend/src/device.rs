@@ -24,7 +24,8 @@ pub struct Options {
     pub plain_ops: bool,
     /// On CUDA, compute every model in bf16.
     pub bf16: bool,
-    pub precision: Precision,
+    /// Those that any model has.
+    pub precisions: Vec<Precision>,
     pub memory_cap: Option<u64>,
     /// A memory file that outlasts this process, for a CPU's packed weights.
     pub weight_store: Option<PathBuf>,
@@ -37,7 +38,6 @@ pub struct Options {
 pub struct Profile {
     pub id: DeviceId,
     pub plain_ops: bool,
-    pub precision: Precision,
     pub pass_tokens: usize,
     /// Jobs that the front may have here at once.
     pub window: usize,
@@ -56,9 +56,12 @@ pub struct Room {
 pub struct Device {
     pub profile: Profile,
     pub name: String,
+    /// For a model that neither of the next two is for.
     ops: Rc<dyn Ops>,
     /// For the models that `ops` have too little range for.
     bf16_ops: Option<Rc<dyn Ops>>,
+    /// A CPU's ops for each precision that is in use.
+    by_precision: Vec<(Precision, Rc<dyn Ops>)>,
     cap: Option<u64>,
     store: Store,
 }
@@ -80,11 +83,16 @@ impl Options {
             threads: settings.threads,
             plain_ops: settings.plain_ops,
             bf16: settings.bf16,
-            precision: settings.precision,
+            precisions: settings.models.iter().map(|model| model.precision).collect(),
             memory_cap: settings.memory_cap,
             weight_store: settings.weight_store.clone(),
             proven: settings.proven_peak.is_some(),
         }
+    }
+
+    /// Refuses a precision that the device's ops lack.
+    pub fn check(&self) -> Result<()> {
+        self.precisions.iter().try_for_each(|&precision| Profile::of(self).check(precision))
     }
 }
 
@@ -93,34 +101,33 @@ impl Profile {
         // Whoever built for CUDA expects a GPU, and would not notice the CPU until it was too slow.
         let usual = if cfg!(feature = "cuda") { DeviceId::Cuda(0) } else { DeviceId::Cpu };
         let id = options.id.unwrap_or(usual);
-        let Options { plain_ops, precision, .. } = *options;
+        let plain_ops = options.plain_ops;
         match id {
             // Products are at full speed by here, and a longer pass only keeps new requests waiting.
-            DeviceId::Cpu => Self { id, plain_ops, precision, pass_tokens: 256, window: 16 },
+            DeviceId::Cpu => Self { id, plain_ops, pass_tokens: 256, window: 16 },
             // The plain delta rule holds a state for every piece of a pass.
-            DeviceId::Cuda(_) if plain_ops => Self { id, plain_ops, precision, pass_tokens: 256, window: 64 },
+            DeviceId::Cuda(_) if plain_ops => Self { id, plain_ops, pass_tokens: 256, window: 64 },
             // Several typical requests fit, so that products are large and launches few.
-            DeviceId::Cuda(_) => Self { id, plain_ops, precision, pass_tokens: 4096, window: 64 },
+            DeviceId::Cuda(_) => Self { id, plain_ops, pass_tokens: 4096, window: 64 },
         }
     }
 
-    /// Refuses a precision that these ops lack.
-    pub fn check(&self) -> Result<()> {
-        let name = self.precision.name();
+    fn check(&self, precision: Precision) -> Result<()> {
+        let name = precision.name();
         ensure!(
-            self.id == DeviceId::Cpu || matches!(self.precision, Precision::Full | Precision::Fp8),
+            self.id == DeviceId::Cpu || matches!(precision, Precision::Full | Precision::Fp8),
             "--precision {name} is for CPUs; on {} use --precision full or fp8",
             self.id
         );
         ensure!(
-            !self.plain_ops || self.precision == Precision::Full,
+            !self.plain_ops || precision == Precision::Full,
             "--plain-ops has no {name} form; leave out one of the two flags"
         );
         Ok(())
     }
 
     /// The memory that a tensor takes here.
-    pub fn tensor_bytes(&self, size: Size, usage: Use) -> u64 {
+    pub fn tensor_bytes(&self, size: Size, usage: Use, precision: Precision) -> u64 {
         let Size { height, width, float_bytes, is_fp8 } = size;
         if self.is_narrow() {
             let fp8_row_bytes = width + width.div_ceil(fp8::BLOCK) * size_of::<f32>();
@@ -128,7 +135,7 @@ impl Profile {
         }
         // A vector is a tensor of one column, and is not packed.
         let packed =
-            if self.plain_ops || width == 1 { None } else { cpu::packed_bytes(self.precision, size, usage) };
+            if self.plain_ops || width == 1 { None } else { cpu::packed_bytes(precision, size, usage) };
         packed.unwrap_or((height * width * float_bytes) as u64)
     }
 
@@ -141,7 +148,7 @@ impl Profile {
 impl Device {
     /// Call once, on the thread that will drive the device. Its ops count their work in `progress`.
     pub fn open(options: &Options, progress: &Progress) -> Result<Self> {
-        Profile::of(options).check()?;
+        options.check()?;
         let threads = options.threads.unwrap_or_else(host::cores);
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).use_current_thread();
         pool.build_global().context("the worker threads cannot be started; lower --threads")?;
@@ -179,6 +186,7 @@ impl Device {
             // f16 is as fast as bf16 and rounds an eighth as much.
             ops: ops_in(if options.bf16 { DType::BF16 } else { DType::F16 })?,
             bf16_ops: if options.bf16 { None } else { Some(ops_in(DType::BF16)?) },
+            by_precision: Vec::new(),
             cap: options.memory_cap,
             store: Store::Gpu(cuda::Pool::new(&device)?),
         })
@@ -186,19 +194,21 @@ impl Device {
 
     fn cpu(options: &Options, threads: usize, progress: Progress) -> Result<Self> {
         let set = cpu::chosen_instruction_set()?;
-        let precision = options.precision;
         let packed = Rc::default();
-        let ops: Rc<dyn Ops> = if options.plain_ops {
-            Rc::new(Plain { device: candle_core::Device::Cpu, progress })
-        } else {
-            cpu::check_kernels(set, precision)?;
-            Rc::new(cpu::Cpu { set, precision, store: Rc::clone(&packed), progress })
-        };
+        let mut by_precision = Vec::new();
+        for precision in Precision::ALL.into_iter().filter(|known| options.precisions.contains(known)) {
+            if !options.plain_ops {
+                cpu::check_kernels(set, precision)?;
+                let ops = cpu::Cpu { set, precision, store: Rc::clone(&packed), progress: progress.clone() };
+                by_precision.push((precision, Rc::new(ops) as Rc<dyn Ops>));
+            }
+        }
         Ok(Self {
             profile: Profile::of(options),
             name: format!("{} ({}, {threads} threads)", host::processor_name(), set.title()),
-            ops,
+            ops: Rc::new(Plain { device: candle_core::Device::Cpu, progress }),
             bf16_ops: None,
+            by_precision,
             cap: options.memory_cap,
             store: Store::Host { packed, path: options.weight_store.clone() },
         })
@@ -209,7 +219,10 @@ impl Device {
         self.ops.device().synchronize()
     }
 
-    pub fn ops_for(&self, blueprint: &Blueprint) -> Rc<dyn Ops> {
+    pub fn ops_for(&self, blueprint: &Blueprint, precision: Precision) -> Rc<dyn Ops> {
+        if let Some((_, ops)) = self.by_precision.iter().find(|(known, _)| *known == precision) {
+            return ops.clone();
+        }
         match &self.bf16_ops {
             Some(bf16_ops) if blueprint.needs_bf16_range => bf16_ops.clone(),
             _ => self.ops.clone(),
@@ -246,14 +259,13 @@ impl Device {
         }
     }
 
-    /// Call before any weights are loaded. `digests` identify them, and `weight_bytes` is what they will take.
-    pub fn begin_loading(&mut self, digests: &str, weight_bytes: u64) -> Result<()> {
+    /// Call before any weights are loaded. `contents` identifies them as they are held, and `weight_bytes` is what they will take.
+    pub fn begin_loading(&mut self, contents: &str, weight_bytes: u64) -> Result<()> {
         const FAILURE: &str = "--memory-cap cannot be applied";
         match &mut self.store {
             Store::Host { packed, path } => {
                 if let Some(path) = path {
-                    let contents = format!("{digests} {}", self.profile.precision.name());
-                    let store = WeightStore::shared(path, &contents)
+                    let store = WeightStore::shared(path, contents)
                         .context("the store of packed weights cannot be opened")?;
                     packed.get_or_init(|| store);
                 }

@@ -219,7 +219,13 @@ impl Server {
     /// What `GET /health` holds, if the server has that route.
     pub fn health(&self) -> Option<Value> {
         let request = self.agent.get(&format!("{}/health", self.base)).timeout(HEALTH_TIMEOUT);
-        request.call().ok()?.into_json().ok()
+        let mut health: Value = request.call().ok()?.into_json().ok()?;
+        let Some(Content::String(asked)) = self.settings.get("model") else { return Some(health) };
+        let models = health.get_mut("models").and_then(Value::as_array_mut);
+        let chosen = models.and_then(|models| {
+            models.iter().find(|model| model["name"] == **asked || model["model"] == **asked)
+        });
+        Some(chosen.cloned().unwrap_or(health))
     }
 
     fn attempt(&self, call: Call, body: &str) -> Result<(Vec<u8>, Duration), Setback> {

@@ -167,3 +167,23 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: "Replicas serve different models, so an answer depends on which one is asked."
+
+  - name: one model at two precisions differs, and two named models do not
+    interval: 1m
+    input_series:
+      - series: 'gavel_served_info{instance="a", fingerprint="1"}'
+        values: 1x140
+      - series: 'gavel_served_info{instance="b", fingerprint="1"}'
+        values: 1x140
+      - series: 'gavel_served_info{instance="a", name="large", fingerprint="2"}'
+        values: 1x140
+      - series: 'gavel_served_info{instance="b", name="large", fingerprint="3"}'
+        values: _x70 1x70
+    alert_rule_test:
+      - {eval_time: 65m, alertname: GavelModelsDiffer}
+      - eval_time: 135m
+        alertname: GavelModelsDiffer
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: "Replicas serve different models, so an answer depends on which one is asked."

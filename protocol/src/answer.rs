@@ -113,7 +113,9 @@ impl Answer {
         let mut terms: Vec<f64> = p.iter().filter(|&&p| p > 0.0).map(|p| -p * p.ln()).collect();
         terms.sort_by(f64::total_cmp);
         let entropy: f64 = terms.iter().sum();
-        let certainty = (1.0 - entropy / n.ln()).clamp(0.0, 1.0);
+        // With one option every formula is 0 over 0.
+        let unless_certain = |figure: f64| if p.len() == 1 { 1.0 } else { figure.clamp(0.0, 1.0) };
+        let certainty = unless_certain(1.0 - entropy / n.ln());
         match criteria {
             Criteria::Noul { .. } => Self::Noul {
                 noul: p[1],
@@ -122,7 +124,7 @@ impl Answer {
             Criteria::Choice(options) => Self::Choice {
                 choice: options[top].0.clone(),
                 probabilities: options.iter().map(|(name, _)| name.clone()).zip(p.iter().copied()).collect(),
-                confidence: ((n * p[top] - 1.0) / (n - 1.0)).clamp(0.0, 1.0),
+                confidence: unless_certain((n * p[top] - 1.0) / (n - 1.0)),
                 x_p_max: p[top],
                 certainty,
                 x_agreement: distribution.agreement,
@@ -138,7 +140,7 @@ impl Answer {
                     score: mean_of(&|i| i).clamp(0.0, n - 1.0),
                     probabilities: by_level(p),
                     legend: by_level(levels),
-                    confidence: (1.0 - mean_of(&|i| i.abs_diff(top)) / uniform_spread).max(0.0),
+                    confidence: unless_certain(1.0 - mean_of(&|i| i.abs_diff(top)) / uniform_spread),
                     x_p_max: p[top],
                     certainty,
                     level_fit: fit.map(|fit| by_level(fit)),

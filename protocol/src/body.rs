@@ -4,14 +4,37 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use crate::hosted::HostedAnswer;
 use crate::{Answer, DecideResponse, DecideResult, Error, Response, Route, SharedResponse, Usage};
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "Response")]
 pub struct SystemOneBody {
     model: String,
-    answers: IndexMap<String, Marked<Answer>>,
-    usage: Usage,
+    #[serde(flatten)]
+    answered: Answered,
+}
+
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Answered {
+    #[schemars(with = "IndexMap<String, Marked<Answer>>")]
+    answers: IndexMap<String, Shown>,
+    pub usage: Usage,
+}
+
+#[derive(Serialize)]
+#[serde(untagged)]
+enum Shown {
+    Whole(Marked<Answer>),
+    Hosted(HostedAnswer),
+}
+
+/// How a request's answers are written.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Manner<'a> {
+    /// By question: the fitted file that answered it. It may be empty if none did.
+    pub fitted: &'a [Option<String>],
+    pub hosted: bool,
 }
 
 pub type DecideBody = Marked<DecideResponse>;
@@ -34,22 +57,38 @@ pub struct Marked<Plain> {
     x_fitted: Option<String>,
 }
 
-/// `fitted` is by question, and may be empty if no head answered.
-pub(crate) fn write_body(
-    route: Route,
-    response: Response,
-    fitted: &[Option<String>],
-) -> Result<Vec<u8>, Error> {
-    let mut files = fitted.iter().cloned().chain(std::iter::repeat(None));
-    match route {
-        Route::SystemOne => {
-            let Response { model, answers, usage } = response;
-            let answers = answers
-                .into_iter()
-                .zip(files)
-                .map(|((id, plain), x_fitted)| (id, Marked { plain, x_fitted }));
-            to_json(&SystemOneBody { model, answers: answers.collect(), usage })
+impl Answered {
+    pub fn new(response: Response, manner: Manner) -> Self {
+        let show = |((id, plain), x_fitted): ((String, Answer), _)| {
+            (
+                id,
+                if manner.hosted {
+                    Shown::Hosted(plain.into())
+                } else {
+                    Shown::Whole(Marked { plain, x_fitted })
+                },
+            )
+        };
+        Self {
+            answers: response.answers.into_iter().zip(manner.files()).map(show).collect(),
+            usage: response.usage,
         }
+    }
+}
+
+impl Manner<'_> {
+    fn files(&self) -> impl Iterator<Item = Option<String>> {
+        self.fitted.iter().cloned().chain(std::iter::repeat(None))
+    }
+}
+
+pub(crate) fn write_body(route: Route, response: Response, manner: Manner) -> Result<Vec<u8>, Error> {
+    let mut files = manner.files();
+    match route {
+        Route::SystemOne => to_json(&SystemOneBody {
+            model: response.model.clone(),
+            answered: Answered::new(response, manner),
+        }),
         Route::Decide => to_json(&DecideBody { plain: response.into(), x_fitted: files.next().flatten() }),
         Route::DecideShared => {
             let SharedResponse { model, results, usage } = response.into();

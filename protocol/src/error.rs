@@ -43,6 +43,11 @@ impl Error {
         Self::new(Code::TooLong, message)
     }
 
+    /// A refusal of too many tokens. Clients look for the word that ends it.
+    pub fn too_many_tokens(message: &str) -> Self {
+        Self::too_long(format!("{message} (max_tokens_exceeded)"))
+    }
+
     pub fn internal(message: impl Into<String>) -> Self {
         Self::new(Code::Internal, message)
     }

@@ -7,7 +7,7 @@ use indexmap::IndexMap;
 
 use crate::content::quoted_length;
 use crate::reader::Reader;
-use crate::{Content, Error, MAX_ORDERINGS, excerpt};
+use crate::{Content, Error, MAX_ORDERINGS, excerpt, hints};
 
 pub(crate) const TEXT_ONLY: &str = "this server reads text, not images; describe the image in `state`";
 
@@ -20,9 +20,24 @@ pub(crate) struct Fields {
     values: IndexMap<String, Content>,
 }
 
+/// Reads one field of a body in a way of its own, outside the size proxy. Says whether it took this one.
+pub(crate) type Streaming<'a> = &'a mut dyn FnMut(&mut Reader, &str) -> Result<bool, Error>;
+
 impl Fields {
     /// Reads a body's top level, and gives its size proxy.
     pub fn from_body(body: &[u8], known: &[&str], max_proxy_tokens: usize) -> Result<(Self, usize), Error> {
+        let (fields, code_points) =
+            Self::from_streamed_body(body, known, max_proxy_tokens, &mut |_, _| Ok(false))?;
+        Ok((fields, code_points / 4))
+    }
+
+    /// The same, giving the code points that the size proxy counts.
+    pub fn from_streamed_body(
+        body: &[u8],
+        known: &[&str],
+        max_proxy_tokens: usize,
+        streaming: Streaming,
+    ) -> Result<(Self, usize), Error> {
         let mut reader = Reader::new(body, max_proxy_tokens.saturating_add(1).saturating_mul(4));
         let mut values = IndexMap::new();
         // Only the names' hashes are kept, since the size proxy does not bound the names of ignored fields.
@@ -39,6 +54,9 @@ impl Fields {
                 reader.uncounted_value(max_proxy_tokens.saturating_mul(4))?;
                 return Ok(());
             }
+            if streaming(reader, name)? {
+                return Ok(());
+            }
             let value = if SETTINGS.contains(&name) {
                 let too_long =
                     || Error::invalid(format!("{name}: over {MAX_SETTING_LENGTH} characters long"));
@@ -51,14 +69,9 @@ impl Fields {
             Ok(())
         })?;
         reader.finish()?;
-        let proxy_tokens = (overhead + reader.code_points()) / 4;
-        if proxy_tokens > max_proxy_tokens {
-            return Err(Error::too_long(format!(
-                "the request is about {proxy_tokens} tokens (its characters divided by 4), over the maximum context \
-                 length of {max_proxy_tokens}; shorten it or raise --max-input-proxy-tokens"
-            )));
-        }
-        Ok((Self { path: String::new(), values }, proxy_tokens))
+        let code_points = overhead + reader.code_points();
+        check_proxy(code_points / 4, max_proxy_tokens)?;
+        Ok((Self { path: String::new(), values }, code_points))
     }
 
     pub fn from_object(path: &str, object: Content, known: &[&str]) -> Result<Self, Error> {
@@ -87,9 +100,23 @@ impl Fields {
 
     /// A required string, object or array.
     pub fn content(&mut self, name: &str) -> Result<Content, Error> {
+        let value = self.required(name)?;
+        content(&self.path(name), value)
+    }
+
+    pub fn array(&mut self, name: &str) -> Result<Vec<Content>, Error> {
         match self.required(name)? {
-            value @ (Content::String(_) | Content::Array(_) | Content::Object(_)) => Ok(value),
-            other => Err(wrong_kind(&self.path(name), "a string, an object or an array", &other)),
+            Content::Array(items) => Ok(items),
+            other => Err(wrong_kind(&self.path(name), "an array", &other)),
+        }
+    }
+
+    /// Null counts as absent.
+    pub fn optional_string(&mut self, name: &str) -> Result<Option<String>, Error> {
+        match self.optional(name) {
+            None | Some(Content::Null) => Ok(None),
+            Some(Content::String(text)) => Ok(Some(text)),
+            Some(other) => Err(wrong_kind(&self.path(name), "a string", &other)),
         }
     }
 
@@ -101,11 +128,7 @@ impl Fields {
     }
 
     pub fn model(&mut self) -> Result<Option<String>, Error> {
-        match self.optional("model") {
-            None | Some(Content::Null) => Ok(None),
-            Some(Content::String(name)) => Ok(Some(name)),
-            Some(other) => Err(wrong_kind("model", "a string", &other)),
-        }
+        self.optional_string("model")
     }
 
     pub fn orderings(&mut self) -> Result<Option<usize>, Error> {
@@ -117,6 +140,24 @@ impl Fields {
         let refusal =
             || Error::invalid(format!("orderings: must be a whole number from 1 to {MAX_ORDERINGS}"));
         count.filter(|count| (1..=MAX_ORDERINGS).contains(count)).map(Some).ok_or_else(refusal)
+    }
+}
+
+pub(crate) fn check_proxy(proxy_tokens: usize, limit: usize) -> Result<(), Error> {
+    if proxy_tokens > limit {
+        return Err(Error::too_many_tokens(&format!(
+            "the request is about {proxy_tokens} tokens (its characters divided by 4), over the maximum context \
+             length of {limit}; shorten it or raise --max-input-proxy-tokens"
+        )));
+    }
+    Ok(())
+}
+
+/// Passes a string, an object or an array.
+pub(crate) fn content(path: &str, value: Content) -> Result<Content, Error> {
+    match value {
+        Content::String(_) | Content::Array(_) | Content::Object(_) => Ok(value),
+        _ => Err(wrong_kind(path, "a string, an object or an array", &value)),
     }
 }
 
@@ -134,12 +175,6 @@ pub(crate) fn wrong_kind(path: &str, expected: &str, found: &Content) -> Error {
     Error::invalid(format!("{path}: must be {expected}, not {}", found.kind()))
 }
 
-pub(crate) fn nearest<'a>(name: &str, known: &[&'a str]) -> &'a str {
-    let name = excerpt(name).to_lowercase();
-    let likeness = |known: &&str| strsim::normalized_damerau_levenshtein(&name, known);
-    known.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or_default()
-}
-
 /// True for a known field, false for an extension, and an error for any other.
 fn is_wanted(path: &str, name: &str, known: &[&str]) -> Result<bool, Error> {
     match name {
@@ -147,9 +182,9 @@ fn is_wanted(path: &str, name: &str, known: &[&str]) -> Result<bool, Error> {
         _ if name.starts_with("x_") => Ok(false),
         "images" | "assets" => Err(Error::invalid(format!("{path}{name}: {TEXT_ONLY}"))),
         _ => Err(Error::invalid(format!(
-            "{path}{}: unknown field; the nearest known name is `{}` (fields that begin `x_` are ignored)",
+            "{path}{}: unknown field; {} (fields that begin `x_` are ignored)",
             excerpt(name),
-            nearest(name, known)
+            hints::about_field(name, known)
         ))),
     }
 }

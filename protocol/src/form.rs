@@ -3,11 +3,7 @@
 //! A parsed [`Request`] can take a hundred times the memory of its text. An answer repeats only the
 //! questions' ids, the options' names and the scores' levels, so only those are kept, packed as text.
 
-use crate::body::{to_json, write_body};
-use crate::fitted::{Basis, FeaturesResponse};
-use crate::{
-    Content, Criteria, Error, Outcome, Question, QuestionType, Request, Response, Route, Style, Usage,
-};
+use crate::{Content, Criteria, Error, Outcome, Question, QuestionType, Request, Route, Style};
 
 /// The blanks that an [`Outcome`] fills in.
 #[derive(Clone, Debug)]
@@ -47,38 +43,11 @@ impl AnswerForm {
 
     /// Does what [`Request::check_model`] and then [`Request::respond`] would do for the whole request.
     pub fn respond(self, model: &str, outcome: &Outcome) -> Result<Vec<u8>, Error> {
-        self.respond_marked(model, outcome, &[])
-    }
-
-    /// The same, naming for each question the fitted file that answered it, if one did.
-    pub fn respond_marked(
-        self,
-        model: &str,
-        outcome: &Outcome,
-        fitted: &[Option<String>],
-    ) -> Result<Vec<u8>, Error> {
-        let outline = self.into_outline(model)?;
-        write_body(outline.route, Response::new(&outline, model, outcome)?, fitted)
-    }
-
-    /// Writes the body of `/v1/features`, from one vector for each question.
-    pub fn respond_with_features(
-        self,
-        basis: Basis,
-        outcome: &Outcome,
-        features: Vec<Vec<f32>>,
-    ) -> Result<Vec<u8>, Error> {
-        let questions = self.into_outline(&basis.model)?.questions;
-        if features.len() != questions.len() {
-            return Err(Error::internal("the model did not give one vector for each question"));
-        }
-        let features = questions.into_iter().map(|question| question.id).zip(features).collect();
-        let usage = Usage { input_tokens: outcome.input_tokens, output_tokens: 0 };
-        to_json(&FeaturesResponse { basis, features, usage })
+        self.into_outline(model)?.respond(model, outcome)
     }
 
     /// As much of the request as an answer needs, if it may be answered by this `model`.
-    fn into_outline(self, model: &str) -> Result<Request, Error> {
+    pub(crate) fn into_outline(self, model: &str) -> Result<Request, Error> {
         let questions = self.questions.into_iter().map(QuestionForm::into_question);
         let outline = Request {
             route: self.route,

@@ -52,15 +52,37 @@ impl<'a> Reader<'a> {
 
     /// Reads a value without counting it, keeping it only if it has at most `limit` code points.
     pub fn uncounted_value(&mut self, limit: usize) -> Result<Option<Content>, Error> {
+        Ok(self.measured_value(limit)?.0)
+    }
+
+    /// The same, with the code points that it has.
+    pub fn measured_value(&mut self, limit: usize) -> Result<(Option<Content>, usize), Error> {
         let outer_code_points = self.code_points;
         let outer_limit = self.limit;
         self.code_points = 0;
         self.limit = limit;
         let value = self.value()?;
-        let whole = self.within_limit();
+        let measured = (self.within_limit().then_some(value), self.code_points);
         self.code_points = outer_code_points;
         self.limit = outer_limit;
-        Ok(whole.then_some(value))
+        Ok(measured)
+    }
+
+    /// Calls `item` at each item of an array; it must read the value.
+    pub fn items(&mut self, mut item: impl FnMut(&mut Self) -> Result<(), Error>) -> Result<(), Error> {
+        if self.step(Jiter::peek)? != Peek::Array {
+            return Err(self.refuse("must be an array"));
+        }
+        let mut next = self.step(Jiter::known_array)?;
+        let mut index = 0;
+        while next.is_some() {
+            self.path.push(Step::Index(index));
+            item(self)?;
+            self.path.pop();
+            index += 1;
+            next = self.step(Jiter::array_step)?;
+        }
+        Ok(())
     }
 
     pub fn finish(&mut self) -> Result<(), Error> {

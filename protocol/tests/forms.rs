@@ -64,9 +64,15 @@ fn a_form_holds_nothing_of_the_state_and_less_than_the_line_for_the_costliest_qu
         let bytes = AnswerForm::new(&request).bytes();
         assert!(
             bytes
-                < ToBackend::Job { id: 1, owner: [0; 32], wanted: Wanted::Answers, request: &request }
-                    .to_line()
-                    .len(),
+                < ToBackend::Job {
+                    id: 1,
+                    owner: [0; 32],
+                    wanted: Wanted::Answers,
+                    request: &request,
+                    states: ()
+                }
+                .to_line()
+                .len(),
             "{bytes}"
         );
         assert_eq!(AnswerForm::new(&about(nested.clone())).bytes(), bytes);

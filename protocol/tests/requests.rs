@@ -60,6 +60,14 @@ fn a_body_far_over_the_limit_is_refused_with_its_whole_size() {
 }
 
 #[test]
+fn a_neighbouring_apis_word_gets_gavels_and_a_far_name_gets_no_guess() {
+    refused(&with_question(r#"{"type": "noul", "criteria": {"yes": "x"}}"#), &["is `true`"]);
+    refused(&with_question(r#"{"type": "boolean"}"#), &["nearest is `noul`"]);
+    refused(&with_field(r#""temperature": 0"#), &["--temperature"]);
+    refused(&with_field(r#""max_output": 1"#), &["the fields here are state, questions"]);
+}
+
+#[test]
 fn a_misspelt_field_is_refused_with_the_nearest_name_at_every_level() {
     refused(&with_field(r#""ordering": 2"#), &["ordering:", "`orderings`"]);
     refused(&with_field(r#""State": """#), &["`state`"]);
@@ -291,7 +299,7 @@ proptest! {
         let compact = format!(r#"{{"model":"jev-1.13.0","state":{state_json},"questions":{questions}}}"#);
         prop_assert_eq!(request.proxy_tokens, compact.chars().count() / 4);
 
-        let frame = ToBackend::Job { id: 1, owner: [0; 32], wanted: Wanted::Answers, request: &request };
+        let frame = ToBackend::Job { id: 1, owner: [0; 32], wanted: Wanted::Answers, request: &request, states: () };
         let line = frame.to_line();
         prop_assert_eq!(line.iter().position(|&byte| byte == b'\n'), Some(line.len() - 1));
         prop_assert_eq!(serde_json::from_slice::<ToBackend>(&line).unwrap().to_line(), line);

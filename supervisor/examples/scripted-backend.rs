@@ -33,9 +33,9 @@ use std::{process, thread};
 
 use gavel_protocol::link::{
     self, Checked, DeviceId, Effort, FatalCause, FileProgress, FromBackend, JobResult, Level, Memory, Part,
-    PassReport, Phase, Pin, Progress, Ready, Settings, ToBackend,
+    PassReport, Phase, Pin, Progress, Ready, Served, Settings, ToBackend,
 };
-use gavel_protocol::{Content, Distribution, Error, MAX_OPTIONS, MAX_QUESTIONS, Outcome, Request};
+use gavel_protocol::{Content, Distribution, Error, MAX_OPTIONS, Outcome, Request};
 use serde_json::json;
 
 const WINDOW: usize = 8;
@@ -121,7 +121,7 @@ impl Backend {
 
     /// Takes the folder that the settings name, and gives the model's name.
     fn open(&mut self, what: &str, settings: &Settings) -> String {
-        self.folder = PathBuf::from(&settings.models[0]);
+        self.folder = PathBuf::from(&settings.models[0].sources[0]);
         self.journal = File::options().append(true).open(self.folder.join("journal")).ok();
         self.note(what, &json!(settings).to_string());
         if !self.folder.is_dir() {
@@ -147,7 +147,7 @@ impl Backend {
         }
         self.send(&FromBackend::Checked(Box::new(Checked {
             pin: Pin(json!(model)),
-            model,
+            models: vec![Served { model, ..Served::default() }],
             ..Checked::default()
         })));
         process::exit(0);
@@ -173,26 +173,30 @@ impl Backend {
             model: model.clone(),
             architecture: "none".into(),
             layout: "scripted".into(),
-            max_tokens: settings.max_tokens.unwrap_or(36864),
-            max_questions: MAX_QUESTIONS,
+            max_tokens: settings.models[0].max_tokens.unwrap_or(36864),
+            max_questions: settings.max_questions,
             max_options: MAX_OPTIONS,
             depends_on_siblings: false,
-            temperatures: json!(settings.temperatures),
+            temperatures: json!(settings.models[0].temperatures),
+        };
+        let served = Served {
+            model: model.clone(),
+            description: "A scripted backend with no model".into(),
+            release_date: "2000-01-01".into(),
+            parts: vec![part],
+            fingerprint: "0123456789abcdef".into(),
+            ..Served::default()
         };
         self.send(&FromBackend::Ready(Box::new(Ready {
             pin: Pin(json!(model)),
-            model,
-            description: "A scripted backend with no model".into(),
-            release_date: "2000-01-01".into(),
+            models: vec![served],
+            max_rows: settings.max_rows,
             device: DeviceId::Cpu,
             device_name: "no device".into(),
-            parts: vec![part],
             pass_tokens: PASS_TOKENS,
             window: WINDOW,
             window_bytes,
             memory: MEMORY,
-            fingerprint: "0123456789abcdef".into(),
-            fitting: Default::default(),
         })));
     }
 
@@ -258,7 +262,7 @@ impl Backend {
             }
             "print-flood" => print_on_both(&[&[b'y'; 5_000_000][..], &b"a line\n".repeat(715_000)].concat()),
             "report-pass" => {
-                let pass = Some(PassReport { tokens: 100, jobs: 1, took: BEAT, memory: MEMORY });
+                let pass = Some(PassReport { model: 0, tokens: 100, jobs: 1, took: BEAT, memory: MEMORY });
                 self.send(&FromBackend::Progress(Progress { phase: Phase::Computing, file: None, pass }));
             }
             _ => {}

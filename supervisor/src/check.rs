@@ -3,15 +3,17 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use gavel_protocol::link::{CheckOnly, Checked, MemoryPlan, Part, Precision, Purpose, Settings};
 use serde::Serialize;
 
 use crate::Config;
-pub use crate::http::Limits;
+pub use crate::http::{Limits, ModelDetails};
 use crate::keys::Keys;
 use crate::lifecycle::check_alone;
 use crate::server::address_of;
+
+const NO_MODEL: &str = "the backend named no model";
 
 /// What a server would serve. The fields that `/health` also has are as they would be there.
 #[derive(Serialize)]
@@ -29,6 +31,8 @@ pub struct Findings {
     /// What it takes to answer the largest request that would be accepted.
     pub needs_bytes: u64,
     pub memory: MemoryPlan,
+    /// The main model, which the fields above are about, and then the named ones.
+    pub models: Vec<ModelDetails>,
 }
 
 /// A model whose files are on the disk and verified.
@@ -44,24 +48,32 @@ pub fn check(config: &Config) -> Result<Findings> {
         Keys::load(config.api_key.clone(), config.api_key_file.clone()).map_err(|error| anyhow!(error))?;
     address_of(config, keys.are_required())?;
     let checked = run(&config.backend, config.settings.clone(), Purpose::Report, config.stall_timeout)?;
-    let Checked { model, parts, device, needs_bytes, memory, .. } = checked;
+    let Checked { models, device, needs_bytes, memory, .. } = checked;
+    let main = models.first().context(NO_MODEL)?;
+    let parts = main.parts.clone();
+    let max_rows = config.settings.max_rows;
     Ok(Findings {
-        model,
+        model: main.model.clone(),
         family: parts.iter().map(|part| part.architecture.as_str()).collect::<Vec<_>>().join("+"),
-        layout: crate::http::layout_of(&parts),
+        layout: main.layout(),
         device: device.map(|device| device.to_string()).unwrap_or_default(),
-        precision: config.settings.precision,
-        limits: Limits::of(config, &parts),
+        precision: main.precision,
+        limits: Limits::of(config, max_rows, &parts),
         parts,
         needs_bytes,
         memory,
+        // A fingerprint would take reading the weights.
+        models: models
+            .iter()
+            .map(|served| ModelDetails { fingerprint: None, ..ModelDetails::of(served) })
+            .collect(),
     })
 }
 
 /// Downloads and verifies the models in `settings`.
 pub fn pull(backend: &Path, settings: Settings, stall_timeout: Duration) -> Result<Pulled> {
-    let Checked { model, folders, .. } = run(backend, settings, Purpose::Pull, stall_timeout)?;
-    Ok(Pulled { model, folders })
+    let Checked { models, folders, .. } = run(backend, settings, Purpose::Pull, stall_timeout)?;
+    Ok(Pulled { model: models.into_iter().next().context(NO_MODEL)?.model, folders })
 }
 
 fn run(backend: &Path, mut settings: Settings, purpose: Purpose, stall_timeout: Duration) -> Result<Checked> {

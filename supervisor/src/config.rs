@@ -1,8 +1,10 @@
 //! Everything that `gavel serve` was told. The flags of the same names document the fields.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
+use gavel_protocol::Rules;
 use gavel_protocol::link::Settings;
 
 pub struct Config {
@@ -24,4 +26,37 @@ pub struct Config {
     pub header_timeout: Duration,
     pub body_timeout: Duration,
     pub idle_timeout: Duration,
+}
+
+/// What [`Config`] has no field for.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Options {
+    /// `--compat hosted`.
+    pub hosted: bool,
+    /// Called for each restart. Without it, the first settings are used again.
+    pub reread: Option<Arc<dyn Fn() -> anyhow::Result<Reread> + Send + Sync>>,
+}
+
+/// What the flags, the variables and the files that they name say now.
+#[non_exhaustive]
+pub struct Reread {
+    pub settings: Settings,
+    /// The flags that have changed, and that only a new server can apply.
+    pub needs_stop: Vec<String>,
+}
+
+impl Config {
+    pub(crate) fn rules(&self, options: &Options) -> Rules {
+        let mut rules = Rules::new(self.max_input_proxy_tokens);
+        rules.max_questions = self.settings.max_questions;
+        rules.hosted = options.hosted;
+        rules
+    }
+}
+
+impl Reread {
+    pub fn new(settings: Settings, needs_stop: Vec<String>) -> Self {
+        Self { settings, needs_stop }
+    }
 }

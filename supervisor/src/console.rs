@@ -65,7 +65,13 @@ impl Console {
     pub fn announce(&mut self, ready: &Ready, pid: u32, took: Duration) {
         self.clear();
         let seconds = took.as_millis() as f64 / 1e3;
-        tracing::info!(model = ready.model, device = ready.device_name, pid, seconds, "the backend is ready");
+        tracing::info!(
+            model = ready.main().model,
+            device = ready.device_name,
+            pid,
+            seconds,
+            "the backend is ready"
+        );
         if !self.announced {
             self.announced = true;
             let Self { url, needs_key, .. } = self;
@@ -74,7 +80,7 @@ impl Console {
             let _ = writeln!(
                 std::io::stdout(),
                 "Gavel is serving {} at {url}\n\n  curl {url}/v1/systemone{key} -d '{EXAMPLE}'\n",
-                ready.model
+                ready.main().model
             );
         }
     }

@@ -34,7 +34,12 @@ const HANG_UP_PROBE_INTERVAL: Duration = Duration::from_millis(200);
 #[serde(rename_all = "snake_case")]
 enum Request {
     Status {},
-    Restart { models: Vec<String> },
+    Restart {
+        models: Vec<String>,
+        /// Without it the reply is the model's name alone, as an earlier `gavel` expects.
+        #[serde(default)]
+        in_detail: bool,
+    },
     Reload {},
 }
 
@@ -45,6 +50,16 @@ pub struct Reloaded {
     /// How many keys are accepted now. `None` if the server has no key file.
     pub keys: Option<usize>,
     pub lifted_quarantines: usize,
+}
+
+/// What a restart came to.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Restarted {
+    /// The main model.
+    pub model: String,
+    /// The settings that have changed in the file, and that only a new server can apply.
+    pub needs_stop: Vec<String>,
 }
 
 /// A connection to a running server, good for one request.
@@ -86,7 +101,22 @@ impl Client {
     /// Waits for the new backend, and gives its model. No `models` means the same ones again.
     /// If this process ends before the old backend has been stopped, the restart is called off.
     pub fn restart(self, models: Vec<String>) -> Result<String> {
-        self.ask(&Request::Restart { models })
+        Ok(self.restart_in_detail(models)?.model)
+    }
+
+    /// The same, with all that the server says.
+    pub fn restart_in_detail(self, models: Vec<String>) -> Result<Restarted> {
+        /// A server that was started before an upgrade gives only the name.
+        #[derive(Deserialize)]
+        #[serde(untagged)]
+        enum Reply {
+            Name(String),
+            Whole(Restarted),
+        }
+        Ok(match self.ask(&Request::Restart { models, in_detail: true })? {
+            Reply::Name(model) => Restarted { model, needs_stop: Vec::new() },
+            Reply::Whole(restarted) => restarted,
+        })
     }
 
     /// Has the server reread its keys and lift its quarantines.
@@ -162,9 +192,11 @@ async fn answer(mut stream: AsyncStream, front: Arc<Front>) -> io::Result<()> {
     timeout(LINE_TIMEOUT, BufReader::new(&mut stream).take(MAX_REQUEST).read_line(&mut line)).await??;
     let reply = match serde_json::from_str(&line) {
         Ok(Request::Status {}) => to_line(&Ok::<_, ()>(Report::of(&front))),
-        Ok(Request::Restart { models }) => tokio::select! {
+        Ok(Request::Restart { models, in_detail }) => tokio::select! {
             biased;
-            result = front.restart(models) => to_line(&result),
+            result = front.restart(models) => {
+                if in_detail { to_line(&result) } else { to_line(&result.map(|restarted| restarted.model)) }
+            }
             () = hang_up(&mut stream) => {
                 tracing::info!("the operator hung up; the restart is called off, unless it has swapped already");
                 return Ok(());

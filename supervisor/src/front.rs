@@ -3,20 +3,24 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::Config;
-use crate::control::Reloaded;
-use crate::fitted::read_fitted;
-use crate::http::Budget;
+use gavel_protocol::Rules;
+
+use crate::control::{Reloaded, Restarted};
+use crate::http::{Budget, Manual};
 use crate::keys::Keys;
 use crate::lifecycle::{Changes, Handle};
 use crate::metrics::Metrics;
+use crate::{Config, Options, Reread};
 
 pub(crate) struct Front {
     pub config: Config,
+    pub options: Options,
+    pub rules: Rules,
     pub keys: Keys,
     pub backend: Handle,
     pub metrics: Arc<Metrics>,
     pub budget: Budget,
+    pub manual: Manual,
     pub started: Instant,
 }
 
@@ -33,11 +37,20 @@ impl Front {
         Ok(Reloaded { keys, lifted_quarantines })
     }
 
-    /// Rereads the fitted files and the keys, and replaces the backend. Gives the model now served.
-    pub async fn restart(&self, models: Vec<String>) -> Result<String, String> {
+    /// Rereads the settings and the keys, and replaces the backend.
+    pub async fn restart(&self, models: Vec<String>) -> Result<Restarted, String> {
         tracing::info!(?models, "restart requested");
-        let result = match self.reread(models).await {
-            Ok(changes) => self.backend.restart(changes).await,
+        let result = match self.reread().await {
+            Ok(Reread { settings, needs_stop }) => {
+                if !needs_stop.is_empty() {
+                    tracing::warn!(
+                        flags = needs_stop.join(", "),
+                        "these changes take effect only after a full stop"
+                    );
+                }
+                let changes = Changes { models, settings: Box::new(settings) };
+                self.backend.restart(changes).await.map(|model| Restarted { model, needs_stop })
+            }
             Err(problem) => Err(format!("{problem}. The keys and the backend are unchanged.")),
         };
         if let Err(detail) = &result {
@@ -46,13 +59,16 @@ impl Front {
         result
     }
 
-    async fn reread(&self, models: Vec<String>) -> Result<Changes, String> {
-        let earlier = self.config.settings.fitted.clone();
-        // The files may be large or on a slow disk, and this thread serves every request.
-        let reading =
-            tokio::task::spawn_blocking(move || read_fitted(earlier.iter().map(|file| &*file.path)));
-        let fitted = reading.await.map_err(|error| error.to_string())??;
+    async fn reread(&self) -> Result<Reread, String> {
+        let mut reread = Reread::new(self.config.settings.clone(), Vec::new());
+        if let Some(read) = self.options.reread.clone() {
+            // The files may be large or on a slow disk, and this thread serves every request.
+            let reading = tokio::task::spawn_blocking(move || read());
+            reread =
+                reading.await.map_err(|error| error.to_string())?.map_err(|error| format!("{error:#}"))?;
+        }
+        reread.settings.max_questions = self.rules.max_questions;
         self.keys.reload()?;
-        Ok(Changes { models, fitted })
+        Ok(reread)
     }
 }

@@ -7,7 +7,6 @@ pub mod check;
 mod config;
 mod console;
 pub mod control;
-mod fitted;
 mod front;
 mod http;
 mod keys;
@@ -16,7 +15,6 @@ mod metrics;
 mod server;
 pub mod status;
 
-pub use config::Config;
-pub use fitted::read_fitted;
+pub use config::{Config, Options, Reread};
 pub use lifecycle::{Cause, Incident, REBUILD_ADVICE, State};
-pub use server::serve;
+pub use server::{serve, serve_with};

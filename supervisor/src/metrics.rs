@@ -187,8 +187,8 @@ fn gauges(now: &Snapshot, max_queue: usize) -> Registry {
     let model = Family::<Labels<5>, Gauge>::default();
     if let Some(ready) = &now.ready {
         let labels = [
-            ("model", ready.model.clone()),
-            ("layout", crate::http::layout_of(&ready.parts)),
+            ("model", ready.main().model.clone()),
+            ("layout", ready.main().layout()),
             ("device", ready.device.to_string()),
             ("device_name", ready.device_name.clone()),
             ("version", env!("CARGO_PKG_VERSION").into()),
@@ -196,5 +196,28 @@ fn gauges(now: &Snapshot, max_queue: usize) -> Registry {
         model.get_or_create(&labels).set(1);
     }
     registry.register("model_info", "What is served, and on what", model);
+    register_each_model(&mut registry, now);
     registry
+}
+
+fn register_each_model(registry: &mut Registry, now: &Snapshot) {
+    let info = Family::<Labels<5>, Gauge>::default();
+    let queue = Family::<Labels<2>, Gauge>::default();
+    for (served, lane) in now.ready.iter().flat_map(|ready| &ready.models).zip(&*now.lanes) {
+        let labels = [
+            ("name", served.name.clone().unwrap_or_default()),
+            ("model", served.model.clone()),
+            ("layout", served.layout()),
+            ("precision", served.precision.name().into()),
+            ("fingerprint", served.fingerprint.clone()),
+        ];
+        info.get_or_create(&labels).set(1);
+        for (place, count) in [("waiting", lane.waiting), ("running", lane.running)] {
+            queue
+                .get_or_create(&[("model", served.label().into()), ("place", place.into())])
+                .set(count as i64);
+        }
+    }
+    registry.register("served_info", "Each model, with a hash of all that decides its answers", info);
+    registry.register("model_queue", "Each model's admitted requests", queue);
 }

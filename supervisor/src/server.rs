@@ -13,11 +13,11 @@ use tokio::sync::watch;
 
 use crate::console::Console;
 use crate::front::Front;
-use crate::http::{self, Budget};
+use crate::http::{self, Budget, Manual};
 use crate::keys::Keys;
 use crate::lifecycle::{Command, Driver};
 use crate::metrics::Metrics;
-use crate::{Config, control};
+use crate::{Config, Options, control};
 
 const LISTEN_BACKLOG: u32 = 4096;
 /// Descriptors that clients may never take, so that a backend can always be spawned.
@@ -25,14 +25,19 @@ const SPARE_DESCRIPTORS: usize = 64;
 
 /// Returns after a SIGTERM's drain, or with the one message that says why the server cannot run.
 pub fn serve(config: Config) -> Result<()> {
+    serve_with(config, Options::default())
+}
+
+/// The same, with the options that [`Config`] has no field for.
+pub fn serve_with(config: Config, options: Options) -> Result<()> {
     // This comes first, since PID 1 is deaf to a signal that has no handler.
     let signals = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGTERM]).context("cannot handle signals")?;
     // With one thread a request wakes no other, and the cores stay with the backend.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(run(config, signals))
+    runtime.block_on(run(config, options, signals))
 }
 
-async fn run(mut config: Config, signals: Signals) -> Result<()> {
+async fn run(mut config: Config, options: Options, signals: Signals) -> Result<()> {
     let keys =
         Keys::load(config.api_key.take(), config.api_key_file.clone()).map_err(|error| anyhow!(error))?;
     let listener = listen(address_of(&config, keys.are_required())?)?;
@@ -45,7 +50,19 @@ async fn run(mut config: Config, signals: Signals) -> Result<()> {
     let metrics = Arc::new(Metrics::new());
     let (driver, backend) = Driver::new(&config, metrics.clone(), Console::new(url, keys.are_required()));
     let budget = Budget::new(&config);
-    let front = Arc::new(Front { config, keys, backend, metrics, budget, started: Instant::now() });
+    let rules = config.rules(&options);
+    let manual = Manual::default();
+    let front = Arc::new(Front {
+        config,
+        options,
+        rules,
+        keys,
+        backend,
+        metrics,
+        budget,
+        manual,
+        started: Instant::now(),
+    });
     forward_signals(signals, front.clone())?;
 
     let (close, closing) = watch::channel(false);

@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Incident, State};
-pub use report::{Account, AccountTokens, QueueReport, Report, TokensReport};
+pub use report::{Account, AccountTokens, ModelReport, QueueReport, Report, TokensReport};
 
 /// The part of a [`Report`] that every version of the server gives.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

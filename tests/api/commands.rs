@@ -100,7 +100,7 @@ fn restart_swaps_the_model_for_a_folder_relative_to_the_caller_and_for_good() {
     let output =
         server.command("restart --model other").current_dir(server.path("elsewhere")).output().unwrap();
     assert_contains(&printed(&output), "serving other@");
-    assert_contains(&server.read("elsewhere/other/journal"), r#""pin":null"#);
+    assert_contains(&server.read("elsewhere/other/journal"), r#"/elsewhere/other"],"accept_changes":true"#);
     signal(server.backend_pid(), Signal::SIGKILL);
     server.wait_for_recovery(&["operator", "crash"]);
     assert_eq!(server.ask(&example()).ok()["model"], "other@0123456789ab");

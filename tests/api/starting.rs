@@ -1,6 +1,6 @@
 //! Flags, and the one message that a failed first start ends with.
 
-use gavel_protocol::link::{DeviceId, Settings};
+use gavel_protocol::link::{DeviceId, ModelSettings, Settings};
 use serde_json::json;
 
 use crate::harness::{Launch, Server, assert_contains, gavel, printed};
@@ -35,13 +35,17 @@ fn flags_and_their_variables_reach_the_backend_alike() {
         let started: Settings = serde_json::from_str(&server.journal("start")[0]).unwrap();
         let expected = Settings {
             weight_store: started.weight_store.clone(),
-            models: vec![server.path("model").display().to_string()],
+            models: vec![ModelSettings {
+                sources: vec![server.path("model").display().to_string()],
+                layout: Some("decider".into()),
+                temperatures: serde_json::from_value(json!({"choice": 1.2, "noul": 3.2, "score": 1.2}))
+                    .unwrap(),
+                max_tokens: Some(100),
+                ..ModelSettings::default()
+            }],
             build: Some(env!("BUILD_ID").into()),
             device: Some(DeviceId::Cpu),
             threads: Some(3),
-            layout: Some("decider".into()),
-            temperatures: serde_json::from_value(json!({"choice": 1.2, "noul": 3.2, "score": 1.2})).unwrap(),
-            max_tokens: Some(100),
             max_rows: 7,
             memory_cap: Some(2 << 30),
             plain_ops: true,

@@ -132,7 +132,11 @@ fn legacy_code_pages_are_read_and_named() {
     let stub = Stub::agreeable();
     for (encoding, text) in [
         (encoding_rs::WINDOWS_1252, "Refund of £20 please"),
-        (encoding_rs::WINDOWS_1250, "Proszę o zwrot pieniędzy za uszkodzoną przesyłkę, dziękuję"),
+        (
+            encoding_rs::WINDOWS_1250,
+            "Paczka nie dotarła, więc proszę o zwrot pieniędzy. Zapłaciłem już w środę, a kurier wciąż się spóźnia.",
+        ),
+        (encoding_rs::WINDOWS_1250, "Děkuji, balíček přišel pozdě"),
         (encoding_rs::WINDOWS_1251, "Пожалуйста, верните деньги за повреждённую посылку"),
         (encoding_rs::SHIFT_JIS, "荷物がまだ届いていません。返金をお願いします。"),
     ] {

@@ -30,6 +30,7 @@ fn a_sheet_reads_as_the_csv_of_it_would() {
     let day = ExcelDateTime::from_ymd(2026, 5, 4).unwrap();
     sheet.write_with_format(4, 3, &day, &Format::new().set_num_format("dd/mm/yyyy")).unwrap();
     sheet.write(4, 5, 0.1 + 0.2).unwrap().write(6, 1, "007").unwrap();
+    sheet.write(7, 5, 2).unwrap();
     workbook.add_worksheet().set_name("June").unwrap().write_column(0, 0, ["text", "later"]).unwrap();
     stub.desk.write("book", workbook.save_to_buffer().unwrap());
 
@@ -39,6 +40,7 @@ fn a_sheet_reads_as_the_csv_of_it_would() {
     let expected = [
         json!({"id": "7", "text": "two\nlines", "day": "2026-05-04", "paid": "TRUE", "sum": "0.3"}),
         json!({"id": "007", "text": "", "day": "", "paid": "", "sum": ""}),
+        json!({"id": "", "text": "", "day": "", "paid": "", "sum": "2"}),
     ];
     assert_eq!(stub.take_states(), expected);
     stub.desk.run("ask Q -i book --sheet june --column text").ok();

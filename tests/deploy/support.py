@@ -55,3 +55,7 @@ def wait_until(what, condition):
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def ask(page):
+    page.get_by_role("button", name="Ask", exact=True).click()

@@ -2,54 +2,14 @@
 
 import json
 import os
-import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from support import PATIENCE, TICKET, run, serving, url_of
+from playwright.sync_api import expect
+from support import TICKET, ask, run, serving
 
-expect.set_options(timeout=PATIENCE * 1000)
 MARKUP = "<img src=x onerror=alert(1)> it's $HOME"
-
-
-@pytest.fixture(scope="module")
-def browser():
-    chromium = shutil.which("chromium")
-    assert chromium, "these tests need the program chromium, which is not on PATH"
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium, args=["--disable-gpu"])
-
-
-@pytest.fixture(scope="module")
-def server():
-    with serving() as client:
-        yield client
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens a server's page, and fails the test on a script error, a blocked asset or a request elsewhere."""
-    pages, faults = [], []
-
-    def open_page(server, **options):
-        page = browser.new_page(**options)
-        page.on("pageerror", faults.append)
-        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
-        page.on("request", lambda sent: sent.url.startswith(url_of(server)) or faults.append(sent.url))
-        page.goto(url_of(server))
-        pages.append(page)
-        return page
-
-    yield open_page
-    for page in pages:
-        page.close()
-    assert not faults
-
-
-def ask(page):
-    page.get_by_role("button", name="Ask", exact=True).click()
 
 
 def test_the_bars_are_the_servers_probabilities_and_the_plots_follow(visit, server):

@@ -20,4 +20,4 @@ def test_schemathesis_finds_no_fault(tmp_path):
         command += ["--seed", "1", "--max-examples", "20"]
         report = run(*command, "--header", "Authorization: Bearer secret", cwd=tmp_path)
         assert server.get("/status").json()["restarts"] == 0
-    assert re.search(r"Tested: 1[12]\b", report), report
+    assert re.search(r"Tested: 1[4-7]\b", report), report

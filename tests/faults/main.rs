@@ -13,6 +13,7 @@ mod link;
 mod logs;
 mod operator;
 mod restarts;
+mod routes;
 mod starts;
 mod window;
 

@@ -71,7 +71,8 @@ fn the_old_model_serves_while_a_swap_downloads_and_ctrl_c_calls_the_swap_off() {
     server.get("/healthz").ok();
     assert_eq!(server.ask(&example()).ok()["model"], "model@0123456789ab");
 
-    signal(restart.id(), Signal::SIGINT);
+    // A test run in the background inherits an ignored SIGINT. The server sees only the closed socket either way.
+    signal(restart.id(), Signal::SIGTERM);
     restart.wait().unwrap();
     wait_until("the check to end", || process::children(server.pid()) == [backend]);
     server.wait_for_recovery(&[]);

@@ -93,7 +93,9 @@ fn check_judges_a_file_as_a_start_does() {
 
 #[test]
 fn a_model_that_cannot_be_fitted_says_so_by_name() {
-    let ensemble = || Server::real("decider").arg("--model").arg(fixture("llama"));
+    let ensemble = || {
+        Server::real("decider").arg("--model").arg(fixture("decider")).arg("--model").arg(fixture("llama"))
+    };
     for (launch, cause) in [
         (&(|| Server::real("intern")) as &dyn Fn() -> _, "the `intern` layout"),
         (&ensemble, "an ensemble (`decider+instruct`)"),

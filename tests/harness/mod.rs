@@ -59,6 +59,11 @@ pub fn about(state: impl Into<Value>) -> Value {
     request
 }
 
+/// The example's questions about several states.
+pub fn batch_about(states: &[Value]) -> Value {
+    json!({"states": states, "questions": example()["questions"]})
+}
+
 pub fn repository() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR"))
 }

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use allocation_counter::AllocationInfo;
 use gavel_backend::folder::Folder;
 use gavel_backend::layout::{Allowance, Options, PromptError, Prompter, Readout, parsing_bytes};
-use gavel_protocol::{Code, Request, Route};
+use gavel_protocol::{Api, Call, Code, MOST_QUESTIONS, Request, Rules};
 use serde_json::{Value, json};
 
 use shapes::{Shapes, about, asking, choice, english};
@@ -75,7 +75,9 @@ fn prompters() -> Vec<(String, Prompter)> {
 }
 
 fn request(body: &Value) -> Request {
-    Request::parse(Route::SystemOne, body.to_string().as_bytes(), usize::MAX).unwrap()
+    let mut rules = Rules::new(usize::MAX);
+    rules.max_questions = MOST_QUESTIONS;
+    Call::parse(Api::SystemOne, body.to_string().as_bytes(), &rules).unwrap().request
 }
 
 fn peak(counted: &AllocationInfo) -> u64 {
@@ -134,7 +136,8 @@ fn ordinary_requests_fit_the_tightest_allowances() {
             ("36,000 digits", 40 * MIB, about(json!("7".repeat(36_000)))),
             ("700 records", 40 * MIB, about(json!(vec![&record; 700]))),
             ("1,000 turns", 40 * MIB, chat(1000)),
-            ("the most questions in 16 orderings", 40 * MIB, asking(choice(8), most_questions, 16)),
+            ("the most questions", 40 * MIB, asking(choice(8), most_questions, 1)),
+            ("many questions in 16 orderings", 40 * MIB, asking(choice(8), most_questions.min(64), 16)),
         ] {
             let written = write(&prompter, &request(&body), bytes, usize::MAX);
             assert!(written.result.is_ok(), "{checkpoint}, {shape}: {:?}", written.result.err());

@@ -7,10 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from snippets import KEY, plain_money, run_snippet, snippet
 from typesafe_sdk import Choice, Noul, Score, TypeSafeClient
 from typesafe_sdk._core.compression import COMPRESSORS
 
-KEY = "a-key-for-these-tests"
 QUESTIONS = {
     "route": {
         "type": "choice",
@@ -29,6 +29,12 @@ STATES = pytest.mark.parametrize(
 @pytest.fixture(scope="module")
 def server(serve, standin):
     with serve(standin, key=KEY) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def hosted(serve, standin):
+    with serve(standin, "--compat", "hosted", key=KEY) as client:
         yield client
 
 
@@ -55,6 +61,12 @@ def test_jevcompat_passes_every_must_with_a_key(server, tmp_path):
     check_jevcompat(server, tmp_path / "report.json", "--key", KEY)
 
 
+def test_jevcompat_passes_every_must_and_more_shoulds_as_the_hosted_service(hosted, tmp_path):
+    report = tmp_path / "report.json"
+    check_jevcompat(hosted, report, "--key", KEY)
+    assert json.loads(report.read_text())["summary"]["SHOULD"]["failed"] == 2
+
+
 def test_jevcompat_passes_every_must_without_a_key(serve, standin, tmp_path):
     with serve(standin) as server:
         check_jevcompat(server, tmp_path / "report.json")
@@ -67,7 +79,7 @@ def test_the_python_sdk_gets_the_same_answers_as_plain_http(server, sdk_settings
     questions = {name: kinds[question["type"]](**question) for name, question in QUESTIONS.items()}
     with TypeSafeClient() as client:
         response = client.system_one(state=state, questions=questions)
-        assert [model.name for model in client.models.list().models] == [response.model]
+        assert [model.name for model in client.models.list().models] == [response.model, "jev-latest"]
     expected = plain_answers(server, state)
     assert response.choices["route"].probabilities == expected["route"]["probabilities"]
     assert response.nouls["urgent"].noul == expected["urgent"]["noul"]
@@ -100,5 +112,32 @@ def test_the_readmes_python_example_prints_the_servers_answers(server, capsys):
     }
     response = server.post("/v1/systemone", json={"state": names["state"], "questions": questions})
     answers = response.json()["answers"]
-    expected = [answers["route"]["choice"], answers["urgent"]["noul"], answers["mood"]["score"]]
+    expected = [answers["route"]["choice"], answers["refund"]["noul"], answers["mood"]["score"]]
     assert capsys.readouterr().out.splitlines() == [str(value) for value in expected]
+
+
+def test_openais_client_decides_and_lists_models_without_a_flag(server):
+    names = run_snippet("openai", server)
+    # The client builds its objects without checking them, so they are checked here.
+    decision = names["decision"]
+    type(decision).model_validate(decision.to_dict())
+    assert names["money"].probability == plain_money(server)
+    assert names["team"].choice in ("post", "billing")
+    assert [level.label for level in names["gravity"].probabilities] == ["mild", "grave"]
+
+
+def test_pydantic_ai_picks_among_77_tags(hosted):
+    tags = tuple(f"tag{number}" for number in range(77))
+    result = run_snippet("pydantic-ai", hosted, TAGS=tags)["result"]
+    assert set(result.output.tags) <= set(tags)
+    assert result.usage.input_tokens > 77 * 5
+
+
+def test_the_vercel_ai_sdk_gets_the_same_answer_as_plain_http(hosted):
+    printed = subprocess.check_output(
+        ["node", "--input-type=module"],
+        input=snippet("Vercel AI SDK", hosted),
+        cwd=Path(__file__).parent / "node",
+        text=True,
+    )
+    assert float(printed) == plain_money(hosted)

@@ -156,6 +156,13 @@ impl Cache {
         debug_assert_eq!(self.bytes == 0, self.scopes.is_empty());
     }
 
+    pub fn forget(&mut self, scope: Scope) {
+        let entries = Vec::from_iter(self.scopes.get(&scope).into_iter().flat_map(Entries::keys).cloned());
+        for tokens in entries {
+            self.remove(scope, &tokens);
+        }
+    }
+
     /// Lets go of the older copies of what `positions` hold for `tokens`.
     fn supersede(&mut self, scope: Scope, tokens: &[u32], positions: &Rc<Positions>) {
         let Some(entries) = self.scopes.get_mut(&scope) else { return };

@@ -1,6 +1,6 @@
 //! Runs jobs' trees through their models, in packed passes.
 //!
-//! A job has one tree for each part of the checkpoint, and runs them one after another. The scheduler
+//! A job has one tree for each part of its model, and runs them one after another. The scheduler
 //! chooses each pass, and the engine only carries it out. A job begins from the prefix cache where it can.
 
 mod cache;
@@ -65,7 +65,9 @@ struct Job<T> {
     cached_tokens: usize,
     /// It waits while an older job computes this many of its tokens.
     awaited_tokens: usize,
-    /// Of the parts that are done, so that its length is the number of the part that `task` is for.
+    /// The part that `task` is for.
+    part: usize,
+    /// Of the parts that are done.
     logits: Vec<Logits>,
     task: Task,
     later_trees: VecDeque<Tree>,
@@ -106,17 +108,36 @@ impl<T> Engine<T> {
         self.prefixes.bytes()
     }
 
-    /// Adds a job that neither reads the prefix cache nor adds to it.
-    ///
-    /// # Panics
-    /// Unless there is one tree for each part.
+    /// Adds a job for the first parts, which neither reads the prefix cache nor adds to it.
     pub fn submit(&mut self, ticket: T, trees: Vec<Tree>) {
-        self.add_job(None, ticket, trees);
+        self.submit_to(0, None, ticket, trees);
     }
 
     /// The same for a job that shares prefixes with the others of its owner.
     pub fn submit_as(&mut self, owner: Owner, ticket: T, trees: Vec<Tree>) {
-        self.add_job(Some(owner), ticket, trees);
+        self.submit_to(0, Some(owner), ticket, trees);
+    }
+
+    /// Adds a job whose trees are for the parts from `part` on.
+    ///
+    /// # Panics
+    /// Unless it has a tree, and there is a part for each.
+    pub fn submit_to(&mut self, part: usize, owner: Option<Owner>, ticket: T, trees: Vec<Tree>) {
+        assert!(part + trees.len() <= self.parts.len());
+        debug_assert!(trees.iter().all(|tree| tree.token_count() > 0));
+        let mut later_trees = VecDeque::from(trees);
+        let first = later_trees.pop_front().expect("a job has a tree");
+        let task = self.prefixes.task(owner, part, &self.parts[part], first);
+        self.jobs.push(Job {
+            ticket,
+            owner,
+            cached_tokens: 0,
+            awaited_tokens: 0,
+            part,
+            logits: Vec::new(),
+            task,
+            later_trees,
+        });
     }
 
     /// Drops the jobs that are no longer wanted, and gives their tickets.
@@ -194,23 +215,6 @@ impl<T> Engine<T> {
         })
     }
 
-    fn add_job(&mut self, owner: Option<Owner>, ticket: T, trees: Vec<Tree>) {
-        assert_eq!(trees.len(), self.parts.len());
-        debug_assert!(trees.iter().all(|tree| tree.token_count() > 0));
-        let mut later_trees = VecDeque::from(trees);
-        let first = later_trees.pop_front().expect("an engine has a part");
-        let task = self.prefixes.task(owner, 0, &self.parts[0], first);
-        self.jobs.push(Job {
-            ticket,
-            owner,
-            cached_tokens: 0,
-            awaited_tokens: 0,
-            logits: Vec::new(),
-            task,
-            later_trees,
-        });
-    }
-
     fn look_up_prefixes(&mut self) {
         for index in 0..self.jobs.len() {
             let (older, rest) = self.jobs.split_at_mut(index);
@@ -236,8 +240,8 @@ impl<T> Engine<T> {
 
     fn demands(&self) -> Vec<Demand> {
         let demand = |job: &Job<T>| Demand {
-            model: job.logits.len(),
-            tokens_left: job.task.tokens_left(&self.parts[job.logits.len()]),
+            model: job.part,
+            tokens_left: job.task.tokens_left(&self.parts[job.part]),
             bytes: job.task.memory.bytes,
             has_begun: job.task.has_begun,
         };
@@ -246,16 +250,16 @@ impl<T> Engine<T> {
 
     /// Moves each job whose task is done on to its next part, and gives those that have none.
     fn take_finished(&mut self) -> Vec<Job<T>> {
-        for job in &mut self.jobs {
-            if job.task.tokens_left(&self.parts[job.logits.len()]) == 0 {
-                job.cached_tokens += job.task.cached_tokens();
-                job.logits.push(std::mem::take(&mut job.task.logits));
-                if let Some(tree) = job.later_trees.pop_front() {
-                    let number = job.logits.len();
-                    job.task = self.prefixes.task(job.owner, number, &self.parts[number], tree);
-                }
+        let is_done = |job: &Job<T>| job.task.tokens_left(&self.parts[job.part]) == 0;
+        for job in self.jobs.iter_mut().filter(|job| is_done(job)) {
+            self.prefixes.forget_if_spoilt(&job.task);
+            job.cached_tokens += job.task.cached_tokens();
+            job.logits.push(std::mem::take(&mut job.task.logits));
+            if let Some(tree) = job.later_trees.pop_front() {
+                job.part += 1;
+                job.task = self.prefixes.task(job.owner, job.part, &self.parts[job.part], tree);
             }
         }
-        self.jobs.extract_if(.., |job| job.logits.len() == self.parts.len()).collect()
+        self.jobs.extract_if(.., |job| is_done(job)).collect()
     }
 }

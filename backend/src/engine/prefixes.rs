@@ -127,6 +127,16 @@ impl Prefixes {
         self.save(task)
     }
 
+    /// Attention gives a later key a weight of zero, and zero times NaN is NaN. So a token that is not finite spoils the
+    /// positions before it in its pass, which sound prompts may share. Which entries descend from those is not known.
+    pub fn forget_if_spoilt(&mut self, task: &Task) {
+        if let Some(reuse) = &task.reuse
+            && task.logits.iter().flatten().any(|logit| !logit.is_finite())
+        {
+            self.cache.forget(reuse.scope);
+        }
+    }
+
     /// Any copy that this makes fits in the room that was made for the task's saving.
     fn save(&mut self, task: &mut Task) -> Result<()> {
         let capacity = self.limits.prefix_cache_bytes;

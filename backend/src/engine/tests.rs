@@ -49,9 +49,7 @@ static FAMILIES: LazyLock<[Family; CHECKPOINTS.len()]> = LazyLock::new(|| {
 /// The same, as `--precision fp8` reads them.
 static QUANTIZED: LazyLock<[Family; CHECKPOINTS.len()]> = LazyLock::new(|| {
     CHECKPOINTS.map(|name| {
-        let mut family = Family::read_folder(fixture(name), &Default::default()).unwrap();
-        family.weights.quantize_at_load();
-        family
+        Family::read_folder(fixture(name), &Default::default()).unwrap().at_precision(Precision::Fp8)
     })
 });
 

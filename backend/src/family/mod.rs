@@ -6,6 +6,7 @@
 use std::time::UNIX_EPOCH;
 
 use anyhow::{Result, ensure};
+use gavel_protocol::link::Precision;
 
 use crate::folder::Folder;
 use crate::layout::{self, Prompter, Surface};
@@ -29,6 +30,8 @@ pub struct Outline {
 pub struct Family {
     pub blueprint: Blueprint,
     pub weights: Weights,
+    /// How its weights are held. Change it with [`Self::at_precision`].
+    pub precision: Precision,
     pub head: HeadSpec,
     pub prompter: Prompter,
     pub max_tokens: usize,
@@ -74,6 +77,7 @@ impl Family {
             release_date: surface.release_date.clone().unwrap_or_else(|| day_written(&folder)),
             blueprint,
             weights,
+            precision: Precision::Full,
             prompter,
         })
     }
@@ -84,6 +88,13 @@ impl Family {
         let outline = Outline::read(folder)?;
         let weights = outline.open_weights(&progress)?;
         Self::read(outline, weights, options, &progress)
+    }
+
+    pub fn at_precision(mut self, precision: Precision) -> Self {
+        if precision == Precision::Fp8 {
+            self.weights.quantize_at_load();
+        }
+        Self { precision, ..self }
     }
 
     /// How many labels the head has a row for.

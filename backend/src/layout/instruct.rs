@@ -77,7 +77,7 @@ impl Layout for Instruct {
             let question = decider::instructions(shown.question.filled_instructions());
             for Ask { text, cue, labels, meaning } in self.asks(&shown) {
                 let text = tokenizer.quote(&format!("\n\nQuestion: {question}{text}"));
-                let suffix = encoder.markup(&format!("{text}{}{cue}", self.tail))?;
+                let suffix = encoder.later_markup(&format!("{text}{}{cue}", self.tail))?;
                 sink.add(Row::read_at_end(context.clone(), suffix, labels), vec![meaning])?;
             }
         }
@@ -101,7 +101,7 @@ impl BareLayout for Instruct {
         for &instructions in instructions {
             let text =
                 encoder.tokenizer().quote(&format!("\n\nQuestion: {}", decider::instructions(instructions)));
-            let suffix = encoder.markup(&format!("{text}{}{BARE_CUE}", self.tail))?;
+            let suffix = encoder.later_markup(&format!("{text}{}{BARE_CUE}", self.tail))?;
             add(Row::read_at_end(context.clone(), suffix, Vec::new()))?;
         }
         Ok(())
@@ -171,8 +171,8 @@ fn load(files: &Files, tokenizer: &mut Tokenizer) -> Result<Loaded> {
 /// The token that follows the template's `tail` when the assistant replies `word`.
 fn first_token_of_reply(tokenizer: &Tokenizer, tail: &str, word: &str) -> Result<u32> {
     let mut encoder = Encoder::unlimited(tokenizer);
-    let before = encoder.markup(tail)?;
-    match encoder.markup(&format!("{tail}{word}"))?.strip_prefix(&before[..]) {
+    let before = encoder.later_markup(tail)?;
+    match encoder.later_markup(&format!("{tail}{word}"))?.strip_prefix(&before[..]) {
         Some([first, ..]) => Ok(*first),
         _ => bail!("the end of its chat template merges with the word `{word}`"),
     }

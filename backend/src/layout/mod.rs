@@ -26,7 +26,7 @@ mod tokenizer;
 use std::collections::BTreeMap;
 
 use anyhow::{Context, Result};
-use gavel_protocol::{Content, Error, MAX_OPTIONS, MAX_QUESTIONS, Question, QuestionType, Request, Route};
+use gavel_protocol::{Content, Error, MAX_OPTIONS, MOST_QUESTIONS, Question, QuestionType, Request, Route};
 
 use crate::{folder::Folder, row::Row};
 pub use error::PromptError;
@@ -262,7 +262,7 @@ impl Default for Surface {
     fn default() -> Self {
         Self {
             layout: "",
-            max_questions: MAX_QUESTIONS,
+            max_questions: MOST_QUESTIONS,
             max_options: MAX_OPTIONS,
             depends_on_siblings: false,
             temperatures: serde_json::Value::Null,

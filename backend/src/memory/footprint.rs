@@ -129,10 +129,10 @@ pub fn weight_bytes(family: &Family, profile: &Profile) -> u64 {
     // The language head is counted below, and only if it is the head in use.
     for (name, size) in family.weights.sizes().filter(|(name, _)| !is_language_head(name)) {
         let usage = if name.ends_with("embed_tokens.weight") { Use::Table } else { Use::Product };
-        total += profile.tensor_bytes(size, usage);
+        total += profile.tensor_bytes(size, usage, family.precision);
     }
     if let Some(head) = &family.head.weight {
-        total += profile.tensor_bytes(Size::of(head), Use::Table);
+        total += profile.tensor_bytes(Size::of(head), Use::Table, family.precision);
     }
     total
 }

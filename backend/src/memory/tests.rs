@@ -17,7 +17,7 @@ fn plan(fixture: &str, id: DeviceId, available: u64, cap: Option<u64>) -> Plan {
     let folder = Folder::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(fixture));
     let family = Family::read_folder(folder, &Default::default()).unwrap();
     Plan::new(
-        &[family],
+        &[&family],
         &profile(id),
         Room { committed: 0, available, cap },
         super::Options::of(&Settings::default()),

@@ -2,23 +2,42 @@
 
 use std::sync::Arc;
 
-use gavel_protocol::Outcome;
+use gavel_protocol::count::Count;
 use gavel_protocol::link::{Effort, Extras};
+use gavel_protocol::{Error, Outcome};
 
 use super::heads::Head;
 use crate::layout::{self, Readout};
 
 #[derive(Default)]
 pub struct AnswerKey {
-    /// By part.
-    pub(super) readouts: Vec<Readout>,
+    pub(super) model: usize,
+    pub(super) shape: Shape,
+    /// Of the states that are in the trees, in their order.
+    pub(super) states: Vec<StateKey>,
     pub(super) bare: BareReads,
-    pub(super) input_tokens: usize,
     pub(super) row_tokens: usize,
     pub(super) tree_tokens: usize,
 }
 
-/// What becomes of the hidden states of bare prompts. They are the last reads of a model that has one part.
+#[derive(Default)]
+pub(super) enum Shape {
+    #[default]
+    OneState,
+    /// By state: why it is not in the trees, if it is not.
+    Batch(Vec<Option<Error>>),
+    Count(Count),
+}
+
+#[derive(Default)]
+pub(super) struct StateKey {
+    /// These two are by part.
+    pub readouts: Vec<Readout>,
+    pub read_counts: Vec<usize>,
+    pub input_tokens: usize,
+}
+
+/// What becomes of the hidden states of bare prompts. They are a state's last reads, in a model of one part.
 #[derive(Default)]
 pub(super) enum BareReads {
     #[default]
@@ -31,21 +50,50 @@ pub(super) enum BareReads {
 
 impl AnswerKey {
     /// `reads` are by part, and then by read: logits, or for a bare prompt a hidden state.
-    pub fn outcome(&self, mut reads: Vec<Vec<Vec<f32>>>) -> (Outcome, Extras) {
-        let mut extras = Extras::default();
+    pub fn outcome(&self, reads: Vec<Vec<Vec<f32>>>) -> (Outcome, Extras) {
+        let mut extras = Extras { model: self.model, ..Extras::default() };
+        if let BareReads::ToHeads(heads) = &self.bare {
+            extras.fitted = heads.iter().map(|head| head.as_ref().map(|head| head.file.clone())).collect();
+        }
+        let mut unused: Vec<_> = reads.into_iter().map(Vec::into_iter).collect();
+        let mut outcomes = self.states.iter().map(|state| {
+            let mut own = vec![Vec::new(); state.readouts.len()];
+            for ((own, unused), &count) in own.iter_mut().zip(&mut unused).zip(&state.read_counts) {
+                own.extend(unused.take(count));
+            }
+            self.outcome_of(state, own, &mut extras.features)
+        });
+        let mut next = || outcomes.next().expect("each state that was planned has a key");
+        let input_tokens = self.states.iter().map(|state| state.input_tokens).sum();
+        let mut outcome = Outcome { distributions: Vec::new(), input_tokens };
+        match &self.shape {
+            Shape::OneState => outcome = next(),
+            Shape::Batch(refusals) => {
+                extras.batch =
+                    refusals.iter().map(|refusal| refusal.clone().map_or_else(|| Ok(next()), Err)).collect();
+            }
+            Shape::Count(count) => extras.count = Some(*count),
+        }
+        (outcome, extras)
+    }
+
+    fn outcome_of(
+        &self,
+        state: &StateKey,
+        mut reads: Vec<Vec<Vec<f32>>>,
+        features: &mut Vec<Vec<f32>>,
+    ) -> Outcome {
         match &self.bare {
             BareReads::None => {}
-            BareReads::ToCaller => extras.features = reads.pop().unwrap_or_default(),
+            BareReads::ToCaller => *features = reads.pop().unwrap_or_default(),
             BareReads::ToHeads(heads) => {
                 for (read, head) in reads[0].iter_mut().rev().zip(heads.iter().flatten().rev()) {
                     *read = head.fitted.logits(read);
                 }
-                extras.fitted =
-                    heads.iter().map(|head| head.as_ref().map(|head| head.file.clone())).collect();
             }
         }
-        let parts = self.readouts.iter().zip(&reads).map(|(readout, logits)| readout.distributions(logits));
-        (Outcome { distributions: layout::average(parts.collect()), input_tokens: self.input_tokens }, extras)
+        let parts = state.readouts.iter().zip(&reads).map(|(readout, logits)| readout.distributions(logits));
+        Outcome { distributions: layout::average(parts.collect()), input_tokens: state.input_tokens }
     }
 
     /// The counts of tokens, with no times.

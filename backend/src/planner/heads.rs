@@ -11,8 +11,8 @@ use gavel_protocol::{Criteria, Question, excerpt};
 #[derive(Default)]
 pub struct Heads {
     by_question: HashMap<QuestionKey, Arc<Head>>,
-    /// Each file's name and hash, and the precision that it was fitted at.
-    pub files: Vec<(String, String)>,
+    /// Each file's name and hash.
+    pub files: Vec<String>,
 }
 
 pub struct Head {
@@ -69,7 +69,7 @@ impl Heads {
             let head = Head { file: name.clone(), fitted, criteria: question.criteria };
             self.by_question.insert(key, Arc::new(head));
         }
-        self.files.push((name, basis.precision));
+        self.files.push(name);
         Ok(())
     }
 }

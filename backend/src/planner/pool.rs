@@ -120,7 +120,7 @@ where
             let verdict = match (attempt, larger) {
                 _ if job.ticket.is_cancelled() => Err(JobResult::Cancelled {}),
                 (Ok(Ok(planned)), _) => {
-                    let hold = Hold::new(&ledger, planned.heap_bytes());
+                    let hold = Hold::new(&ledger, planned.heap_bytes);
                     Ok((planned, hold))
                 }
                 (Ok(Err(PromptError::Refused(error))), _) => Err(JobResult::Refused(error)),
@@ -128,7 +128,7 @@ where
                     larger.send(job).expect("the large planner outlives the others");
                     continue;
                 }
-                (Ok(Err(PromptError::NeedsMemory)), None) => Err(JobResult::Refused(Error::too_long(
+                (Ok(Err(PromptError::NeedsMemory)), None) => Err(JobResult::Refused(Error::too_many_tokens(
                     "writing this request's prompts takes more memory than the server has for it, and they may \
                      pass the maximum context length; send less, or raise --memory-cap",
                 ))),
@@ -225,7 +225,7 @@ mod tests {
                     after_row()?;
                 }
                 let tree = Tree::largest(Extent { longest_row: 8, leaves: 1, largest_block: 0 });
-                Ok(Planned { trees: vec![tree], ..Planned::default() })
+                Ok(Planned { trees: vec![tree], heap_bytes: 1, ..Planned::default() })
             };
             let deliver = move |ticket: Ticket, verdict| drop(delivered.send((ticket.id, verdict)));
             let memory = Planning { window_bytes: 0, quick_planners: 1, quick: QUICK, large: LARGE };

@@ -1,9 +1,10 @@
 //! A start that stops after the memory plan, for a restart, `gavel check` or `gavel pull`.
 
 use anyhow::Result;
-use gavel_protocol::link::{CheckOnly, Checked, DeviceId, Level, MemoryPlan, Purpose, Settings};
+use gavel_protocol::link::{CheckOnly, Checked, DeviceId, Level, MemoryPlan, Purpose, Served, Settings};
 
-use super::checkpoints::{Checkpoints, Files};
+use super::checkpoints::Checkpoints;
+use super::files::Files;
 use crate::device::{self, Device, Profile, Room};
 use crate::host;
 use crate::memory::{Needs, Plan};
@@ -15,18 +16,16 @@ const USUAL_CONTEXT_BYTES: u64 = 768 << 20;
 pub fn check(settings: &Settings, reporter: &Reporter) -> Result<Checked> {
     let asked = settings.check_only.unwrap_or_default();
     if asked.purpose == Purpose::Pull {
-        let files = Files::fetch(settings, reporter)?;
-        return Ok(Checked {
-            model: files.names().join("+"),
-            folders: files.folders(),
-            ..Checked::default()
-        });
+        let (files, _) = Files::fetch_all(settings, reporter)?;
+        let named = |files: &Files| Served { model: files.names().join("+"), ..Served::default() };
+        let folders = files.iter().flat_map(Files::folders).collect();
+        return Ok(Checked { models: files.iter().map(named).collect(), folders, ..Checked::default() });
     }
 
     // The store belongs to the backend that serves.
     let options = device::Options::of(&Settings { weight_store: None, ..settings.clone() });
     let profile = Profile::of(&options);
-    profile.check()?;
+    options.check()?;
     // A CPU is not held by opening it, and its threads count against a cap as they will in the start.
     let mut cpu = None;
     if profile.id == DeviceId::Cpu {
@@ -34,7 +33,8 @@ pub fn check(settings: &Settings, reporter: &Reporter) -> Result<Checked> {
     } else if !cfg!(feature = "cuda") {
         reporter.log(Level::Warn, "this build can plan for CUDA, but has no support to serve on it".into());
     }
-    let checkpoints = Checkpoints::read(settings, reporter)?;
+    let (models, pin) = Checkpoints::read_all(settings, reporter)?;
+    let families: Vec<_> = models.iter().flat_map(|model| &model.families).collect();
     let room = match &cpu {
         Some(cpu) => {
             let room = cpu.room();
@@ -45,15 +45,14 @@ pub fn check(settings: &Settings, reporter: &Reporter) -> Result<Checked> {
         }
         None => unopened_card(asked, settings.memory_cap),
     };
-    let plan = super::plan(settings, &checkpoints.families, &profile, room, reporter)?;
+    let plan = super::plan(settings, &families, &profile, room, reporter)?;
     Ok(Checked {
-        model: checkpoints.names.join("+"),
-        parts: checkpoints.parts(),
+        models: models.into_iter().map(|model| model.served).collect(),
         folders: Vec::new(),
         device: Some(profile.id),
         needs_bytes: plan.needs.total(),
         memory: describe(&plan, cpu.is_some()),
-        pin: checkpoints.pin,
+        pin,
     })
 }
 

@@ -4,6 +4,7 @@
 
 mod check;
 mod checkpoints;
+mod files;
 mod trial;
 
 use anyhow::{Context, Result, bail};
@@ -14,7 +15,7 @@ use crate::device::{self, Device, Profile, Room};
 use crate::engine::{self, Engine};
 use crate::family::Family;
 use crate::memory::{self, Plan, Verdict};
-use crate::planner::Planner;
+use crate::planner::{ModelPlanner, Planner};
 use crate::report::Reporter;
 pub use check::check;
 use checkpoints::Checkpoints;
@@ -29,14 +30,17 @@ pub struct Started {
 
 pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
     let mut device = Device::open(&device::Options::of(settings), &reporter.progress)?;
-    let checkpoints = Checkpoints::read(settings, reporter)?;
-    let families = &checkpoints.families;
-    let plan = plan(settings, families, &device.profile, device.room(), reporter)?;
-    device.begin_loading(&checkpoints.digests, plan.needs.weights)?;
+    let (models, pin) = Checkpoints::read_all(settings, reporter)?;
+    let families: Vec<_> = models.iter().flat_map(|model| &model.families).collect();
+    let plan = plan(settings, &families, &device.profile, device.room(), reporter)?;
+    let packing: String = models.iter().map(|model| model.packing.as_str()).collect();
+    device.begin_loading(&packing, plan.needs.weights)?;
 
+    let names = models.iter().flat_map(|model| &model.served.parts).map(|part| &part.model);
     let mut parts = Vec::new();
-    for ((family, name), footprint) in families.iter().zip(&checkpoints.names).zip(&plan.footprints) {
-        let part = engine::Part::load(device.ops_for(&family.blueprint), family, *footprint);
+    for ((family, name), footprint) in families.iter().zip(names).zip(&plan.footprints) {
+        let part =
+            engine::Part::load(device.ops_for(&family.blueprint, family.precision), family, *footprint);
         parts.push(part.with_context(|| format!("cannot load {name}"))?);
     }
     let mut engine = Engine::new(parts, plan.engine);
@@ -45,23 +49,34 @@ pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
     let is_on_cpu = device.profile.id == DeviceId::Cpu;
     // On a CPU the largest request would take minutes, and the plan has to do.
     if !is_on_cpu {
-        trial::claim_peak(&mut engine, families, &device, settings, reporter)?;
+        trial::claim_peak(&mut engine, &families, &device, settings, reporter)?;
     }
-    let mut ready = describe(settings, &checkpoints, &device, &plan);
-    let planner = Planner::new(checkpoints.families, settings.max_rows, checkpoints.heads);
+    let split = |model: Checkpoints| (model.served, ModelPlanner::new(model.families, model.heads));
+    let (served, planners): (Vec<_>, _) = models.into_iter().map(split).unzip();
+    let planner = Planner::new(served.clone(), planners, settings.max_rows);
     // These very weights have answered before, and on a CPU a pass would be much of a respawn's time.
     if !(is_on_cpu && settings.proven_peak.is_some()) {
         trial::warm_up(&mut engine, &planner, &device)?;
     }
     device.finish_loading()?;
-    ready.memory = device.memory();
+    let ready = Ready {
+        models: served,
+        max_rows: settings.max_rows,
+        device: device.profile.id,
+        device_name: device.name.clone(),
+        pass_tokens: device.profile.pass_tokens,
+        window: device.profile.window,
+        window_bytes: plan.planning.window_bytes,
+        memory: device.memory(),
+        pin,
+    };
     Ok(Started { device, plan, engine, planner, ready })
 }
 
 /// Stops a start whose cap is too small, and warns of one that may run short.
 fn plan(
     settings: &Settings,
-    families: &[Family],
+    families: &[&Family],
     profile: &Profile,
     room: Room,
     reporter: &Reporter,
@@ -96,33 +111,5 @@ fn report_smaller_cache(plan: &Plan, settings: &Settings, reporter: &Reporter) {
             level,
             format!("--prefix-cache is {asked}, but the memory plan leaves it {given}; {advice}"),
         );
-    }
-}
-
-fn describe(settings: &Settings, checkpoints: &Checkpoints, device: &Device, plan: &Plan) -> Ready {
-    let parts = checkpoints.parts();
-    let descriptions: Vec<_> = parts
-        .iter()
-        .map(|part| format!("{} checkpoint read in the {} layout", part.architecture, part.layout))
-        .collect();
-    Ready {
-        model: checkpoints.names.join("+"),
-        description: descriptions.join(" and "),
-        release_date: checkpoints
-            .families
-            .iter()
-            .map(|family| family.release_date.clone())
-            .max()
-            .unwrap_or_default(),
-        device: device.profile.id,
-        device_name: device.name.clone(),
-        parts,
-        pass_tokens: device.profile.pass_tokens,
-        window: device.profile.window,
-        window_bytes: plan.planning.window_bytes,
-        memory: device.memory(),
-        pin: checkpoints.pin.clone(),
-        fingerprint: checkpoints.fingerprint(settings),
-        fitting: checkpoints.fitting(),
     }
 }

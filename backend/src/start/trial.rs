@@ -17,7 +17,7 @@ use crate::tree::Tree;
 /// finds out how much by running that request.
 pub fn claim_peak(
     engine: &mut Engine<()>,
-    families: &[Family],
+    families: &[&Family],
     device: &Device,
     settings: &Settings,
     reporter: &Reporter,
@@ -26,7 +26,7 @@ pub fn claim_peak(
         return device.reserve(peak);
     }
     let extents = families.iter().map(|family| largest_extent(family, settings.max_rows));
-    run_alone(engine, extents.map(Tree::largest).collect())
+    run_alone(engine, 0, extents.map(Tree::largest).collect())
         .context("a trial request as large as --max-tokens and --max-rows allow failed")?;
     let memory = device.memory();
     let peak = ByteSize(memory.peak);
@@ -37,13 +37,17 @@ pub fn claim_peak(
     Ok(())
 }
 
-/// Answers one small request, which proves the whole path from text to probabilities.
+/// Has each model answer one small request, which proves the whole path from text to probabilities.
 pub fn warm_up(engine: &mut Engine<()>, planner: &Planner, device: &Device) -> Result<()> {
+    (0..planner.model_count()).try_for_each(|model| warm_up_one(engine, planner, model, device))
+}
+
+fn warm_up_one(engine: &mut Engine<()>, planner: &Planner, model: usize, device: &Device) -> Result<()> {
     const FAILURE: &str = "the warm-up request failed";
     let body = br#"{"state": "", "questions": {"q": {"type": "noul", "instructions": "Ready?"}}}"#;
     let request = Request::parse(Route::SystemOne, body, usize::MAX)?;
-    let planned = planner.plan_unlimited(&request).context(FAILURE)?;
-    let logits = run_alone(engine, planned.trees).context(FAILURE)?;
+    let planned = planner.plan_unlimited(model, &request).context(FAILURE)?;
+    let logits = run_alone(engine, planned.first_part, planned.trees).context(FAILURE)?;
     let (outcome, _) = planned.key.outcome(logits);
     if request.respond("", &outcome).is_err() {
         let otherwise =
@@ -53,8 +57,12 @@ pub fn warm_up(engine: &mut Engine<()>, planner: &Planner, device: &Device) -> R
     Ok(())
 }
 
-fn run_alone(engine: &mut Engine<()>, trees: Vec<Tree>) -> candle_core::Result<Vec<Logits>> {
-    engine.submit((), trees);
+fn run_alone(
+    engine: &mut Engine<()>,
+    first_part: usize,
+    trees: Vec<Tree>,
+) -> candle_core::Result<Vec<Logits>> {
+    engine.submit_to(first_part, None, (), trees);
     loop {
         if let Some(((), logits)) = engine.step()?.finished.pop() {
             return Ok(logits);

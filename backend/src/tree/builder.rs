@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::{NumberedRead, Segment, Tree, Trunk};
+use super::{NumberedRead, Segment, Tally, Tree, Trunk};
 use crate::row::{Row, shared_length};
 
 const ROOT: usize = 0;
@@ -21,11 +21,7 @@ pub struct TreeBuilder {
     latest_prefix: Arc<[u32]>,
     /// The node that ends where the latest prefix does, once a causal row has gone that way.
     latest_prefix_end: Option<usize>,
-    first_row: Option<Row>,
-    /// How many of the first row's tokens every row begins with.
-    common_length: usize,
-    row_count: usize,
-    row_tokens: usize,
+    tally: Tally,
     read_count: usize,
     heap_bytes: u64,
 }
@@ -42,10 +38,7 @@ impl Default for TreeBuilder {
             nodes: vec![Node::default()],
             latest_prefix: Arc::default(),
             latest_prefix_end: None,
-            first_row: None,
-            common_length: 0,
-            row_count: 0,
-            row_tokens: 0,
+            tally: Tally::default(),
             read_count: 0,
             heap_bytes: 0,
         }
@@ -56,7 +49,7 @@ impl TreeBuilder {
     /// # Panics
     /// If a read or a block's end lies outside the row.
     pub fn insert(&mut self, row: Row) {
-        self.count(&row);
+        self.tally.add(&row);
         if !Arc::ptr_eq(&self.latest_prefix, &row.prefix) {
             self.latest_prefix = row.prefix.clone();
             self.latest_prefix_end = None;
@@ -96,29 +89,13 @@ impl TreeBuilder {
             pending.extend(children.into_iter().rev().map(|child| (child, Some(index))));
         }
         Tree {
-            trunk: Trunk::of(&segments, self.first_row.unwrap_or_default()),
+            row_tokens: self.tally.row_tokens,
+            input_tokens: self.tally.input_tokens(),
+            trunk: Trunk::of(&segments, self.tally.first_row.unwrap_or_default()),
             segments,
             read_count: self.read_count,
-            row_tokens: self.row_tokens,
-            input_tokens: self.row_tokens - self.common_length * self.row_count.saturating_sub(1),
             heap_bytes: self.heap_bytes,
         }
-    }
-
-    fn count(&mut self, row: &Row) {
-        self.row_count += 1;
-        self.row_tokens += row.token_count();
-        let Some(first) = &self.first_row else {
-            self.common_length = row.token_count();
-            self.first_row = Some(row.clone());
-            return;
-        };
-        let common = if Arc::ptr_eq(&first.prefix, &row.prefix) {
-            row.prefix.len() + shared_length(&first.suffix, &row.suffix)
-        } else {
-            shared_length(first.tokens(), row.tokens())
-        };
-        self.common_length = self.common_length.min(common);
     }
 
     /// Gives the node that ends with the last token that is read. No read can see what follows that.

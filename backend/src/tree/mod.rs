@@ -1,12 +1,14 @@
 //! A request's rows, merged so that no token is computed twice.
 
 mod builder;
+mod tally;
 mod trunk;
 
 use std::ops::Range;
 use std::sync::Arc;
 
 pub use builder::TreeBuilder;
+pub use tally::Tally;
 pub use trunk::Trunk;
 
 use crate::row::Row;

@@ -31,6 +31,7 @@ pub enum Order {
 /// A job between its planner and its `done`.
 pub struct Running {
     pub ticket: Ticket,
+    first_part: usize,
     key: AnswerKey,
     cached_tokens: usize,
     compute_time: Duration,
@@ -70,20 +71,27 @@ impl Orders {
             Ok((planned, hold)) => {
                 let job = Running {
                     ticket,
+                    first_part: planned.first_part,
                     key: planned.key,
                     cached_tokens: 0,
                     compute_time: Duration::ZERO,
                     _hold: hold,
                 };
-                self.send(Order::Run(job, planned.trees));
+                if planned.trees.is_empty() {
+                    outbox.post(Message::Computed(job, Vec::new()));
+                } else {
+                    self.send(Order::Run(job, planned.trees));
+                }
             }
             Err(result) => outbox.done(ticket.id, result),
         }
     }
 }
 
+/// `models` has the index of the model that each of the engine's parts belongs to.
 pub fn drive(
     device: &Device,
+    models: &[usize],
     mut engine: Engine<Running>,
     orders: &Receiver<Order>,
     outbox: &Outbox,
@@ -93,7 +101,9 @@ pub fn drive(
         let awaited = if engine.is_idle() { Some(orders.recv()?) } else { None };
         for order in awaited.into_iter().chain(orders.try_iter()) {
             match order {
-                Order::Run(job, trees) => engine.submit_as(job.ticket.owner, job, trees),
+                Order::Run(job, trees) => {
+                    engine.submit_to(job.first_part, Some(job.ticket.owner), job, trees)
+                }
                 Order::Ping => {
                     device.synchronize()?;
                     outbox.send(FromBackend::Pong { memory: device.memory() });
@@ -123,7 +133,13 @@ pub fn drive(
         for (job, _) in engine.jobs().filter(|(job, _)| in_pass.contains(&job.ticket.id)) {
             job.compute_time += took;
         }
-        let pass = PassReport { tokens: step.tokens, jobs: step.jobs, took, memory: device.memory() };
+        let pass = PassReport {
+            model: models[turn.model],
+            tokens: step.tokens,
+            jobs: step.jobs,
+            took,
+            memory: device.memory(),
+        };
         outbox.send(FromBackend::Progress(Progress {
             phase: Phase::Computing,
             file: None,

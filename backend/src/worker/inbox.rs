@@ -63,7 +63,7 @@ impl Inbox {
 impl Router {
     fn route(&mut self, mut line: String) -> Result<()> {
         // A request is only skipped here. Parsing it takes time and memory, which are the planners' to spend.
-        match serde_json::from_str::<ToBackend<IgnoredAny>>(&line)? {
+        match serde_json::from_str::<ToBackend<IgnoredAny, IgnoredAny>>(&line)? {
             ToBackend::Job { id, owner, .. } => {
                 let planners = self.planners.get().context("the front sent a job before `ready`")?;
                 let ticket = Ticket::new(id, owner);
@@ -85,7 +85,7 @@ impl Router {
 }
 
 fn settings(line: &str) -> Result<Settings> {
-    match serde_json::from_str::<ToBackend<IgnoredAny>>(line)? {
+    match serde_json::from_str::<ToBackend<IgnoredAny, IgnoredAny>>(line)? {
         ToBackend::Start(settings) => Ok(*settings),
         _ => bail!("the front's first frame was not `start`"),
     }

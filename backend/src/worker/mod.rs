@@ -90,6 +90,7 @@ fn serve(
     }
     let Started { device, plan, engine, planner, ready } = start(&settings, reporter)?;
 
+    let models = planner.models_by_part();
     let planners = Pool::start(
         plan.planning,
         activity.planners.clone(),
@@ -101,7 +102,7 @@ fn serve(
     inbox.open(planners);
     outbox.send(FromBackend::Ready(Box::new(ready)));
     reporter.enter(Phase::Computing);
-    let Err(error) = compute::drive(&device, engine.for_tickets(), &order_queue, outbox, activity);
+    let Err(error) = compute::drive(&device, &models, engine.for_tickets(), &order_queue, outbox, activity);
     Err(error)
 }
 

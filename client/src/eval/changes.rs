@@ -13,6 +13,8 @@ use crate::terminal::counted;
 pub struct Changes {
     /// The earlier run's model.
     pub model: String,
+    /// Whether the two servers' fingerprints are equal. `None` unless both runs have one.
+    pub same_fingerprint: Option<bool>,
     pub compared: usize,
     pub only_earlier: usize,
     pub only_now: usize,
@@ -41,7 +43,8 @@ pub struct Pick {
 
 impl Changes {
     /// Pairs answers by state, record id and question id; records alike in all three pair in order.
-    pub fn between(earlier: &Findings, now: &[Graded]) -> Self {
+    pub fn between(earlier: &Findings, present: &Findings) -> Self {
+        let now = &present.answers;
         let key = |graded: &Graded| (graded.state.clone(), graded.id.clone(), graded.question.id.clone());
         let mut unpaired: HashMap<_, VecDeque<&Graded>> = HashMap::new();
         for graded in &earlier.answers {
@@ -55,6 +58,11 @@ impl Changes {
         }
         Self {
             model: earlier.model.clone(),
+            same_fingerprint: earlier
+                .fingerprint
+                .as_ref()
+                .zip(present.fingerprint.as_ref())
+                .map(|(was, is)| was == is),
             compared: pairs.len(),
             only_earlier: earlier.answers.len() - pairs.len(),
             only_now: now.len() - pairs.len(),

@@ -124,7 +124,7 @@ fn check_outputs(args: &Args) -> Result<()> {
 }
 
 fn show(args: &Args, findings: Findings, earlier: Option<&Findings>) -> Result<Run> {
-    let changes = earlier.map(|earlier| Changes::between(earlier, &findings.answers));
+    let changes = earlier.map(|earlier| Changes::between(earlier, &findings));
     let run = Run::new(findings, args.target_error, changes);
     terminal::print(&if args.json { run.to_json() } else { report::render(&run) })?;
     Ok(run)

@@ -27,6 +27,7 @@ pub struct Run {
     format: &'static str,
     version: u32,
     pub model: String,
+    pub fingerprint: Option<String>,
     #[serde(rename = "rows")]
     pub records: usize,
     #[serde(rename = "answered_rows")]
@@ -60,6 +61,8 @@ pub struct Failed {
 #[derive(Default, Deserialize)]
 pub struct Findings {
     pub model: String,
+    /// The server's hash of all that decides the answers, if it gives one.
+    pub fingerprint: Option<String>,
     #[serde(default, rename = "rows")]
     pub records: usize,
     pub answers: Vec<Graded>,
@@ -72,6 +75,7 @@ pub struct Findings {
 
 impl Findings {
     pub fn read_health(&mut self, health: &Value) {
+        self.fingerprint = health["fingerprint"].as_str().map(String::from);
         self.read_temperatures(|kind| &health["temperatures"][kind]);
     }
 
@@ -85,7 +89,7 @@ impl Findings {
 impl Run {
     /// Takes at least one answer.
     pub fn new(findings: Findings, target_error: f64, against: Option<Changes>) -> Self {
-        let Findings { model, records, answers, failed, temperatures } = findings;
+        let Findings { model, fingerprint, records, answers, failed, temperatures } = findings;
         debug_assert!(!answers.is_empty());
         let mut by_type = IndexMap::new();
         let mut flags = Vec::new();
@@ -111,6 +115,7 @@ impl Run {
             format: FORMAT,
             version: VERSION,
             model,
+            fingerprint,
             records,
             answered_records: answers.chunk_by(|a, b| a.line == b.line).count(),
             target_error,

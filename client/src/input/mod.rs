@@ -19,9 +19,6 @@ use gavel_protocol::Content;
 use crate::terminal::note;
 pub use file::{Kind, ReadingArgs, RecordFile};
 
-/// With a Western domain the detector takes a lone `£` for one, and still finds other scripts.
-const DOMAIN: &[u8] = b"uk";
-
 pub struct Record {
     /// Where the record begins, counting from 1 as an editor does.
     pub line: usize,
@@ -68,7 +65,7 @@ fn decode(name: &str, bytes: &[u8], encoding: Option<&'static Encoding>, remedy:
     let assumed = encoding.unwrap_or_else(|| {
         let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
         detector.feed(bytes, true);
-        detector.guess(Some(DOMAIN), Utf8Detection::Allow)
+        detector.guess(domain_for(bytes), Utf8Detection::Allow)
     });
     // A byte order mark overrides the assumed encoding.
     let (text, used, damaged) = assumed.decode(bytes);
@@ -84,6 +81,11 @@ fn decode(name: &str, bytes: &[u8], encoding: Option<&'static Encoding>, remedy:
         note(format!("{name} is not UTF-8; reading it as {}; {remedy}", used.name()));
     }
     Ok(text)
+}
+
+/// Without a Western domain the detector takes the `£` of a price for `Ł`. With one, it never finds Polish or Czech.
+fn domain_for(bytes: &[u8]) -> Option<&'static [u8]> {
+    bytes.windows(2).any(|pair| matches!(pair, [0xa3, b'0'..=b'9'])).then_some(b"uk")
 }
 
 fn with_line_feeds(text: &str) -> String {

@@ -142,7 +142,7 @@ impl Head {
 
 /// Reads one entry of a request's `questions`.
 pub fn parse_question(id: &str, written: &Content) -> Result<Question, Error> {
-    systemone::question(id.into(), written.clone())
+    systemone::question(id.into(), written.clone(), &crate::Rules::new(usize::MAX))
 }
 
 /// What answers call a file: its name, and the start of the SHA-256 of its bytes.

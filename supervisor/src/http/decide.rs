@@ -7,13 +7,14 @@ use std::sync::Arc;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, extract};
-use gavel_protocol::fitted::{MAX_FEATURE_QUESTIONS, UNFITTED_HEADER};
-use gavel_protocol::link::Wanted;
-use gavel_protocol::{AnswerForm, Code, Error, Request, Route};
+use gavel_protocol::fitted::UNFITTED_HEADER;
+use gavel_protocol::link::{Served, Wanted};
+use gavel_protocol::{Api, Call, CallForm, Code, Error, count};
 
 use super::body::Upload;
 use super::budget::{Reservation, SMALL_BODY};
 use super::envelope::{BodyWasRead, JSON, Refusal};
+use super::exchange::ModelAskedFor;
 use crate::front::Front;
 use crate::keys::Owner;
 use crate::lifecycle::{Answered, Failure, Job};
@@ -35,29 +36,28 @@ pub(super) const ERRORS: &[Code] = &[
     Code::DeadlineExceeded,
 ];
 
-/// How a body is read, and what is made of it.
-#[derive(Clone, Copy)]
-pub(super) struct Asking {
-    pub route: Route,
-    pub wanted: Wanted,
+/// What is known of a request before its body is read.
+#[derive(Clone)]
+struct Asking {
+    api: Api,
+    wanted: Wanted,
+    owner: Owner,
+    model: ModelAskedFor,
 }
 
 /// All that is kept of a request while it waits. Its tree is not, since that can be a hundred times its text.
 struct Prepared {
-    job: Job,
-    form: AnswerForm,
+    /// The job and its form, or why the body makes none.
+    job: Result<(Job, CallForm), Error>,
+    json_bytes: usize,
 }
 
-pub(super) async fn answer(
-    front: Arc<Front>,
-    asking: Asking,
-    owner: Owner,
-    request: extract::Request,
-) -> Response {
-    let asking = asking.with_headers(request.headers());
+pub(super) async fn answer(front: Arc<Front>, api: Api, owner: Owner, request: extract::Request) -> Response {
+    let model = request.extensions().get().cloned().unwrap_or_default();
+    let asking = Asking { api, wanted: wanted(api, request.headers()), owner, model };
     match Upload::receive(&front, request).await {
         Ok((upload, reservation)) => {
-            let answer = decide(&front, asking, owner, upload, reservation).await;
+            let answer = decide(&front, asking, upload, reservation).await;
             (Extension(BodyWasRead), answer.map_err(Refusal::from)).into_response()
         }
         Err(error) => Refusal::from(error).into_response(),
@@ -67,85 +67,99 @@ pub(super) async fn answer(
 async fn decide(
     front: &Arc<Front>,
     asking: Asking,
-    owner: Owner,
     upload: Upload,
-    mut reservation: Reservation,
+    reservation: Reservation,
 ) -> Result<Response, Failure> {
     let _place = front.budget.place()?;
     let max_body = front.config.max_body;
-    let inline =
-        upload.inflate(SMALL_BODY.min(max_body)).and_then(|json| prepare(front, asking, owner, &json));
-    let prepared = match inline {
+    let inline = upload.inflate(SMALL_BODY.min(max_body)).map(|json| prepare(front, &asking, &json));
+    let Prepared { job, json_bytes } = match inline {
         Err(error) if error.code == Code::BodyTooLarge => {
             let shared = front.clone();
-            front
-                .budget
-                .off_thread(move || prepare(&shared, asking, owner, &upload.inflate(max_body)?))
-                .await?
+            let asking = asking.clone();
+            front.budget.off_thread(move || Ok(prepare(&shared, &asking, &upload.inflate(max_body)?))).await?
         }
         result => {
             drop(upload);
             result?
         }
     };
-    let Prepared { job, form } = prepared;
-    reservation.resize(job.line.len() + form.bytes())?;
-
-    let answered = front.backend.submit(job).await?;
-    let work = work_of(&answered);
-    let is_small = form.bytes() <= SMALL_BODY;
-    // The form checks the model's name again, because an operator may have swapped it while the job waited.
-    let write = move || respond(form, asking.wanted, answered);
-    let json = if is_small { write() } else { front.budget.off_thread(write).await };
-    let answer = json.map(|json| ([(header::CONTENT_TYPE, JSON)], json)).map_err(Refusal::from);
-    Ok((Extension(work), answer).into_response())
-}
-
-impl Asking {
-    pub fn answers(route: Route) -> Self {
-        Self { route, wanted: Wanted::Answers }
-    }
-
-    fn with_headers(self, headers: &HeaderMap) -> Self {
-        let is_unfitted = headers.get(UNFITTED_HEADER).is_some_and(|value| value == "true");
-        match self.wanted {
-            Wanted::Answers if is_unfitted => Self { wanted: Wanted::UnfittedAnswers, ..self },
-            _ => self,
+    let response = match job {
+        Ok((job, form)) => run(front, job, form, reservation).await,
+        Err(error) => Err(error.into()),
+    };
+    match response {
+        Err(failure) if asking.api == Api::Count && failure.error.code == Code::TooLong => {
+            Ok(json_response(estimate(front, &asking, json_bytes)))
         }
+        response => response,
     }
 }
 
-fn prepare(front: &Front, asking: Asking, owner: Owner, json: &[u8]) -> Result<Prepared, Error> {
-    let request = Request::parse(asking.route, json, front.config.max_input_proxy_tokens)?;
-    let count = request.questions.len();
-    if asking.wanted == Wanted::Features && count > MAX_FEATURE_QUESTIONS {
-        return Err(Error::invalid(format!(
-            "questions: has {count}; this route takes at most {MAX_FEATURE_QUESTIONS} in a request"
-        )));
+fn wanted(api: Api, headers: &HeaderMap) -> Wanted {
+    match api {
+        Api::Features => Wanted::Features,
+        Api::Count => Wanted::Count,
+        _ if headers.get(UNFITTED_HEADER).is_some_and(|value| value == "true") => Wanted::UnfittedAnswers,
+        _ => Wanted::Answers,
     }
-    let ready = front.backend.snapshot().ready;
-    if let Some(ready) = &ready {
-        request.check_model(&ready.model)?;
-    }
-    let fitted = ready.as_ref().map_or(&[][..], |ready| &ready.fitting.questions);
-    let job = Job::new(front.backend.new_job_id(), owner, asking.wanted, &request, fitted);
-    Ok(Prepared { job, form: AnswerForm::new(&request) })
 }
 
-fn respond(form: AnswerForm, wanted: Wanted, answered: Answered) -> Result<Vec<u8>, Error> {
+fn prepare(front: &Front, asking: &Asking, json: &[u8]) -> Prepared {
+    let job = Call::parse(asking.api, json, &front.rules).and_then(|call| {
+        let ready = front.backend.snapshot().ready;
+        let mut served = None;
+        if let Some(ready) = &ready {
+            let chosen = &ready.models[Served::choose(&ready.models, call.request.model.as_deref())?];
+            asking.model.0.get_or_init(|| chosen.label().into());
+            served = Some(chosen);
+        }
+        Ok((Job::new(front.backend.new_job_id(), asking.owner, asking.wanted, &call, served), call.form))
+    });
+    Prepared { job, json_bytes: json.len() }
+}
+
+async fn run(
+    front: &Front,
+    job: Job,
+    form: CallForm,
+    mut reservation: Reservation,
+) -> Result<Response, Failure> {
+    reservation.resize(job.line.len() + form.bytes())?;
+    let answered = front.backend.submit(job).await?;
+    let work = work_of(&answered)?;
+    let is_small = form.bytes() <= SMALL_BODY;
     let Answered { outcome, extras, by, .. } = answered;
-    if wanted != Wanted::Features {
-        return form.respond_marked(&by.model, &outcome, &extras.fitted);
-    }
-    let basis = by.fitting.basis.clone().ok_or_else(|| Error::invalid("this model cannot be fitted"))?;
-    form.respond_with_features(basis, &outcome, extras.features)
+    // The form checks the model's name again, because an operator may have swapped it while the job waited.
+    let write = move || form.respond(&by.models[extras.model], outcome, extras);
+    let json = if is_small { write() } else { front.budget.off_thread(write).await };
+    Ok((Extension(work), json_response(json)).into_response())
 }
 
-fn work_of(answered: &Answered) -> Work {
+fn estimate(front: &Front, asking: &Asking, json_bytes: usize) -> Result<Vec<u8>, Error> {
+    let loading = || Error::new(Code::EngineUnavailable, "the model is still loading; retry");
+    let ready = front.backend.snapshot().ready.ok_or_else(loading)?;
+    let asked_for =
+        ready.models.iter().find(|served| asking.model.0.get().is_some_and(|label| label == served.label()));
+    count::estimate(asked_for.unwrap_or(ready.main()), json_bytes)
+}
+
+fn json_response(json: Result<Vec<u8>, Error>) -> Response {
+    json.map(|json| ([(header::CONTENT_TYPE, JSON)], json)).map_err(Refusal::from).into_response()
+}
+
+fn work_of(answered: &Answered) -> Result<Work, Error> {
+    let served =
+        answered.served().ok_or_else(|| Error::internal("the backend answered for no model of its own"))?;
     let tokens = AccountTokens {
         input: answered.outcome.input_tokens as u64,
         computed: answered.computed_tokens as u64,
         cached: answered.cached_tokens as u64,
     };
-    Work { by: answered.by.clone(), timing: answered.timing, tokens }
+    Ok(Work {
+        model: served.label().into(),
+        fingerprint: served.fingerprint.clone(),
+        timing: answered.timing,
+        tokens,
+    })
 }

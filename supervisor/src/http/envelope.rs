@@ -13,8 +13,9 @@ use axum::response::{IntoResponse, Response};
 use gavel_protocol::{Code, Error};
 use schemars::JsonSchema;
 use serde::Serialize;
+use serde_json::{Value, json};
 
-use super::exchange::{Exchange, milliseconds};
+use super::exchange::{Exchange, ModelAskedFor, milliseconds};
 use crate::front::Front;
 use crate::lifecycle::{Failure, Timing};
 use crate::metrics::{HUNG_UP, Work};
@@ -28,6 +29,12 @@ pub(super) struct Refusal(Failure);
 #[derive(Serialize, JsonSchema)]
 pub(super) struct ErrorResponse {
     error: ErrorDetail,
+    /// With `--compat hosted`, the same text again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message: Option<String>,
+    /// With `--compat hosted`, the error in the shape of TypeSafe's service.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    detail: Option<Value>,
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -52,12 +59,14 @@ pub(super) async fn wrap(State(front): State<Arc<Front>>, mut request: Request, 
         route: route.as_ref().map_or("other", MatchedPath::as_str),
         is_decision: route.is_some() && request.method() == Method::POST,
         key: caller.as_ref().map(|caller| caller.name.clone()),
+        model: ModelAskedFor::default(),
         started: Instant::now(),
         status: HUNG_UP,
         error: None,
         shed: None,
         work: None,
     };
+    request.extensions_mut().insert(exchange.model.clone());
     if let Some(caller) = caller {
         request.extensions_mut().insert(caller);
     }
@@ -70,7 +79,11 @@ pub(super) async fn wrap(State(front): State<Arc<Front>>, mut request: Request, 
     if let Some(Failure { error: Error { code, message }, shed, .. }) = failure {
         exchange.error = Some(code);
         exchange.shed = shed;
-        let body = ErrorResponse { error: ErrorDetail { code, message, request_id: exchange.id.clone() } };
+        let body = ErrorResponse {
+            message: front.rules.hosted.then(|| message.clone()),
+            detail: front.rules.hosted.then(|| hosted_detail(code, &message)),
+            error: ErrorDetail { code, message, request_id: exchange.id.clone() },
+        };
         *response.body_mut() =
             Body::from(serde_json::to_vec(&body).expect("the envelope holds only strings"));
         response.headers_mut().remove(header::CONTENT_LENGTH);
@@ -88,7 +101,7 @@ pub(super) async fn wrap(State(front): State<Arc<Front>>, mut request: Request, 
     }
     if let Some(work) = &exchange.work {
         headers.insert("server-timing", server_timing(work.timing));
-        if let Ok(fingerprint) = HeaderValue::from_str(&work.by.fingerprint) {
+        if let Ok(fingerprint) = HeaderValue::from_str(&work.fingerprint) {
             headers.insert("x-gavel-fingerprint", fingerprint);
         }
     }
@@ -101,9 +114,17 @@ pub(super) async fn wrap(State(front): State<Arc<Front>>, mut request: Request, 
     response
 }
 
+fn hosted_detail(code: Code, message: &str) -> Value {
+    match code.http_status() {
+        401 => json!({"error_type": "authentication_error", "message": message}),
+        422 => json!([{"loc": ["body"], "msg": message, "type": code}]),
+        _ => json!({"error_type": code, "message": message}),
+    }
+}
+
 /// A code as the envelope spells it.
 pub(super) fn name_of(code: Code) -> String {
-    serde_json::json!(code).as_str().expect("a code is written as a string").into()
+    json!(code).as_str().expect("a code is written as a string").into()
 }
 
 /// Never zero, which would have a client retry in a tight loop.

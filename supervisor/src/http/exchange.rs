@@ -2,7 +2,7 @@
 //!
 //! The log has an error's code and never its message, which may quote the body.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use gavel_protocol::Code;
@@ -20,12 +20,17 @@ pub(super) struct Exchange<'a> {
     pub is_decision: bool,
     /// The key's name, or `None` without a valid key.
     pub key: Option<Arc<str>>,
+    pub model: ModelAskedFor,
     pub started: Instant,
     pub status: u16,
     pub error: Option<Code>,
     pub shed: Option<Shed>,
     pub work: Option<Work>,
 }
+
+/// The label of the model that a request is for, once its body has been read.
+#[derive(Clone, Default)]
+pub(super) struct ModelAskedFor(pub Arc<OnceLock<String>>);
 
 impl Drop for Exchange<'_> {
     fn drop(&mut self) {
@@ -51,8 +56,9 @@ impl Exchange<'_> {
     fn report_decision(&self, error: Option<&str>, took: Duration) {
         let Self { front, route, status, shed, .. } = *self;
         let work = self.work.as_ref();
-        let ready = work.map(|work| work.by.clone()).or_else(|| front.backend.snapshot().ready);
-        let model = ready.as_ref().map(|ready| ready.model.as_str());
+        let known = work.map(|work| &work.model).or(self.model.0.get()).cloned();
+        let model = known.or_else(|| Some(front.backend.snapshot().ready?.main().model.clone()));
+        let model = model.as_deref();
         let key = self.key.as_deref();
         front.metrics.count_decision(&Decision { route, status, took, key, model, work, shed });
         tracing::info!(

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use gavel_protocol::link::Part;
-use gavel_protocol::{MAX_DECISIONS, MAX_LEVELS, MAX_OPTIONS, MAX_ORDERINGS, MAX_QUESTIONS};
+use gavel_protocol::batch::MAX_STATES;
+use gavel_protocol::link::{Part, Served};
+use gavel_protocol::{MAX_DECISIONS, MAX_LEVELS, MAX_OPTIONS, MAX_ORDERINGS};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
@@ -67,6 +68,26 @@ pub(super) struct Health {
     fingerprint: Option<String>,
     /// The name and hash of each fitted file.
     fitted: Vec<String>,
+    /// `hosted`, or null.
+    compat: Option<&'static str>,
+    /// The main model, which the fields above are about, and then the named ones.
+    models: Vec<ModelDetails>,
+}
+
+/// One model. Its fields mean what those of the same names do for the main one.
+#[derive(Serialize, JsonSchema)]
+#[non_exhaustive]
+pub struct ModelDetails {
+    /// What requests call it. The main model has none.
+    pub name: Option<String>,
+    pub model: String,
+    pub layout: String,
+    pub precision: &'static str,
+    #[schemars(with = "Option<BTreeMap<String, Value>>")]
+    pub temperatures: Option<Value>,
+    pub parts: Vec<Part>,
+    pub fingerprint: Option<String>,
+    pub fitted: Vec<String>,
 }
 
 /// Where the parts of an ensemble differ, the least limit is shown.
@@ -83,6 +104,7 @@ pub struct Limits {
     pub max_levels: usize,
     pub max_orderings: usize,
     pub max_decisions: usize,
+    pub max_states: usize,
     pub request_timeout_seconds: f64,
 }
 
@@ -98,33 +120,47 @@ pub(super) fn healthz(front: &Front) -> Probe<Readiness> {
 pub(super) fn health(front: &Front) -> Probe<Health> {
     let now = front.backend.snapshot();
     let ready = now.ready.as_deref();
-    let parts = ready.map(|ready| ready.parts.clone()).unwrap_or_default();
-    let temperatures = match parts.as_slice() {
-        [only] => Some(only.temperatures.clone()),
-        _ => None,
-    };
+    let main = ready.map(|ready| ready.main());
+    let parts = main.map(|main| main.parts.clone()).unwrap_or_default();
+    let max_rows = ready.map_or(front.config.settings.max_rows, |ready| ready.max_rows);
     let body = Health {
         readiness: Readiness::of(&now),
         version: env!("CARGO_PKG_VERSION"),
-        model: ready.map(|ready| ready.model.clone()),
-        layout: ready.map(|ready| layout_of(&ready.parts)),
+        model: main.map(|main| main.model.clone()),
+        layout: main.map(Served::layout),
         device: ready.map(|ready| ready.device.to_string()),
         device_name: ready.map(|ready| ready.device_name.clone()),
         needs_key: front.keys.are_required(),
         routes: routes::names(),
-        limits: Limits::of(&front.config, &parts),
-        temperatures,
-        depends_on_siblings: ready.map(|ready| ready.parts.iter().any(|part| part.depends_on_siblings)),
+        limits: Limits::of(&front.config, max_rows, &parts),
+        temperatures: temperatures_of(&parts),
+        depends_on_siblings: main.map(|main| main.parts.iter().any(|part| part.depends_on_siblings)),
         parts,
-        fingerprint: ready.map(|ready| ready.fingerprint.clone()),
-        fitted: ready.map(|ready| ready.fitting.files.clone()).unwrap_or_default(),
+        fingerprint: main.map(|main| main.fingerprint.clone()),
+        fitted: main.map(|main| main.fitting.files.clone()).unwrap_or_default(),
+        compat: front.rules.hosted.then_some("hosted"),
+        models: ready.iter().flat_map(|ready| &ready.models).map(ModelDetails::of).collect(),
     };
     Probe { admits: now.state.admits(), body }
 }
 
-/// An ensemble's layouts are joined with `+`, as its models are.
-pub(crate) fn layout_of(parts: &[Part]) -> String {
-    parts.iter().map(|part| part.layout.as_str()).collect::<Vec<_>>().join("+")
+fn temperatures_of(parts: &[Part]) -> Option<Value> {
+    if let [only] = parts { Some(only.temperatures.clone()) } else { None }
+}
+
+impl ModelDetails {
+    pub(crate) fn of(served: &Served) -> Self {
+        Self {
+            name: served.name.clone(),
+            model: served.model.clone(),
+            layout: served.layout(),
+            precision: served.precision.name(),
+            temperatures: temperatures_of(&served.parts),
+            parts: served.parts.clone(),
+            fingerprint: Some(served.fingerprint.clone()),
+            fitted: served.fitting.files.clone(),
+        }
+    }
 }
 
 impl Readiness {
@@ -138,18 +174,19 @@ impl Readiness {
 }
 
 impl Limits {
-    pub(crate) fn of(config: &Config, parts: &[Part]) -> Self {
+    pub(crate) fn of(config: &Config, max_rows: usize, parts: &[Part]) -> Self {
         Self {
             max_body: config.max_body,
             max_input_proxy_tokens: config.max_input_proxy_tokens,
             max_tokens: parts.iter().map(|part| part.max_tokens).min(),
-            max_rows: config.settings.max_rows,
+            max_rows,
             max_queue: config.max_queue,
-            max_questions: parts.iter().map(|part| part.max_questions.min(MAX_QUESTIONS)).min(),
+            max_questions: parts.iter().map(|part| part.max_questions).min(),
             max_options: parts.iter().map(|part| part.max_options.min(MAX_OPTIONS)).min(),
             max_levels: MAX_LEVELS,
             max_orderings: MAX_ORDERINGS,
             max_decisions: MAX_DECISIONS,
+            max_states: MAX_STATES,
             request_timeout_seconds: config.request_timeout.as_secs_f64(),
         }
     }

@@ -11,7 +11,9 @@ mod decide;
 mod envelope;
 mod exchange;
 mod health;
+mod models;
 mod openapi;
+mod page;
 mod routes;
 mod watch;
 
@@ -25,8 +27,8 @@ use crate::front::Front;
 pub(crate) use budget::Budget;
 pub(crate) use connections::accept;
 use envelope::Refusal;
-pub use health::Limits;
-pub(crate) use health::layout_of;
+pub use health::{Limits, ModelDetails};
+pub(crate) use openapi::Manual;
 use routes::ENDPOINTS;
 
 fn router(front: Arc<Front>) -> Router {

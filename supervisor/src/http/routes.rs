@@ -6,40 +6,43 @@ use axum::extract::{Request, State};
 use axum::http::{Method, header};
 use axum::response::IntoResponse;
 use axum::routing::{self, MethodRouter};
+use gavel_protocol::batch::BatchBody;
 use gavel_protocol::body::{DecideBody, SharedBody, SystemOneBody};
+use gavel_protocol::count::CountBody;
 use gavel_protocol::fitted::FeaturesResponse;
-use gavel_protocol::link::Wanted;
-use gavel_protocol::{Code, Error, Route};
+use gavel_protocol::openai::DecisionBody;
+use gavel_protocol::{Api, Code, Error};
 use schemars::JsonSchema;
 
-use super::decide::Asking;
 use super::envelope::Refusal;
-use super::openapi::requests::{DecideRequest, FeaturesRequest, SharedRequest, SystemOneRequest};
+use super::openapi::openai::OpenAiRequest;
+use super::openapi::requests::{
+    BatchRequest, DecideRequest, FeaturesRequest, SharedRequest, SystemOneRequest,
+};
 use super::openapi::{self, Describe, Description};
-use super::{dashboard, decide, health, watch};
+use super::{dashboard, decide, health, models, watch};
 use crate::front::Front;
 use crate::keys::Caller;
 
 pub(super) static ENDPOINTS: LazyLock<Vec<Endpoint>> = LazyLock::new(|| {
     use Access::{Key, Open};
-    let features = Asking { route: Route::SystemOne, wanted: Wanted::Features };
     vec![
-        Endpoint::decision::<SystemOneRequest, SystemOneBody>(
-            "/v1/systemone",
-            Asking::answers(Route::SystemOne),
-        )
-        .named("ask", "Answer questions about a state"),
-        Endpoint::decision::<DecideRequest, DecideBody>("/decide", Asking::answers(Route::Decide))
+        Endpoint::decision::<SystemOneRequest, SystemOneBody>("/v1/systemone", Api::SystemOne)
+            .named("ask", "Answer questions about a state"),
+        Endpoint::decision::<BatchRequest, BatchBody>("/v1/systemone/batch", Api::Batch)
+            .named("batch", "Answer the same questions about several states"),
+        Endpoint::decision::<SystemOneRequest, CountBody>("/v1/systemone/count", Api::Count)
+            .named("count", "Count a request's tokens, and say whether it fits"),
+        Endpoint::decision::<OpenAiRequest, DecisionBody>("/v1/decisions", Api::OpenAi)
+            .named("decisions", "Answer questions in OpenAI's format"),
+        Endpoint::decision::<DecideRequest, DecideBody>("/decide", Api::Decide)
             .named("decide", "Make one decision"),
-        Endpoint::decision::<SharedRequest, SharedBody>(
-            "/decide/shared",
-            Asking::answers(Route::DecideShared),
-        )
-        .named("decideShared", "Make several decisions about one state"),
-        Endpoint::decision::<FeaturesRequest, FeaturesResponse>("/v1/features", features)
+        Endpoint::decision::<SharedRequest, SharedBody>("/decide/shared", Api::DecideShared)
+            .named("decideShared", "Make several decisions about one state"),
+        Endpoint::decision::<FeaturesRequest, FeaturesResponse>("/v1/features", Api::Features)
             .named("features", "The vectors that `gavel fit` trains on"),
-        Endpoint::get("/v1/models", Key, watch::models)
-            .named("models", "The model that is served")
+        Endpoint::get("/v1/models", Key, models::list)
+            .named("models", "The models that are served")
             .failing_with(&[Code::EngineUnavailable]),
         Endpoint::get("/livez", Open, health::livez).named("livez", "Whether the front runs"),
         Endpoint::get("/healthz", Open, health::healthz).named("healthz", "Whether requests are admitted"),
@@ -49,7 +52,9 @@ pub(super) static ENDPOINTS: LazyLock<Vec<Endpoint>> = LazyLock::new(|| {
             .named("status", "The backend, the queue and the restarts"),
         Endpoint::get("/metrics", Key, watch::metrics).named("metrics", "Metrics for Prometheus"),
         Endpoint::get("/", Open, dashboard::page).named("dashboard", "The dashboard"),
-        Endpoint::get("/openapi.json", Open, openapi::document).named("openapi", "This document"),
+        Endpoint::get("/openapi.json", Open, openapi::document)
+            .named("openapi", "This API as an OpenAPI document"),
+        Endpoint::get("/docs", Open, openapi::page).named("docs", "The same as a page for people"),
     ]
 });
 
@@ -89,11 +94,11 @@ impl Endpoint {
         Self { method: Method::GET, path, access, handler, description: Description::of::<Reply>() }
     }
 
-    fn decision<Ask: JsonSchema, Reply: JsonSchema>(path: &'static str, asking: Asking) -> Self {
+    fn decision<Ask: JsonSchema, Reply: JsonSchema>(path: &'static str, api: Api) -> Self {
         let handler = routing::post(move |State(front): State<Arc<Front>>, request: Request| async move {
             // The key is checked before the body is read.
             let owner = caller_of(&request)?.owner;
-            Ok::<_, Refusal>(decide::answer(front, asking, owner, request).await)
+            Ok::<_, Refusal>(decide::answer(front, api, owner, request).await)
         });
         let description = Description::of::<axum::Json<Reply>>().taking::<Ask>();
         Self { method: Method::POST, path, access: Access::Key, handler, description }

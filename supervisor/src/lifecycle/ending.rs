@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gavel_protocol::link::{Extras, Ready};
+use gavel_protocol::link::{Extras, Ready, Served};
 use gavel_protocol::{Error, Outcome};
 
 #[derive(Debug)]
@@ -16,6 +16,13 @@ pub(crate) struct Answered {
     pub computed_tokens: usize,
     /// Tokens that came from the prefix cache.
     pub cached_tokens: usize,
+}
+
+impl Answered {
+    /// `None` if the backend named a model that it does not have.
+    pub fn served(&self) -> Option<&Served> {
+        self.by.models.get(self.extras.model)
+    }
 }
 
 /// Together these are the time from admission to the answer.

@@ -36,7 +36,7 @@ pub(crate) use ending::{Answered, Failure, Shed, Timing};
 pub(crate) use handle::{Command, Handle};
 use incident::Exit;
 pub use incident::{Cause, Incident};
-pub(crate) use jobs::Job;
+pub(crate) use jobs::{Job, LaneLoad};
 pub(crate) use lone_check::check_alone;
 pub(crate) use restarts::Changes;
 pub(crate) use snapshot::Snapshot;

@@ -11,7 +11,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use gavel_protocol::link::{CheckOnly, FittedFile, Settings};
+use gavel_protocol::link::{CheckOnly, Settings};
 
 use super::incident::{Exit, Reason};
 use super::life::{Life, News};
@@ -29,9 +29,10 @@ pub(super) struct Restarts {
 /// What a restart replaces in the settings.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Changes {
-    /// Empty to load the same ones again.
+    /// The main model's sources, if the operator names others.
     pub models: Vec<String>,
-    pub fitted: Vec<FittedFile>,
+    /// What the flags and the files say now.
+    pub settings: Box<Settings>,
 }
 
 struct Pending {
@@ -119,14 +120,19 @@ impl Restarts {
             return;
         }
         let Some(Pending { tickets, changes }) = self.pending.pop_front() else { return };
-        let Changes { models, fitted } = changes;
-        let mut settings = Settings { fitted, proven_peak: None, ..current.clone() };
-        if !models.is_empty() {
-            settings.models = models;
-            settings.pin = None;
+        let Changes { models, settings } = changes;
+        let is_swapped = current.is_swapped || !models.is_empty();
+        let mut settings =
+            Settings { is_swapped, device: current.device, pin: current.pin.clone(), ..*settings };
+        if is_swapped {
+            settings.models[0].sources.clone_from(if models.is_empty() {
+                &current.models[0].sources
+            } else {
+                &models
+            });
         }
         let to_check =
-            Settings { accept_changes: settings.pin.is_some(), check_only: Some(check), ..settings.clone() };
+            Settings { unpinned: models, accept_changes: true, check_only: Some(check), ..settings.clone() };
         let stage = Stage::Checking(Life::new(to_check, stall_timeout, now));
         self.attempt = Some(Attempt { tickets, settings, stage });
         out.push(Action::SpawnChecker);

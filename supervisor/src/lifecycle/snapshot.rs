@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use gavel_protocol::link::{Memory, Ready};
 
-use super::State;
 use super::child::Child;
 use super::machine::Machine;
+use super::{LaneLoad, State};
 use crate::status::HistoryEntry;
 
 #[derive(Clone)]
@@ -26,7 +26,10 @@ pub(crate) struct Snapshot {
     pub backlog_tokens: u64,
     /// How long those will take. This and the rate are `None` until the backend has been busy.
     pub backlog: Option<Duration>,
+    /// The main model's.
     pub tokens_per_second: Option<f64>,
+    /// By model.
+    pub lanes: Arc<[LaneLoad]>,
     /// When a backend that is missing is expected to be ready.
     ready_at: Option<Instant>,
     pub restarts: u64,
@@ -42,8 +45,10 @@ impl Snapshot {
         history: Arc<[HistoryEntry]>,
     ) -> Self {
         let service = machine.service();
-        let backlog_tokens = machine.jobs().backlog_tokens();
-        let tokens_per_second = machine.jobs().tokens_per_second();
+        let lanes = machine.jobs().lane_loads();
+        let backlog_tokens: f64 = lanes.iter().map(|lane| lane.backlog_tokens).sum();
+        // A lane's rate already allows for the other models' passes, so the slowest lane ends last.
+        let seconds = lanes.iter().filter_map(|lane| Some(lane.backlog_tokens / lane.tokens_per_second?));
         Self {
             state: machine.state(),
             phase: machine.phase(),
@@ -55,9 +60,9 @@ impl Snapshot {
             waiting: machine.jobs().waiting(),
             running: machine.jobs().running(),
             backlog_tokens: backlog_tokens as u64,
-            backlog: tokens_per_second
-                .and_then(|rate| Duration::try_from_secs_f64(backlog_tokens / rate).ok()),
-            tokens_per_second,
+            backlog: seconds.filter_map(|seconds| Duration::try_from_secs_f64(seconds).ok()).max(),
+            tokens_per_second: lanes[0].tokens_per_second,
+            lanes: lanes.into(),
             ready_at: machine.ready_at(),
             restarts,
             history,

@@ -1,10 +1,8 @@
 //! The counts of decisions that both `/status` and `/metrics` show: in all, by key name and by model.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
-use gavel_protocol::link::Ready;
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
@@ -34,7 +32,9 @@ pub(crate) struct Decision<'a> {
 /// What the backend did for a request that it finished.
 #[derive(Clone)]
 pub(crate) struct Work {
-    pub by: Arc<Ready>,
+    /// The label of the model that answered, and its fingerprint.
+    pub model: String,
+    pub fingerprint: String,
     pub timing: Timing,
     pub tokens: AccountTokens,
 }

@@ -29,8 +29,27 @@ pub struct Report {
     /// By the name of the caller's key.
     #[serde(default)]
     pub by_key: BTreeMap<String, Account>,
+    /// By a named model's name, or the main one's `name@revision`.
     #[serde(default)]
     pub by_model: BTreeMap<String, Account>,
+    /// The main model, and then the named ones.
+    #[serde(default)]
+    pub models: Vec<ModelReport>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct ModelReport {
+    /// What requests call it. The main model has none.
+    pub name: Option<String>,
+    pub model: String,
+    pub fingerprint: String,
+    pub waiting: usize,
+    pub running: usize,
+    /// While it is busy, with the other models' turns counted in.
+    pub tokens_per_second: Option<f64>,
+    #[serde(flatten)]
+    pub account: Account,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -87,6 +106,16 @@ impl Report {
         let now = front.backend.snapshot();
         let ready = now.ready.as_deref();
         let ledger = front.metrics.ledger();
+        let served = ready.iter().flat_map(|ready| &ready.models);
+        let models = served.zip(&*now.lanes).map(|(served, lane)| ModelReport {
+            name: served.name.clone(),
+            model: served.model.clone(),
+            fingerprint: served.fingerprint.clone(),
+            waiting: lane.waiting,
+            running: lane.running,
+            tokens_per_second: lane.tokens_per_second,
+            account: ledger.by_model.get(served.label()).copied().unwrap_or_default(),
+        });
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
             pid: std::process::id(),
@@ -96,7 +125,7 @@ impl Report {
                 phase: now.phase.into(),
                 pid: now.pid,
                 uptime_seconds: now.spawned.map(|spawned| spawned.elapsed().as_secs_f64()),
-                model: ready.map(|ready| ready.model.clone()),
+                model: ready.map(|ready| ready.main().model.clone()),
                 device: ready.map(|ready| ready.device.to_string()),
                 device_name: ready.map(|ready| ready.device_name.clone()),
                 last_start_seconds: now.last_start.as_secs_f64(),
@@ -116,6 +145,7 @@ impl Report {
             tokens: TokensReport { tokens: front.metrics.tokens(), cached: ledger.total.tokens.cached },
             by_key: ledger.by_key.clone(),
             by_model: ledger.by_model.clone(),
+            models: models.collect(),
         }
     }
 }

@@ -102,13 +102,23 @@ impl<'a> Encoder<'a> {
         Ok(first_past.unwrap_or(tokens.len()))
     }
 
+    /// The tokens of markup that opens a prompt.
     pub fn markup(&mut self, markup: &str) -> Result<Vec<u32>, PromptError> {
+        self.markup_at(markup, true)
+    }
+
+    /// The tokens of markup that follows other tokens.
+    pub fn later_markup(&mut self, markup: &str) -> Result<Vec<u32>, PromptError> {
+        self.markup_at(markup, false)
+    }
+
+    fn markup_at(&mut self, markup: &str, is_first: bool) -> Result<Vec<u32>, PromptError> {
         let mut tokens = Vec::new();
         for element in self.tokenizer.elements(markup) {
             match element {
                 Element::Marker(id) => tokens.push(id),
                 Element::Text(text) => {
-                    let opens_prompt = tokens.is_empty();
+                    let opens_prompt = is_first && tokens.is_empty();
                     self.append(&mut tokens, &unquote(text), opens_prompt)?;
                 }
             }
@@ -119,7 +129,7 @@ impl<'a> Encoder<'a> {
     /// Passes if `text` may be tokenized now, to follow `tokens_before` tokens of its prompt.
     fn admit(&mut self, text: &str, tokens_before: usize) -> Result<(), PromptError> {
         if text.len() > self.tokenizer.max_stretch_bytes {
-            return Err(PromptError::Refused(Error::too_long(format!(
+            return Err(PromptError::Refused(Error::too_many_tokens(&format!(
                 "a prompt of this request has {} bytes or more as the model reads it, far past the maximum \
                  context length; shorten the state or nest it less deeply, or raise --max-tokens",
                 text.len()
@@ -130,11 +140,13 @@ impl<'a> Encoder<'a> {
         match cost::check(&self.tokenizer.pipeline, &mut self.cache, text, room, tokens_left)? {
             Verdict::Fits => Ok(()),
             Verdict::NeedsMemory if tokens_before <= self.max_tokens => Err(PromptError::NeedsMemory),
-            Verdict::NeedsMemory | Verdict::TooLong => Err(PromptError::Refused(Error::too_long(format!(
-                "a prompt of this request has more tokens than the maximum context length of {}; \
+            Verdict::NeedsMemory | Verdict::TooLong => {
+                Err(PromptError::Refused(Error::too_many_tokens(&format!(
+                    "a prompt of this request has more tokens than the maximum context length of {}; \
                  shorten the state or the question, or raise --max-tokens",
-                self.max_tokens
-            )))),
+                    self.max_tokens
+                ))))
+            }
         }
     }
 }

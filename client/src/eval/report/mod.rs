@@ -154,6 +154,17 @@ fn changes(changes: &Changes) -> Vec<String> {
         count("broken"),
         largest_shift
     )];
+    match changes.same_fingerprint {
+        Some(true) => lines
+            .push("  Same fingerprint: nothing that decides the answers has changed on the server".into()),
+        Some(false) => {
+            lines.push(
+                "  Another fingerprint: the weights, layout, temperatures, precision or fitted files differ"
+                    .into(),
+            );
+        }
+        None => {}
+    }
     if changes.only_earlier + changes.only_now > 0 {
         let Changes { only_earlier, only_now, .. } = changes;
         lines.push(format!(

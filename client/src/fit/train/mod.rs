@@ -63,18 +63,13 @@ pub fn train(examples: &[Example], options: usize) -> Trained {
     let calibrated = candidates.iter().map(|scores| Calibration::of(scores)).enumerate();
     let (best, calibration) =
         calibrated.min_by(|(_, a), (_, b)| a.loss.total_cmp(&b.loss)).expect("there are strengths");
+    let sharpness = calibrate::refine(&candidates[best], calibration.sharpness);
     let mut held_out = vec![None; examples.len()];
     for (&index, scores) in order.iter().zip(&candidates[best]) {
-        held_out[index] = Some(scores.guess(calibration.sharpness));
+        held_out[index] = Some(scores.guess(sharpness));
     }
-    let (biases, weights) = head(&space, &whole, STRENGTHS[best], calibration.sharpness);
-    Trained {
-        biases,
-        weights,
-        strength: STRENGTHS[best],
-        temperature: calibration.sharpness.recip(),
-        held_out,
-    }
+    let (biases, weights) = head(&space, &whole, STRENGTHS[best], sharpness);
+    Trained { biases, weights, strength: STRENGTHS[best], temperature: sharpness.recip(), held_out }
 }
 
 /// By strength, the held-out scores of the first examples. They are sorted by a hash, so those are a fair sample.

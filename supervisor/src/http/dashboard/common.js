@@ -1,4 +1,4 @@
-// What both halves of the page use. Text from anyone enters the page only as text nodes.
+// What the whole page uses. Text from anyone enters the page only as text nodes.
 "use strict";
 
 const byId = (id) => document.getElementById(id);
@@ -10,27 +10,46 @@ function element(tag, className, ...children) {
   return node;
 }
 
-const access = { needsKey: false, key: "" };
-try {
-  access.key = sessionStorage.getItem("gavel-key") ?? "";
-} catch {
-  // Where storage is blocked, the key lasts until the page is reloaded.
+// Rewriting equal text would drop what the reader has selected.
+function setText(id, text) {
+  if (byId(id).textContent !== text) byId(id).textContent = text;
 }
 
-function rememberKey(key) {
-  access.key = key;
-  try {
-    sessionStorage.setItem("gavel-key", key);
-  } catch {
-    // As above.
-  }
-}
+// What this tab keeps across reloads. Where storage is blocked or full, it lasts only until the next.
+const memory = {
+  get(name) {
+    try {
+      return sessionStorage.getItem(`gavel-${name}`);
+    } catch {
+      return null;
+    }
+  },
+  set(name, text) {
+    try {
+      sessionStorage.removeItem(`gavel-${name}`);
+      sessionStorage.setItem(`gavel-${name}`, text);
+    } catch {
+      // The page works without it.
+    }
+  },
+};
+
+const access = { needsKey: false, key: memory.get("key") ?? "" };
 
 // Routes are relative, so the page also works under a proxy's prefix. A body that is not JSON is null.
 async function call(route, options = {}) {
   const headers = { ...options.headers, ...(access.key && { authorization: `Bearer ${access.key}` }) };
   const response = await fetch(route, { cache: "no-store", ...options, headers });
-  return { status: response.status, headers: response.headers, body: await response.json().catch(() => null) };
+  const text = await response.text();
+  return { status: response.status, headers: response.headers, text, body: orNull(() => JSON.parse(text)) };
+}
+
+function orNull(read) {
+  try {
+    return read();
+  } catch {
+    return null;
+  }
 }
 
 const milliseconds = (ms) => (ms < 1000 ? `${ms.toFixed(ms < 10 ? 1 : 0)} ms` : `${(ms / 1000).toFixed(1)} s`);

@@ -1,102 +1,119 @@
 
-// The playground. The form writes the JSON, and that text is sent as it stands: parsing it here would
-// reorder keys and round numbers.
+// The playground. There is one request: the text in the JSON box, which is sent as it stands and kept across
+// reloads. The form and the snippets are views of it.
 
-const CRITERIA_HINTS = { choice: "One option a line, as name or name: description", score: "One level a line, lowest first" };
+// The text's values, or null while the form cannot show them.
+let request = null;
+let server = { modelNames: [], fewestOptions: 2 };
+// Texts from before each removal, the latest last.
+const undoable = [];
+// JSON is sent as its writer left it, whatever the form makes of it.
+let isHandWritten = false;
 
-function addQuestion(values) {
-  const fieldset = byId("question").content.firstElementChild.cloneNode(true);
-  for (const [name, value] of Object.entries(values)) fieldset.elements.namedItem(name).value = value;
-  fieldset.elements.namedItem("remove").addEventListener("click", () => {
-    fieldset.remove();
-    writeRequest();
-  });
-  byId("questions").append(fieldset);
-  writeRequest();
-}
-
-const quoted = (text) => JSON.stringify(text);
-
-function writeRequest() {
-  const questions = [...byId("questions").children].map((fieldset) => {
-    const [id, type, instructions, criteria] = ["id", "type", "instructions", "criteria"].map((name) => fieldset.elements.namedItem(name));
-    criteria.hidden = type.value === "noul";
-    criteria.placeholder = criteria.ariaLabel = CRITERIA_HINTS[type.value] ?? "";
-    const lines = criteria.value.split("\n").map((line) => line.trim()).filter(Boolean);
-    criteria.rows = Math.min(8, Math.max(2, criteria.value.split("\n").length));
-    const options = lines.map((line) => line.match(/^(.*?)(?::\s+(.*))?$/s)).map(([, name, text]) => `${quoted(name)}: ${quoted(text ?? null)}`);
-    const extra = {
-      noul: "",
-      choice: `, "criteria": {${options.join(", ")}}`,
-      score: `, "criteria": [${lines.map(quoted).join(", ")}]`,
-    };
-    return `  ${quoted(id.value)}: {"type": "${type.value}", "instructions": ${quoted(instructions.value)}${extra[type.value]}}`;
-  });
-  byId("request").value = `{"state": ${quoted(byId("state-text").value)}, "questions": {\n${questions.join(",\n")}}}`;
-  showCurl();
-}
-
-function showCurl() {
-  const forShell = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  const url = new URL("v1/systemone", location.origin + location.pathname).href;
-  const key = access.needsKey ? ' -H "Authorization: Bearer $GAVEL_API_KEY"' : "";
-  byId("curl").textContent = `curl ${forShell(url)}${key} --data-raw ${forShell(byId("request").value)}`;
-  byId("copy").textContent = "Copy";
-}
-
-async function ask() {
-  const started = performance.now();
-  const options = { method: "POST", headers: { "content-type": "application/json" }, body: byId("request").value };
-  const { status, headers, body } = await call("v1/systemone", options).catch(() => ({}));
-  if (status === 401) byId("key").focus();
-  if (!body?.answers) {
-    const problem = body?.error?.message ?? (status ? `The server answered ${status}.` : "The server does not answer.");
-    return [element("p", "problem", problem)];
+// Makes `text` the request, and has the form show it.
+function adopt(text) {
+  if (byId("request").value !== text) byId("request").value = text;
+  setText("form-problem", "");
+  try {
+    request = readRequest(text);
+    drawForm(request);
+  } catch (error) {
+    request = null;
+    setText("form-problem", `The form cannot show the JSON below: ${error.message}.`);
+    byId("json").open = true;
   }
-  const steps = [...(headers.get("server-timing") ?? "").matchAll(/(queue|plan|compute);dur=([\d.]+)/g)];
-  const detail = steps.map(([, step, ms]) => `${step} ${milliseconds(Number(ms))}`).join(", ");
-  const cost = `${body.usage.input_tokens} tokens, ${milliseconds(performance.now() - started)}${detail && ` (${detail})`}`;
-  return [...Object.entries(body.answers).map(([id, answer]) => drawAnswer(id, answer)), element("p", "quiet", cost)];
+  refresh();
 }
 
-function drawAnswer(id, answer) {
-  const name = (key) => {
-    const level = answer.legend?.[key];
-    if (level) return typeof level === "string" ? level : JSON.stringify(level);
-    return answer.type === "noul" ? { false: "no", true: "yes" }[key] : key;
-  };
-  const options = Object.entries(answer.probabilities);
-  const top = answer.choice ?? options.reduce((best, option) => (option[1] > best[1] ? option : best))[0];
-  const bars = options.map(([key, probability]) => {
-    const fill = element("div", "fill");
-    fill.style.width = `${100 * probability}%`;
-    const share = element("span", "", `${(100 * probability).toFixed(1)}%`);
-    return element("div", key === top ? "option top" : "option", element("span", "", name(key)), element("div", "track", fill), share);
-  });
-  const figures = ["score", "confidence"].filter((figure) => figure in answer).map((figure) => `${figure} ${answer[figure].toFixed(2)}`);
-  const heading = element("div", "row spread", element("h3", "", `${id}: ${name(top)}`), element("span", "quiet", figures.join(", ")));
-  return element("div", "answer", heading, ...bars);
+// Call after the form has changed the request's values.
+function rewrite() {
+  isHandWritten = false;
+  byId("request").value = writeJson(request, 2);
+  setText("form-problem", "");
+  refresh();
 }
 
-byId("ask").addEventListener("input", (event) => (event.target.id === "request" ? showCurl() : writeRequest()));
+// Gives the first control that has a mistake.
+function refresh() {
+  const text = byId("request").value;
+  memory.set("request", text);
+  byId("fields").disabled = byId("add").disabled = !request;
+  byId("undo").hidden = !undoable.length;
+  if (request) drawModels(request, server.modelNames);
+  const faulty = request && decorateForm(request, server.fewestOptions);
+  showSnippets(text);
+  dimIfOutdated();
+  fitTextareas();
+  return faulty;
+}
 
-byId("ask").addEventListener("submit", async (event) => {
+function followServer(health) {
+  const modelNames = health.models.map((model) => model.name).filter(Boolean);
+  const now = { modelNames, fewestOptions: health.compat === "hosted" ? 1 : 2 };
+  if (JSON.stringify(now) === JSON.stringify(server) && access.needsKey === health.needs_key) return;
+  server = now;
+  access.needsKey = health.needs_key;
+  refresh();
+}
+
+byId("ask").addEventListener("input", ({ target }) => {
+  // Going back now would also take back what has been typed since.
+  undoable.length = 0;
+  if (target.id === "request") {
+    isHandWritten = true;
+    return adopt(target.value);
+  }
+  applyEdit(request, target);
+  rewrite();
+});
+
+byId("ask").addEventListener("submit", (event) => {
   event.preventDefault();
-  const setBusy = (busy) => (byId("submit").disabled = document.body.classList.toggle("busy", busy));
-  setBusy(true);
-  byId("answers").replaceChildren(...(await ask().finally(() => setBusy(false))));
+  if (underWay) return;
+  const faulty = refresh();
+  if (isHandWritten || !request) return send(byId("request").value);
+  if (faulty) return faulty.focus();
+  if (!questionsOf(request).length) return setText("form-problem", "Add a question first.");
+  send(byId("request").value);
 });
 
-let questionsAdded = 0;
-byId("add").addEventListener("click", () => addQuestion({ id: `q${++questionsAdded}` }));
-
-byId("copy").addEventListener("click", async () => {
-  getSelection().selectAllChildren(byId("curl"));
-  // The clipboard is closed to a page on plain HTTP from another machine.
-  const copied = await navigator.clipboard?.writeText(byId("curl").textContent).then(() => true, () => false);
-  byId("copy").textContent = copied ? "Copied" : "Selected";
+// Enter in a question asks it, as in a field of one line. Shift and Enter begin a new line.
+byId("questions").addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.target.name !== "instructions") return;
+  event.preventDefault();
+  byId("ask").requestSubmit();
 });
 
-addQuestion({ id: "team", type: "choice", instructions: "Which team?", criteria: "delivery: Late or lost parcels\nbilling: Charges and refunds" });
-addQuestion({ id: "urgent", type: "noul", instructions: "Is this urgent?" });
-addQuestion({ id: "mood", type: "score", instructions: "How does the writer feel?", criteria: "angry\nneutral\npleased" });
+byId("questions").addEventListener("click", (event) => {
+  // The second click of a double one lands on the next question's button.
+  if (event.target.name !== "remove" || event.detail > 1) return;
+  const fieldset = event.target.closest(".question");
+  undoable.push(byId("request").value);
+  questionsOf(request).splice(fieldsets().indexOf(fieldset), 1);
+  fieldset.remove();
+  rewrite();
+});
+
+byId("add").addEventListener("click", (event) => {
+  if (event.detail > 1) return;
+  const ids = questionsOf(request).map(([id]) => id);
+  let number = 1;
+  while (ids.includes(`q${number}`)) number++;
+  const entry = [`q${number}`, parseJson('{"type": "noul", "instructions": ""}')];
+  questionsOf(request).push(entry);
+  byId("questions").append(drawQuestion(entry));
+  rewrite();
+  controlOf(fieldsets().at(-1), "instructions").focus();
+});
+
+byId("reset-all").addEventListener("click", (event) => {
+  if (event.detail > 1) return;
+  undoable.push(byId("request").value);
+  adopt(EXAMPLE);
+});
+
+byId("undo").addEventListener("click", () => adopt(undoable.pop()));
+byId("json").addEventListener("toggle", fitTextareas);
+window.addEventListener("resize", fitTextareas);
+
+adopt(memory.get("request") ?? EXAMPLE);

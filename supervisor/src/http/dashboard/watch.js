@@ -33,9 +33,10 @@ async function poll() {
     const signal = AbortSignal.timeout(PATIENCE_MS);
     const health = (await call("health", { signal })).body;
     if (!health?.status) throw new Error("a proxy answered in the server's place");
-    const mayAsk = access.key || !health.needs_key;
+    const { key } = access;
+    const mayAsk = key || !health.needs_key;
     const status = mayAsk ? await call("status", { signal }) : null;
-    if (status?.status === 401) refuseKey("That key is not valid.");
+    showKeyVerdict(health, status, key);
     const known = status?.status === 200 ? status.body : null;
     showHealth(health, known);
     if (known) showStatus(known);
@@ -50,9 +51,11 @@ async function poll() {
 }
 
 function showState(text, tone) {
-  if (byId("state").textContent !== text) byId("state").textContent = text;
+  setText("state", text);
   byId("state").className = `pill ${tone}`;
   document.title = `Gavel: ${text}`;
+  // An error from while the server was away says nothing of now.
+  if (text === "ready") clearPassingError();
   document.body.classList.toggle("stale", text === "unreachable");
   byId("gone").hidden = text !== "unreachable";
 }
@@ -71,17 +74,8 @@ function showHealth(health, status) {
   showState(phase === state ? state : `${state}: ${phase}`, tone);
   const served = [health.model, health.layout, health.device_name, `v${health.version}`];
   setText("served", served.filter(Boolean).join(" · "));
-  byId("unlock").hidden = !health.needs_key || Boolean(access.key);
   byId("watch").hidden = byId("past").hidden = !status;
-  if (access.needsKey !== health.needs_key) {
-    access.needsKey = health.needs_key;
-    showCurl();
-  }
-}
-
-// Rewriting equal text would drop what the reader has selected.
-function setText(id, text) {
-  if (byId(id).textContent !== text) byId(id).textContent = text;
+  followServer(health);
 }
 
 const shedCount = (queue) => Object.values(queue.shed).reduce((sum, part) => sum + part, 0);
@@ -99,12 +93,25 @@ function showStatus(status) {
   setText("uptime", duration(status.uptime_seconds));
   setText("restarts", `${count(status.restarts)} backend restart${status.restarts === 1 ? "" : "s"}`);
   showHistory(status.history);
+  showModels(status.models);
   record(status);
+}
+
+function showModels(models) {
+  const lines = models.map(({ name, model, waiting, running, requests }) => {
+    const work = `${count(requests.answered)} answered, ${waiting} waiting, ${running} running`;
+    return element("li", "row spread wrap", element("span", "", element("b", "", name ?? "main"), ` ${model}`), element("span", "quiet", work));
+  });
+  byId("each-model").hidden = models.length < 2;
+  if (byId("each-model").textContent !== lines.map((line) => line.textContent).join("")) byId("each-model").replaceChildren(...lines);
 }
 
 function showHistory(history) {
   if (shownHistory === JSON.stringify(history)) return;
   shownHistory = JSON.stringify(history);
+  const [latest] = history;
+  setText("latest", latest ? `Latest restart, at ${new Date(latest.time).toLocaleTimeString()}: ${latest.message}` : "");
+  byId("latest").classList.toggle("bad", latest?.cause !== "operator");
   const entries = history.map(({ cause, time, message, uptime_seconds, last_words }) => {
     const words = element("details", "", element("summary", "quiet", "Its last output"), element("pre", "", last_words.join("\n")));
     return element(
@@ -168,21 +175,5 @@ function plot(field, title, format) {
     latest.textContent = value === undefined ? "–" : format(value);
   };
 }
-
-function refuseKey(problem) {
-  rememberKey("");
-  byId("key-problem").textContent = problem;
-  byId("unlock").hidden = false;
-}
-
-byId("unlock").addEventListener("submit", (event) => {
-  event.preventDefault();
-  const key = byId("key").value.trim();
-  // `fetch` throws on any other character, which would look like a lost server.
-  if (!/^[ -~]+$/.test(key)) return refuseKey("That key is not valid: a key is plain ASCII.");
-  rememberKey(key);
-  byId("key").value = byId("key-problem").textContent = "";
-  byId("unlock").hidden = true;
-});
 
 poll();

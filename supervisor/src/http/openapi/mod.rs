@@ -1,18 +1,23 @@
 //! `GET /openapi.json`: the list of routes, with schemas generated from the types that they send.
 
+mod docs;
+pub(super) mod openai;
 pub(super) mod requests;
 
-use std::sync::LazyLock;
+use std::sync::OnceLock;
 
 use axum::Json;
+use axum::body::Bytes;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
-use gavel_protocol::Code;
+use gavel_protocol::hosted::HostedAnswer;
+use gavel_protocol::{Code, Rules};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
 use super::envelope::{ErrorResponse, JSON, Refusal, name_of};
+use super::page::Page;
 use super::routes::{Access, ENDPOINTS};
 use crate::front::Front;
 
@@ -43,16 +48,26 @@ pub(super) struct Schemas {
     replies: SchemaGenerator,
 }
 
-pub(super) struct Document(&'static str);
+#[derive(Clone)]
+pub(super) struct Document(Bytes);
 
-/// It is written once, because that takes milliseconds of the one serving thread and anyone may ask for it.
-pub(super) fn document(front: &Front) -> Document {
-    static WITH_KEYS: LazyLock<String> = LazyLock::new(|| write_document(true));
-    static WITHOUT_KEYS: LazyLock<String> = LazyLock::new(|| write_document(false));
-    Document(if front.keys.are_required() { &WITH_KEYS } else { &WITHOUT_KEYS })
+/// Each is written once, because that takes milliseconds of the one serving thread and anyone may ask for it.
+#[derive(Default)]
+pub(crate) struct Manual {
+    document: OnceLock<Document>,
+    page: OnceLock<Page>,
 }
 
-fn write_document(has_keys: bool) -> String {
+pub(super) fn document(front: &Front) -> Document {
+    front.manual.document.get_or_init(|| Document(describe(front).to_string().into())).clone()
+}
+
+pub(super) fn page(front: &Front) -> Page {
+    front.manual.page.get_or_init(|| docs::render(&describe(front))).clone()
+}
+
+fn describe(front: &Front) -> Value {
+    let has_keys = front.keys.are_required();
     let mut schemas = Schemas::new();
     let mut paths = json!({});
     for endpoint in ENDPOINTS.iter() {
@@ -68,10 +83,10 @@ fn write_document(has_keys: bool) -> String {
         "license": {"name": env!("CARGO_PKG_LICENSE"), "identifier": env!("CARGO_PKG_LICENSE")},
     });
     let components = json!({
-        "schemas": schemas.into_definitions(),
+        "schemas": schemas.into_definitions(&front.rules),
         "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
     });
-    json!({"openapi": "3.1.0", "info": info, "paths": paths, "components": components}).to_string()
+    json!({"openapi": "3.1.0", "info": info, "paths": paths, "components": components})
 }
 
 impl IntoResponse for Document {
@@ -107,10 +122,15 @@ impl Description {
         if let Some(request) = self.request {
             operation["requestBody"] = json!({"required": true, "content": request(schemas)});
             // Only a decision has a body.
-            operation["responses"]["200"]["headers"]["server-timing"] =
-                header_of("string", "The milliseconds spent in `queue`, `plan` and `compute`");
-            operation["responses"]["200"]["headers"]["x-gavel-fingerprint"] =
-                header_of("string", "A hash of all that decides the answers");
+            for (name, description) in [
+                ("server-timing", "The milliseconds spent in `queue`, `plan` and `compute`"),
+                ("x-gavel-fingerprint", "A hash of all that decides the answers"),
+            ] {
+                let header = &mut operation["responses"]["200"]["headers"][name];
+                *header = header_of("string", description);
+                // An estimated count comes from no backend.
+                header["required"] = (self.id != "count").into();
+            }
         }
         let mut errors = self.errors.to_vec();
         if needs_key {
@@ -145,10 +165,28 @@ impl Schemas {
         json!({"application/json": {"schema": self.requests.subschema_for::<Body>()}})
     }
 
-    fn into_definitions(mut self) -> Map<String, Value> {
+    /// The types describe the default rules, so what the flags change is put in afterwards.
+    fn into_definitions(mut self, rules: &Rules) -> Value {
+        let hosted_answer = HostedAnswer::json_schema(&mut self.replies);
         let mut definitions = self.requests.take_definitions(true);
         definitions.extend(self.replies.take_definitions(true));
+        let mut definitions = Value::Object(definitions);
+        if rules.hosted {
+            definitions["Answer"] = hosted_answer.into();
+        }
+        apply_rules(&mut definitions, rules);
         definitions
+    }
+}
+
+/// Puts the figure in place of each limit that is given by a rule's name.
+fn apply_rules(schema: &mut Value, rules: &Rules) {
+    match schema {
+        Value::String(name) if name == requests::MOST_QUESTIONS => *schema = rules.max_questions.into(),
+        Value::String(name) if name == requests::FEWEST_OPTIONS => *schema = rules.fewest_options().into(),
+        Value::Array(items) => items.iter_mut().for_each(|item| apply_rules(item, rules)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| apply_rules(field, rules)),
+        _ => {}
     }
 }
 

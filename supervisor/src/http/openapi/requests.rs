@@ -5,19 +5,36 @@
 
 use std::collections::BTreeMap;
 
+use gavel_protocol::batch::MAX_STATES;
 use gavel_protocol::fitted::MAX_FEATURE_QUESTIONS;
-use gavel_protocol::{Content, MAX_DECISIONS, MAX_LEVELS, MAX_OPTIONS, MAX_ORDERINGS, MAX_QUESTIONS};
+use gavel_protocol::{Content, MAX_DECISIONS, MAX_LEVELS, MAX_OPTIONS, MAX_ORDERINGS};
 use schemars::{JsonSchema, Schema};
 use serde_json::{Value, json};
+
+// These stand for limits that flags change, until the document is written.
+pub const MOST_QUESTIONS: &str = "$most-questions";
+pub const FEWEST_OPTIONS: &str = "$fewest-options";
 
 #[derive(JsonSchema)]
 #[schemars(transform = closed, example = example())]
 pub struct SystemOneRequest {
     /// By any id that is not empty. Answers keep this order.
-    #[schemars(extend("minProperties" = 1, "maxProperties" = MAX_QUESTIONS, "propertyNames" = {"minLength": 1}))]
+    #[schemars(extend("minProperties" = 1, "maxProperties" = MOST_QUESTIONS, "propertyNames" = {"minLength": 1}))]
     questions: BTreeMap<String, Question>,
     #[schemars(flatten)]
     subject: Subject,
+}
+
+#[derive(JsonSchema)]
+#[schemars(transform = closed)]
+pub struct BatchRequest {
+    /// Each is answered as if it had been sent alone.
+    #[schemars(length(min = 1, max = MAX_STATES))]
+    states: Vec<Content>,
+    #[schemars(extend("minProperties" = 1, "maxProperties" = MOST_QUESTIONS, "propertyNames" = {"minLength": 1}))]
+    questions: BTreeMap<String, Question>,
+    #[schemars(flatten)]
+    manner: Manner,
 }
 
 #[derive(JsonSchema)]
@@ -53,7 +70,13 @@ pub struct SharedRequest {
 struct Subject {
     /// What the questions are about.
     state: Content,
-    /// Any name passes, except a `name@revision` other than the one served.
+    #[schemars(flatten)]
+    manner: Manner,
+}
+
+#[derive(JsonSchema)]
+struct Manner {
+    /// A served model's name or `name@revision`. Any other name means the main model, and any other revision is a 404.
     model: Option<String>,
     /// Read each choice in up to this many option orders, and average them.
     #[schemars(range(min = 1, max = MAX_ORDERINGS))]
@@ -68,7 +91,7 @@ enum Question {
     Choice {
         instructions: Option<Content>,
         /// Each option's name, and its description if it has one.
-        #[schemars(extend("minProperties" = 2, "maxProperties" = MAX_OPTIONS))]
+        #[schemars(extend("minProperties" = FEWEST_OPTIONS, "maxProperties" = MAX_OPTIONS))]
         criteria: BTreeMap<String, Option<Content>>,
     },
     /// Yes or no. It needs instructions, or a description of one side.
@@ -79,7 +102,7 @@ enum Question {
     Score {
         instructions: Option<Content>,
         /// The levels, lowest first.
-        #[schemars(length(min = 2, max = MAX_LEVELS))]
+        #[schemars(length(max = MAX_LEVELS), extend("minItems" = FEWEST_OPTIONS))]
         criteria: Vec<Option<Content>>,
     },
 }
@@ -113,7 +136,7 @@ struct DecisionOption {
 }
 
 /// Allows no other fields, except those that begin `x_`.
-fn closed(schema: &mut Schema) {
+pub(super) fn closed(schema: &mut Schema) {
     schema.insert("additionalProperties".into(), false.into());
     schema.insert("patternProperties".into(), json!({"^x_": {}}));
 }

@@ -10,6 +10,7 @@ use gavel_protocol::{Code, Error};
 
 use super::Jobs;
 use super::entry::Entry;
+use super::lane::Lane;
 use super::speed::Rate;
 use crate::lifecycle::{Action, Failure, Shed};
 
@@ -39,23 +40,26 @@ struct Limit {
 
 impl Jobs {
     /// Refuses each waiting job that has no promise yet and cannot be given one.
-    pub(super) fn judge_waiting(&mut self, now: Instant, out: &mut Vec<Action>) {
-        let Some(mut rate) = self.speed.expected() else { return };
-        if !self.speed.is_settled() {
+    pub(super) fn judge_waiting(&mut self, lane: usize, now: Instant, out: &mut Vec<Action>) {
+        let Lane { speed, shedding, .. } = &mut self.lanes[lane];
+        let Some(mut rate) = speed.expected() else { return };
+        let is_settled = speed.is_settled();
+        if !is_settled {
             rate.0 *= DOUBT;
         }
-        self.shedding = self.shedding.filter(|shedding| now < shedding.until);
-        let mut ahead: f64 = self.in_backend().map(|(entry, _)| entry.left().least).sum();
+        *shedding = shedding.filter(|shedding| now < shedding.until);
+        let running = self.in_lane(lane).filter(|entry| !entry.is_waiting());
+        let mut ahead: f64 = running.map(|entry| entry.left().least).sum();
         let mut index = 0;
         while let Some(entry) = self.entries.get(index) {
             let Entry { size, is_promised, .. } = *entry;
-            if entry.is_waiting() {
+            if entry.is_waiting() && entry.lane == lane {
                 if !is_promised && let Some(failure) = self.judge(index, ahead, rate, now) {
-                    self.note_shedding(size.least, now);
+                    self.note_shedding(lane, size.least, now);
                     self.fail(index, failure, out);
                     continue;
                 }
-                self.entries[index].is_promised |= size.is_measured && self.speed.is_settled();
+                self.entries[index].is_promised |= size.is_measured && is_settled;
                 ahead += size.least;
             }
             index += 1;
@@ -64,12 +68,13 @@ impl Jobs {
 
     /// Gives up the jobs in the backend that could not finish even alone and at its best rate.
     pub(super) fn judge_running(&mut self, now: Instant, out: &mut Vec<Action>) {
-        let Some(mut rate) = self.speed.best() else { return };
-        if !self.speed.is_settled() {
-            rate.0 *= DOUBT;
-        }
         for index in 0..self.entries.len() {
             let entry = &self.entries[index];
+            let speed = &self.lanes[entry.lane].speed;
+            let Some(mut rate) = speed.best() else { continue };
+            if !speed.is_settled() {
+                rate.0 *= DOUBT;
+            }
             let Some(tokens) = entry.counted_tokens_left().filter(|_| entry.has_caller) else { continue };
             if rate.seconds_for(tokens as f64) > entry.seconds_until(self.timeout, now) {
                 let failure = self.out_of_time(entry, tokens as f64);
@@ -80,12 +85,13 @@ impl Jobs {
 
     /// Why a job whose turn has come is not worth beginning.
     pub(super) fn too_late_to_begin(&self, entry: &Entry, now: Instant) -> Option<Failure> {
-        let rate = self.speed.expected().filter(|_| self.speed.is_settled())?;
-        if !entry.size.is_measured || self.can_spare_a_count(self.backlog_tokens() - entry.size.likely, rate)
-        {
+        let speed = &self.lanes[entry.lane].speed;
+        let rate = speed.expected().filter(|_| speed.is_settled())?;
+        let other_tokens = self.backlog_of(entry.lane) - entry.size.likely;
+        if !entry.size.is_measured || self.can_spare_a_count(entry.lane, other_tokens, rate) {
             return None;
         }
-        let tokens = self.load().tokens_until_done(entry);
+        let tokens = self.load(entry.lane).tokens_until_done(entry);
         let needed = rate.seconds_for(tokens);
         if needed > entry.seconds_until(self.timeout, now) {
             return Some(self.out_of_time(entry, tokens));
@@ -98,18 +104,20 @@ impl Jobs {
 
     pub(super) fn queue_full(&self) -> Failure {
         let message = format!("the queue is full ({} requests); retry, or raise --max-queue", self.max_queue);
-        let nearest = self.in_backend().map(|(entry, _)| entry.left().likely).min_by(f64::total_cmp);
-        let retry_after = self.speed.expected().zip(nearest).map(|(rate, tokens)| rate.seconds_for(tokens));
+        let seconds_left = self.in_backend().filter_map(|(entry, _)| {
+            Some(self.lanes[entry.lane].speed.expected()?.seconds_for(entry.left().likely))
+        });
+        let retry_after = seconds_left.min_by(f64::total_cmp);
         shed(Code::Overloaded, message, Shed::QueueFull, retry_after.unwrap_or(0.0))
     }
 
     /// `ahead` is the tokens in the backend and in older waiting jobs.
     fn judge(&self, index: usize, ahead: f64, rate: Rate, now: Instant) -> Option<Failure> {
-        if self.can_spare_a_count(ahead, rate) {
+        let entry = &self.entries[index];
+        if self.can_spare_a_count(entry.lane, ahead, rate) {
             return None;
         }
-        let entry = &self.entries[index];
-        let share = if self.shedding.is_some() { SHEDDING_SHARE } else { 1.0 };
+        let share = if self.lanes[entry.lane].shedding.is_some() { SHEDDING_SHARE } else { 1.0 };
         let deadline = Limit { time: self.timeout, share, reason: Shed::Deadline };
         if let Some(failure) = self.judge_by(deadline, index, ahead, rate, now) {
             return Some(failure);
@@ -117,11 +125,9 @@ impl Jobs {
 
         // A job that has been let in is judged by its caller's patience only when its turn comes.
         let time = self.longest_patience(entry, now).filter(|_| entry.admitted == now)?;
-        let load = self.load();
-        let stale = self
-            .entries
-            .range(..index)
-            .filter(|other| other.is_waiting() && self.is_stale(other, &load, now));
+        let load = self.load(entry.lane);
+        let stale =
+            self.older_than(index).filter(|other| other.is_waiting() && self.is_stale(other, &load, now));
         let fresh_ahead = ahead - stale.map(|other| other.size.least).sum::<f64>();
         let patience = Limit { time, share: PATIENCE_SHARE, reason: Shed::HangUps };
         self.judge_by(patience, index, fresh_ahead, rate, now)
@@ -129,35 +135,37 @@ impl Jobs {
 
     fn judge_by(&self, limit: Limit, index: usize, ahead: f64, rate: Rate, now: Instant) -> Option<Failure> {
         let entry = &self.entries[index];
+        let Lane { speed, shedding, .. } = &self.lanes[entry.lane];
         let own = entry.size.least;
         let room_for =
             |tokens| rate.tokens_in(entry.wait_left(rate.seconds_for(tokens), limit.time, limit.share, now));
         // Small jobs leave room for a large one that was refused, or they would keep the queue too full for any.
-        let kept_free = self.shedding.map_or(0.0, |shedding| shedding.tokens.min(room_for(0.0) / 2.0));
+        let kept_free = shedding.map_or(0.0, |shedding| shedding.tokens.min(room_for(0.0) / 2.0));
         let room = room_for(own.max(kept_free));
         if ahead <= room {
             return None;
         }
 
-        let older = || self.entries.range(..index);
+        let older = || self.older_than(index);
         let as_small = older().filter(|other| other.is_waiting() && other.class() <= entry.class());
         let waiting: f64 = as_small.map(|other| other.size.least).sum();
         let larger = older().filter(|other| other.class() > entry.class());
-        let ahead_if_it_overtakes = waiting + self.load().tokens_until_done(entry) - entry.size.likely;
-        if ahead_if_it_overtakes <= room && self.may_delay(larger, waiting + own, now) {
+        let ahead_if_it_overtakes =
+            waiting + self.load(entry.lane).tokens_until_done(entry) - entry.size.likely;
+        if ahead_if_it_overtakes <= room && self.may_delay(entry.lane, larger, waiting + own, now) {
             return None;
         }
 
         if limit.reason == Shed::Deadline && rate.seconds_for(own) > limit.time.as_secs_f64() {
             return Some(self.out_of_time(entry, own));
         }
-        Some(busy(limit, ahead, own, room, self.speed.expected()?))
+        Some(busy(limit, ahead, own, room, speed.expected()?))
     }
 
     /// With so little else to do, the backend may as well count a job, in case its estimate is wrong.
-    fn can_spare_a_count(&self, other_tokens: f64, rate: Rate) -> bool {
+    fn can_spare_a_count(&self, lane: usize, other_tokens: f64, rate: Rate) -> bool {
         let little = f64::min(2.0 * self.lookahead(), rate.tokens_in(self.timeout.as_secs_f64()) / 4.0);
-        self.shedding.is_none() && other_tokens <= little
+        self.lanes[lane].shedding.is_none() && other_tokens <= little
     }
 
     fn longest_patience(&self, entry: &Entry, now: Instant) -> Option<Duration> {
@@ -166,14 +174,18 @@ impl Jobs {
         self.patience.at_most(&entry.job.owner, now - oldest.admitted, now)
     }
 
-    fn note_shedding(&mut self, tokens: f64, now: Instant) {
-        if self.shedding.is_none_or(|shedding| tokens >= shedding.tokens) {
-            self.shedding = Some(Shedding { tokens, until: now + self.timeout });
+    fn note_shedding(&mut self, lane: usize, tokens: f64, now: Instant) {
+        let shedding = &mut self.lanes[lane].shedding;
+        if shedding.is_none_or(|shedding| tokens >= shedding.tokens) {
+            *shedding = Some(Shedding { tokens, until: now + self.timeout });
         }
     }
 
     fn out_of_time(&self, entry: &Entry, tokens: f64) -> Failure {
-        let rate = self.speed.expected().expect("nothing is refused before a rate has been measured");
+        let rate = self.lanes[entry.lane]
+            .speed
+            .expected()
+            .expect("nothing is refused before a rate has been measured");
         let message = format!(
             "no answer is possible within {}: this request needs about {} more, for {tokens:.0} tokens at {:.0} a \
              second; retry, send less, or raise --request-timeout",
@@ -181,7 +193,7 @@ impl Jobs {
             in_words(rate.seconds_for(tokens)),
             rate.0
         );
-        let others = self.backlog_tokens() - entry.left().likely;
+        let others = self.backlog_of(entry.lane) - entry.left().likely;
         let excess = rate.seconds_for(others + entry.size.likely)
             - SHEDDING_SHARE * RETRY_SHARE * self.timeout.as_secs_f64();
         shed(Code::DeadlineExceeded, message, Shed::Deadline, excess.min(rate.seconds_for(others)))

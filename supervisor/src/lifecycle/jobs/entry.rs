@@ -12,6 +12,8 @@ const SMALLEST_CLASS_TOKENS: f64 = 64.0;
 
 pub(super) struct Entry {
     pub job: Job,
+    /// The index of its model.
+    pub lane: usize,
     pub admitted: Instant,
     /// False once cancelled. The job then keeps its place in the window until its `done`.
     pub has_caller: bool,
@@ -38,9 +40,10 @@ pub(super) struct Run {
 }
 
 impl Entry {
-    pub fn new(job: Job, look: Look, size: Estimate, now: Instant) -> Self {
+    pub fn new(job: Job, lane: usize, look: Look, size: Estimate, now: Instant) -> Self {
         Self {
             job,
+            lane,
             admitted: now,
             has_caller: true,
             look,

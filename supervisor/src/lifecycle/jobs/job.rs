@@ -4,8 +4,8 @@ use std::hash::{DefaultHasher, Hasher};
 
 use axum::body::Bytes;
 use gavel_protocol::fitted::QuestionKey;
-use gavel_protocol::link::{Owner, ToBackend, Wanted};
-use gavel_protocol::{Question, Request};
+use gavel_protocol::link::{Owner, Served, ToBackend, Wanted};
+use gavel_protocol::{Call, Question};
 use serde::Serialize;
 use sha2::{Digest, Sha256};
 
@@ -18,9 +18,11 @@ const SHORTEST_OPENING: usize = 128;
 pub(crate) struct Job {
     pub id: u64,
     pub owner: Owner,
+    /// The name of its model. The main one has none.
+    pub model: Option<String>,
     /// The `job` frame.
     pub line: Bytes,
-    /// Of all that a model reads. Names, unknown fields, the route and the JSON's spacing do not change it.
+    /// Of the model and all that it reads. Questions' ids, unknown fields, the route and the JSON's spacing do not change it.
     pub content: ContentHash,
     pub text: Text,
 }
@@ -28,7 +30,7 @@ pub(crate) struct Job {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Text {
     pub state_bytes: usize,
-    /// This and the count take each question once for each ordering.
+    /// This and the count take each question once for each ordering and each state.
     pub question_bytes: usize,
     pub questions: usize,
     /// Shortest first. The last is the whole state.
@@ -43,17 +45,26 @@ pub(crate) struct Opening {
 }
 
 impl Job {
-    /// `fitted` are the questions that heads answer now.
-    pub fn new(id: u64, owner: Owner, wanted: Wanted, request: &Request, fitted: &[QuestionKey]) -> Self {
+    /// `served` is the model that would answer it now.
+    pub fn new(id: u64, owner: Owner, wanted: Wanted, call: &Call, served: Option<&Served>) -> Self {
+        let fitted = served.map_or(&[][..], |served| &served.fitting.questions);
         let is_bare = |question: &Question| match wanted {
-            Wanted::Answers => !fitted.is_empty() && fitted.contains(&QuestionKey::of(question)),
+            Wanted::Answers | Wanted::Count => {
+                !fitted.is_empty() && fitted.contains(&QuestionKey::of(question))
+            }
             Wanted::UnfittedAnswers => false,
             Wanted::Features => true,
         };
-        let (content, text) = examine(owner, request, is_bare);
+        let model = served.and_then(|served| served.name.clone());
+        let is_count = wanted == Wanted::Count;
+        let mut content = Sha256::new_with_prefix(json(&(&model, is_count)));
+        let text = examine(owner, call, is_bare, &mut content);
+        let Call { request, states, .. } = call;
         // Boxing gives back the vector's spare capacity, which the budget does not count.
-        let line = ToBackend::Job { id, owner, wanted, request }.to_line().into_boxed_slice().into();
-        Self { id, owner, line, content, text }
+        let line = ToBackend::Job { id, owner, wanted, request, states }.to_line().into_boxed_slice().into();
+        // What takes no pass counts as the smallest of jobs.
+        let text = if is_count || request.questions.is_empty() { Text::default() } else { text };
+        Self { id, owner, model, line, content: content.finalize().into(), text }
     }
 
     pub(super) fn bytes(&self) -> u64 {
@@ -62,23 +73,34 @@ impl Job {
 }
 
 /// The model reads only the instructions of a question that `is_bare`, and reads them once.
-fn examine(owner: Owner, request: &Request, is_bare: impl Fn(&Question) -> bool) -> (ContentHash, Text) {
+fn examine(owner: Owner, call: &Call, is_bare: impl Fn(&Question) -> bool, content: &mut Sha256) -> Text {
+    let Call { request, states, .. } = call;
     let orderings = request.orderings.unwrap_or(1);
-    let state = json(&request.state);
-    let mut text =
-        Text { state_bytes: state.len(), question_bytes: 0, questions: 0, openings: openings(owner, &state) };
-    let mut content = Sha256::new().chain_update(orderings.to_le_bytes()).chain_update(state);
+    content.update(orderings.to_le_bytes());
+    let mut text = Text::default();
+    if let Some(states) = states {
+        for state in states {
+            content.update(state);
+            text.state_bytes += state.len();
+        }
+    } else {
+        let state = json(&request.state);
+        text.state_bytes = state.len();
+        text.openings = openings(owner, &state);
+        content.update(state);
+    }
+    let state_count = states.as_ref().map_or(1, Vec::len);
     for question in &request.questions {
         let (read, times) = if is_bare(question) {
             (json(&question.instructions), 1)
         } else {
             (json(&(&question.instructions, &question.criteria)), orderings)
         };
-        text.question_bytes += read.len() * times;
-        text.questions += times;
+        text.question_bytes += read.len() * times * state_count;
+        text.questions += times * state_count;
         content.update(read);
     }
-    (content.finalize().into(), text)
+    text
 }
 
 /// Each is an eighth longer than the last, so even the longest state has only about a hundred.
@@ -105,13 +127,13 @@ fn json(part: &impl Serialize) -> Vec<u8> {
 
 #[cfg(test)]
 mod tests {
-    use gavel_protocol::Route;
+    use gavel_protocol::{Api, Rules};
 
     use super::*;
 
     fn content(body: &str) -> ContentHash {
-        let request = Request::parse(Route::SystemOne, body.as_bytes(), usize::MAX).unwrap();
-        Job::new(1, Owner::default(), Wanted::Answers, &request, &[]).content
+        let call = Call::parse(Api::SystemOne, body.as_bytes(), &Rules::new(usize::MAX)).unwrap();
+        Job::new(1, Owner::default(), Wanted::Answers, &call, None).content
     }
 
     #[test]

@@ -2,11 +2,12 @@
 //!
 //! A job's caller gets exactly one answer unless it hangs up first. [`order`] decides which job goes next,
 //! [`admission`] which are turned away, and [`replay`] what a lost backend's jobs do. They count in tokens,
-//! by what [`sizes`], [`speed`] and [`patience`] have learned.
+//! by what [`sizes`], [`speed`] and [`patience`] have learned. Each model has a [`lane`].
 
 mod admission;
 mod entry;
 mod job;
+mod lane;
 mod order;
 mod patience;
 mod replay;
@@ -18,19 +19,19 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
-use gavel_protocol::link::{JobResult, PassReport, Ready, ToBackend, TokensLeft};
+use gavel_protocol::link::{JobResult, Ready, ToBackend, TokensLeft};
 use gavel_protocol::{Code, Error};
 
 use super::blame::Blame;
 use super::{Action, Answered, Failure, Order, Timing};
-use admission::Shedding;
 use entry::{Entry, Run};
 pub(crate) use job::Job;
 #[cfg(test)]
 pub(super) use job::{Opening, Text};
+pub(crate) use lane::LaneLoad;
+use lane::{Lane, lane_of};
 use patience::Patience;
-use sizes::{Estimate, Sizes};
-use speed::Speed;
+use sizes::Estimate;
 
 pub(super) struct Jobs {
     max_queue: usize,
@@ -41,10 +42,9 @@ pub(super) struct Jobs {
     ready: Option<Arc<Ready>>,
     /// A suspect has just run alone, so other jobs go before the next one does.
     others_have_a_turn: bool,
-    shedding: Option<Shedding>,
+    /// By model. There is always one.
+    lanes: Vec<Lane>,
     blame: Blame,
-    sizes: Sizes,
-    speed: Speed,
     patience: Patience,
 }
 
@@ -56,10 +56,8 @@ impl Jobs {
             entries: VecDeque::new(),
             ready: None,
             others_have_a_turn: false,
-            shedding: None,
+            lanes: vec![Lane::default()],
             blame: Blame::default(),
-            sizes: Sizes::default(),
-            speed: Speed::default(),
             patience: Patience::default(),
         }
     }
@@ -80,41 +78,33 @@ impl Jobs {
         self.entries.iter().filter(|entry| entry.has_caller).count()
     }
 
-    pub fn backlog_tokens(&self) -> f64 {
-        self.entries.iter().map(|entry| entry.left().likely).sum()
-    }
-
-    pub fn tokens_per_second(&self) -> Option<f64> {
-        self.speed.expected().map(|rate| rate.0)
-    }
-
     /// Queues the job or refuses it. `closed` is why no job is admitted now.
     pub fn admit(&mut self, job: Job, closed: Option<Error>, now: Instant, out: &mut Vec<Action>) {
         // The lasting reasons come first, because a 503 would invite a retry that cannot succeed.
         if let Some(error) = self.lasting_refusal(&job, now).or(closed) {
             return out.push(Action::Answer(job.id, Err(error.into())));
         }
-        if self.callers() >= self.max_queue {
+        let lane = lane_of(&job, self.ready.as_deref());
+        if self.callers() >= self.max_queue && !self.make_room_in(lane, out) {
             return out.push(Action::Answer(job.id, Err(self.queue_full())));
         }
         if self.callers() == 0 {
-            // Whatever overload there was is over.
-            self.shedding = None;
             self.patience.on_empty_queue();
-            self.speed.on_waking(now);
         }
-        let look = self.sizes.look_at(&job.text);
-        self.entries.push_back(Entry::new(job, look, self.sizes.estimate(look), now));
+        if self.callers_in(lane) == 0 {
+            // Whatever overload there was is over.
+            self.lanes[lane].shedding = None;
+            self.lanes[lane].speed.on_waking(now);
+        }
+        let sizes = &self.lanes[lane].sizes;
+        let look = sizes.look_at(&job.text);
+        self.entries.push_back(Entry::new(job, lane, look, sizes.estimate(look), now));
     }
 
     /// Takes on a new backend, which may have too little room for a job that its predecessor admitted.
     pub fn backend_ready(&mut self, ready: Arc<Ready>, now: Instant, out: &mut Vec<Action>) {
         debug_assert_eq!(self.running(), 0, "a new backend holds no job");
-        if self.ready.as_ref().is_some_and(|last| last.model != ready.model) {
-            self.sizes = Sizes::default();
-            self.speed = Speed::default();
-            self.estimate_again();
-        }
+        self.lay_out_lanes(&ready);
         self.ready = Some(ready);
         self.refuse_waiting(now, out);
     }
@@ -130,9 +120,11 @@ impl Jobs {
         if !self.in_backend().any(|(_, run)| run.is_alone) {
             self.others_have_a_turn = false;
         }
-        self.judge_waiting(now, out);
+        for lane in 0..self.lanes.len() {
+            self.judge_waiting(lane, now, out);
+        }
         if let Some(newest) = self.entries.back().filter(|entry| entry.admitted == now) {
-            self.sizes.remember(&newest.job.text);
+            self.lanes[newest.lane].sizes.remember(&newest.job.text);
         }
     }
 
@@ -157,19 +149,12 @@ impl Jobs {
             if run.tokens_left.replace(counted.tokens).is_none() {
                 entry.size = Estimate::exactly(counted.tokens as f64);
                 if !entry.look.is_repeat() {
-                    self.sizes.learn(entry.look, counted.tokens);
+                    self.lanes[entry.lane].sizes.learn(entry.look, counted.tokens);
                 }
             }
         }
         self.estimate_again();
         self.judge_running(now, out);
-    }
-
-    pub fn on_pass(&mut self, pass: &PassReport, now: Instant) {
-        // A pass that is small for want of work says little about a busy backend.
-        if 2.0 * pass.tokens as f64 >= self.pass_tokens() || self.waiting() > 0 {
-            self.speed.on_pass(pass, now);
-        }
     }
 
     /// False if `id` is not in flight.
@@ -178,11 +163,12 @@ impl Jobs {
         let Some(entry) = index.and_then(|index| self.entries.remove(index)) else { return false };
         let answer = match result {
             JobResult::Answered { outcome, effort, extras } => {
-                if self.blame.on_answer(&entry.job.content) {
+                // A count runs no pass, so it says nothing of the backend's health.
+                if extras.count.is_none() && self.blame.on_answer(&entry.job.content) {
                     self.refuse_waiting(now, out);
                 }
                 if entry.look.is_repeat() {
-                    self.sizes.learn(entry.look, effort.computed_tokens);
+                    self.lanes[entry.lane].sizes.learn(entry.look, effort.computed_tokens);
                 }
                 let queue = (now - entry.admitted).saturating_sub(effort.plan.saturating_add(effort.compute));
                 Ok(Answered {
@@ -240,7 +226,8 @@ impl Jobs {
         let is_alone = self.is_suspect(index, now);
         self.others_have_a_turn |= is_alone;
         let tokens = self.entries[index].size.likely;
-        for older in self.entries.range_mut(..index) {
+        let lane = self.entries[index].lane;
+        for older in self.entries.range_mut(..index).filter(|older| older.lane == lane) {
             older.overtaken_by += tokens;
         }
         let entry = &mut self.entries[index];
@@ -250,7 +237,7 @@ impl Jobs {
 
     fn estimate_again(&mut self) {
         for entry in self.entries.iter_mut().filter(|entry| entry.is_waiting()) {
-            entry.size = self.sizes.estimate(entry.look);
+            entry.size = self.lanes[entry.lane].sizes.estimate(entry.look);
         }
     }
 

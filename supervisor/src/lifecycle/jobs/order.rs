@@ -7,6 +7,8 @@
 //!
 //! A job is *stale* when its caller will probably have hung up before it could finish. Stale jobs go after
 //! all others, newest first.
+//!
+//! All of that is within one model's lane. Between lanes, the one with the fewest jobs in the backend goes first.
 
 use std::time::{Duration, Instant};
 
@@ -26,7 +28,7 @@ const LEEWAY_SHARE: f64 = 0.05;
 const RUNNING_LEEWAY_SHARE: f64 = 0.25;
 const FAR_FROM_DONE_PASSES: f64 = 8.0;
 
-/// The work in the backend.
+/// One model's work in the backend.
 pub(super) struct Load {
     /// By job id.
     tokens_left: Vec<(u64, f64)>,
@@ -79,15 +81,25 @@ impl Jobs {
 
     /// `candidates` come oldest first.
     fn choose(&self, candidates: &[usize], now: Instant) -> Option<usize> {
+        let mut lanes: Vec<_> = (0..self.lanes.len()).collect();
+        lanes.sort_by_key(|&lane| self.in_backend().filter(|(entry, _)| entry.lane == lane).count());
+        lanes.into_iter().find_map(|lane| {
+            let own: Vec<_> =
+                candidates.iter().copied().filter(|&index| self.entries[index].lane == lane).collect();
+            self.choose_in(lane, &own, now)
+        })
+    }
+
+    fn choose_in(&self, lane: usize, candidates: &[usize], now: Instant) -> Option<usize> {
         let oldest = *candidates.first()?;
-        let load = self.load();
+        let load = self.load(lane);
         let is_stale = |index: usize| self.is_stale(&self.entries[index], &load, now);
         let mut line: Vec<_> = candidates.iter().copied().filter(|&index| !is_stale(index)).collect();
         if line.is_empty() {
             line.extend(candidates.iter().rev());
         }
         let may_go =
-            |index: usize| self.may_delay(self.entries.range(..index), self.entries[index].size.likely, now);
+            |index: usize| self.may_delay(lane, self.older_than(index), self.entries[index].size.likely, now);
         // A long stale job is chosen at the last moment, since a fresher one may come.
         let is_wanted = |index: usize, rivals: f64| {
             let is_last_resort = self.entries[index].size.likely > self.pass_tokens() && is_stale(index);
@@ -95,24 +107,29 @@ impl Jobs {
         };
 
         let smallest = *line.iter().min_by_key(|&&index| self.entries[index].class())?;
-        let as_small = self.entries.iter().filter(|entry| entry.class() <= self.entries[smallest].class());
+        let as_small = self.in_lane(lane).filter(|entry| entry.class() <= self.entries[smallest].class());
         if is_wanted(smallest, running_tokens(as_small)) && may_go(smallest) {
             return Some(smallest);
         }
         let head = [line[0], oldest].into_iter().find(|&index| may_go(index))?;
-        let rivals = if is_stale(head) { self.entries.len() } else { head };
-        is_wanted(head, running_tokens(self.entries.range(..rivals))).then_some(head)
+        let rivals = if is_stale(head) {
+            running_tokens(self.in_lane(lane))
+        } else {
+            running_tokens(self.older_than(head))
+        };
+        is_wanted(head, rivals).then_some(head)
     }
 
     /// Whether `tokens` more can go ahead of these `older` jobs, which come oldest first.
     pub(super) fn may_delay<'a>(
         &self,
+        lane: usize,
         older: impl Iterator<Item = &'a Entry>,
         tokens: f64,
         now: Instant,
     ) -> bool {
-        let Some(rate) = self.speed.expected() else { return true };
-        let mut in_line = running_tokens(self.entries.iter());
+        let Some(rate) = self.lanes[lane].speed.expected() else { return true };
+        let mut in_line = running_tokens(self.in_lane(lane));
         older.filter(|entry| entry.has_caller).all(|entry| {
             if entry.is_waiting() {
                 in_line += entry.size.likely;
@@ -143,10 +160,10 @@ impl Jobs {
         // Unless the server is overloaded, a few small jobs must not wait minutes for one that has no time to spare.
         let is_far_from_done = entry.left().likely > FAR_FROM_DONE_PASSES * self.pass_tokens();
         let has_leeway = entry.overtaken_by + delay <= RUNNING_LEEWAY_SHARE * entry.size.likely;
-        if self.shedding.is_none() && is_far_from_done && has_leeway {
+        if self.lanes[entry.lane].shedding.is_none() && is_far_from_done && has_leeway {
             return true;
         }
-        let until_done = self.load().tokens_until_done(entry);
+        let until_done = self.load(entry.lane).tokens_until_done(entry);
         let is_in_reach =
             |limit: &Duration| rate.seconds_for(until_done) <= LOST_FACTOR * entry.seconds_until(*limit, now);
         let limit =
@@ -158,14 +175,16 @@ impl Jobs {
 
     pub(super) fn is_stale(&self, entry: &Entry, load: &Load, now: Instant) -> bool {
         let Some(patience) = self.patience.likely(&entry.job.owner, now) else { return false };
-        let seconds_for = |tokens| self.speed.expected().map_or(0.0, |rate| rate.seconds_for(tokens));
+        let seconds_for =
+            |tokens| self.lanes[entry.lane].speed.expected().map_or(0.0, |rate| rate.seconds_for(tokens));
         let own = entry.size.likely;
         let wait = seconds_for(load.tokens_until_done(entry) - own);
         wait > entry.wait_left(seconds_for(own), patience, FRESH_SHARE, now)
     }
 
-    pub(super) fn load(&self) -> Load {
-        let tokens_left = self.in_backend().map(|(entry, _)| (entry.job.id, entry.left().likely)).collect();
+    pub(super) fn load(&self, lane: usize) -> Load {
+        let running = self.in_lane(lane).filter(|entry| !entry.is_waiting());
+        let tokens_left = running.map(|entry| (entry.job.id, entry.left().likely)).collect();
         Load { tokens_left, pass_tokens: self.pass_tokens() }
     }
 

@@ -59,8 +59,9 @@ impl Jobs {
 
     /// Whether a long job in the backend would miss its deadline if it began again after a start of `start_time`.
     pub fn cannot_afford_replay(&self, start_time: Duration, now: Instant) -> bool {
-        let seconds_for = |tokens| self.speed.expected().map_or(0.0, |rate| rate.seconds_for(tokens));
         self.in_backend().any(|(entry, run)| {
+            let rate = self.lanes[entry.lane].speed.expected();
+            let seconds_for = |tokens| rate.map_or(0.0, |rate| rate.seconds_for(tokens));
             let spent = now - run.since;
             let replay = (start_time + spent).as_secs_f64() + seconds_for(entry.left().likely);
             // Short jobs come and go all the time, and waiting for them would put the swap off for ever.

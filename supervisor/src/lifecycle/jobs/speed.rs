@@ -95,7 +95,10 @@ mod tests {
         let mut now = Instant::now();
         for took in millis.into_iter().map(Duration::from_millis) {
             now += took;
-            speed.on_pass(&PassReport { tokens: 100, jobs: 1, took, memory: Memory::default() }, now);
+            speed.on_pass(
+                &PassReport { model: 0, tokens: 100, jobs: 1, took, memory: Memory::default() },
+                now,
+            );
         }
         (speed, now)
     }

@@ -164,7 +164,7 @@ impl Machine {
         let mut settings = self.restarts.settings().unwrap_or(&self.settings).clone();
         let mut keeps_store = false;
         if let Some(service) = &mut self.service {
-            let is_proven = settings.pin == self.settings.pin && service.is_trusted();
+            let is_proven = settings.loads_as(&self.settings) && service.is_trusted();
             settings.proven_peak = is_proven.then_some(service.proven_peak);
             service.has_store &= is_proven;
             keeps_store = service.has_store;
@@ -206,7 +206,7 @@ impl Machine {
 
     fn tell_checker(&mut self, event: Option<ChildEvent>, now: Instant) {
         let service = self.service.as_ref().filter(|_| self.backend_is_serving());
-        let serving = service.map(|service| service.ready.model.as_str());
+        let serving = service.map(|service| service.ready.main().model.as_str());
         self.restarts.on_checker(event, serving, now, &mut self.actions);
     }
 
@@ -216,17 +216,18 @@ impl Machine {
 
     fn on_ready(&mut self, ready: Ready, start_time: Duration, fetch_time: Duration, now: Instant) {
         let ready = Arc::new(ready);
+        let mut loads_as_before = true;
         if let Some(tried) = self.restarts.settings() {
-            self.settings.models.clone_from(&tried.models);
-            self.settings.fitted.clone_from(&tried.fitted);
+            loads_as_before = tried.loads_as(&self.settings);
+            self.settings.clone_from(tried);
         }
         self.settings.pin = Some(ready.pin.clone());
         self.settings.device = Some(ready.device);
         self.actions.push(Action::AnnounceReady);
-        self.restarts.start_succeeded(&ready.model, &mut self.actions);
+        self.restarts.start_succeeded(&ready.main().model, &mut self.actions);
         self.jobs.backend_ready(ready.clone(), now, &mut self.actions);
         let last = self.service.as_ref();
-        let proven = last.filter(|last| last.ready.pin == ready.pin && last.is_trusted());
+        let proven = last.filter(|last| loads_as_before && last.ready.pin == ready.pin && last.is_trusted());
         self.service = Some(Service {
             memory: ready.memory,
             proven_peak: proven.map_or(ready.memory.peak, |last| last.proven_peak),

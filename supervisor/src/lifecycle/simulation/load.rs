@@ -294,3 +294,37 @@ fn after_a_death_under_twelve_long_requests_a_small_one_goes_between_their_repla
         assert!(site.calls[small].passes <= if signal == Signal::SIGKILL { 2 } else { 7 });
     }
 }
+
+#[test]
+fn a_quiet_model_is_answered_in_a_few_passes_however_busy_the_other_is() {
+    // With the longer timeout the busy model fills the queue, and with the shorter its requests are shed.
+    for (mix, timeout) in MIXES.into_iter().flat_map(|mix| [(mix, 5), (mix, 600)]) {
+        let mut site = warm(timeout);
+        let mut quiet = Vec::new();
+        for _ in 0..20 {
+            site.arrive(2.0, 30.0 * capacity(mix), |rng| pick(mix, rng));
+            quiet.push(site.send(Ask { model: 1, ..ask(SMALL) }));
+        }
+        site.run_for(2.0);
+        assert!(site.calls.iter().any(|call| failure(call).is_some()), "{mix:?}, {timeout}");
+        for call in quiet.into_iter().map(|id| &site.calls[id]) {
+            assert!(call.is_answered() && call.passes <= 3, "{mix:?}, {timeout}: {} passes", call.passes);
+        }
+    }
+}
+
+#[test]
+fn two_overloaded_models_share_the_backend_and_keep_their_promises() {
+    let mut site = warm(5);
+    let mix = MIXES[0];
+    site.arrive(60.0, 10.0 * capacity(mix), |rng| Ask {
+        model: usize::from(rng.random_ratio(1, 5)),
+        ..pick(mix, rng)
+    });
+    site.drain();
+    for model in [0, 1] {
+        let answered = site.calls.iter().filter(|call| call.ask.model == model && call.is_answered());
+        let share = answered.map(|call| call.ask.tokens).sum::<usize>() as f64 / (60.0 * TOKENS_A_SECOND);
+        assert!(share > 0.35, "model {model} got {share:.2} of the capacity");
+    }
+}

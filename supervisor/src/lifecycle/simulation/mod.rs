@@ -9,26 +9,24 @@ mod referee;
 mod site;
 mod world;
 
-use gavel_protocol::link::{DeviceId, Memory, Pin, Ready};
+use gavel_protocol::link::{DeviceId, Memory, Pin, Ready, Served};
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 const PASS_TOKENS: usize = 256;
+const OTHER_MODEL: &str = "other";
 
 fn ready(window: usize, window_bytes: u64, pin: Pin) -> Ready {
+    let served = |name| Served { name, model: "model@0".into(), ..Served::default() };
     Ready {
-        model: "model@0".into(),
-        description: String::new(),
-        release_date: String::new(),
+        models: [None, Some(OTHER_MODEL.into())].map(served).into(),
+        max_rows: 1024,
         device: DeviceId::Cuda(0),
         device_name: String::new(),
-        parts: Vec::new(),
         pass_tokens: PASS_TOKENS,
         window,
         window_bytes,
         memory: Memory::default(),
         pin,
-        fingerprint: String::new(),
-        fitting: Default::default(),
     }
 }
 

@@ -173,7 +173,8 @@ impl World {
             }
             Err(Failure { error, .. }) => match error.code {
                 Code::DeadlineExceeded => caller.deadline <= self.now,
-                Code::Overloaded => at_the_door && self.callers.len() == MAX_QUEUE,
+                // A waiting job can lose its place in a full queue to another model's.
+                Code::Overloaded => self.callers.len() == MAX_QUEUE,
                 Code::TooLong => u64::from(caller.body) > self.window_bytes,
                 Code::Quarantined => self.strikes_of(caller.body) >= 2,
                 Code::EngineUnavailable => {

@@ -11,7 +11,7 @@ use gavel_protocol::link::{
 use proptest::prelude::Rng;
 use proptest::test_runner::TestRng;
 
-use super::{PASS_TOKENS, ready, seeded};
+use super::{OTHER_MODEL, PASS_TOKENS, ready, seeded};
 use crate::lifecycle::incident::Exit;
 use crate::lifecycle::jobs::{Jobs, Opening, Text};
 use crate::lifecycle::machine::Machine;
@@ -26,6 +26,8 @@ const TICK: Duration = Duration::from_millis(10);
 #[derive(Clone, Copy, Default)]
 pub(super) struct Ask {
     pub tokens: usize,
+    /// 0 for the main model, or 1.
+    pub model: usize,
     /// Asks that share a document share all but their question.
     pub document: Option<u64>,
     /// Those of its tokens that the prefix tree does not compute again.
@@ -73,6 +75,7 @@ struct Backend {
     jobs: BTreeMap<u64, Task>,
     pass: Option<Pass>,
     cache: HashSet<u64>,
+    latest_model: usize,
 }
 
 struct Task {
@@ -145,6 +148,7 @@ impl Site {
         self.tell(Event::Submit(Job {
             id: id as u64,
             owner: [0; 32],
+            model: (ask.model == 1).then(|| OTHER_MODEL.into()),
             line: Vec::new().into(),
             content,
             text,
@@ -223,14 +227,18 @@ impl Site {
     /// Follows the real scheduler: short jobs first with a trickle for the oldest, or else the nearest to done.
     fn begin_pass(&mut self) {
         self.finish_jobs(|task| task.is_cancelled);
-        let Backend { jobs, cache, .. } = &mut self.backend;
+        let Backend { jobs, cache, latest_model, .. } = &mut self.backend;
         for task in jobs.values_mut().filter(|task| task.computed == 0) {
             if task.ask.document.is_some_and(|document| cache.contains(&document)) {
                 task.left = QUESTION_TOKENS;
             }
         }
         let backlog: Vec<_> = jobs.iter().map(|(&id, task)| TokensLeft { id, tokens: task.left }).collect();
-        let Some(oldest) = backlog.first().map(|job| job.id) else { return };
+        // Models take turns.
+        let first_of =
+            |model| jobs.iter().find(|(_, task)| task.ask.model == model).map(|(&id, _)| (id, model));
+        let Some((oldest, model)) = first_of(1 - *latest_model).or(first_of(*latest_model)) else { return };
+        *latest_model = model;
 
         // With a cache, a job waits for an older one to finish their common state.
         let mut under_way = HashSet::new();
@@ -239,7 +247,8 @@ impl Site {
                 !self.has_cache || cache.contains(&document) || under_way.insert(document)
             })
         };
-        let mut by_size: Vec<_> = jobs.iter_mut().filter(|(_, task)| may_run(task)).collect();
+        let mut by_size: Vec<_> =
+            jobs.iter_mut().filter(|(_, task)| task.ask.model == model && may_run(task)).collect();
         by_size.sort_by_key(|(_, task)| (task.computed > 0 || task.left > PASS_TOKENS, task.left));
         let mut tokens = 0;
         let mut has_short = false;
@@ -257,7 +266,7 @@ impl Site {
             tokens += share;
         }
         let took = Duration::from_secs_f64(tokens as f64 / TOKENS_A_SECOND * self.rng.random_range(0.7..1.3));
-        let report = PassReport { tokens, jobs: 1, took, memory: Memory::default() };
+        let report = PassReport { model, tokens, jobs: 1, took, memory: Memory::default() };
         self.backend.pass = Some(Pass { report, ends: self.now + took });
         self.say(FromBackend::Backlog(backlog));
     }

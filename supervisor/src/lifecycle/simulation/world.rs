@@ -149,7 +149,7 @@ impl World {
                 let models = vec!["other".into(); self.rng.random_range(0..2)];
                 self.tell(Event::Restart {
                     ticket: self.last_id,
-                    changes: Changes { models, fitted: Vec::new() },
+                    changes: Changes { models, ..Changes::default() },
                 });
             }
             99 if self.rng.random_ratio(1, 4) => self.stop(),
@@ -191,6 +191,7 @@ impl World {
         self.tell(Event::Submit(Job {
             id: self.last_id,
             owner: [body % 2; 32],
+            model: body.is_multiple_of(3).then(|| super::OTHER_MODEL.into()),
             line,
             content: [body; 32],
             text,
@@ -273,7 +274,8 @@ impl World {
         self.say(FromBackend::Backlog(backlog));
         self.passes += 1;
         let took = Duration::from_millis(self.rng.random_range(500..8000));
-        let pass = Some(PassReport { tokens: PASS_TOKENS, jobs: 1, took, memory: Memory::default() });
+        let model = self.rng.random_range(0..2);
+        let pass = Some(PassReport { model, tokens: PASS_TOKENS, jobs: 1, took, memory: Memory::default() });
         self.say(FromBackend::Progress(Progress { phase: Phase::Computing, file: None, pass }));
     }
 

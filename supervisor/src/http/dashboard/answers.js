@@ -1,0 +1,91 @@
+
+// Sending a request, and what is shown of its answers or its failure.
+
+// The request that the panel is about, and the status of the error in it, if it holds one.
+const shown = { text: null, errorStatus: null };
+const NO_ANSWER = 0;
+let underWay = null;
+
+async function send(text) {
+  underWay = new AbortController();
+  const started = performance.now();
+  const showElapsed = () => setText("elapsed", `Waiting for the model: ${((performance.now() - started) / 1000).toFixed(1)} s`);
+  const timer = setInterval(showElapsed, 100);
+  showElapsed();
+  setBusy(true);
+  const options = { method: "POST", headers: { "content-type": "application/json" }, body: text, signal: underWay.signal };
+  const reply = await call("v1/systemone", options).catch(() => ({ status: NO_ANSWER }));
+  clearInterval(timer);
+  shown.text = text;
+  shown.errorStatus = null;
+  if (underWay.signal.aborted) byId("answers").replaceChildren(element("p", "quiet", "Cancelled."));
+  else if (reply.body?.answers) byId("answers").replaceChildren(...drawReply(reply, performance.now() - started));
+  else showError(reply);
+  underWay = null;
+  setBusy(false);
+  if (reply.status === 401) byId("key").focus();
+}
+
+function setBusy(isBusy) {
+  byId("submit").disabled = isBusy;
+  byId("waiting").hidden = !isBusy;
+  dimIfOutdated();
+  byId("result").scrollIntoView({ block: "nearest" });
+}
+
+function dimIfOutdated() {
+  byId("answers").classList.toggle("outdated", underWay !== null || (shown.text !== null && shown.text !== byId("request").value));
+}
+
+function showError({ status, body }) {
+  const unexplained = status === NO_ANSWER ? "The server does not answer." : `The server answered ${status}.`;
+  const problem = status === 401 ? "The server needs a valid key; give one above." : (body?.error?.message ?? unexplained);
+  byId("answers").replaceChildren(element("p", "problem", problem));
+  // A busy server is ready all along, so its refusal must not be cleared for that.
+  shown.errorStatus = body?.error && status === 503 && body.error.code !== "engine_unavailable" ? null : status;
+}
+
+function clearError(statuses, remark) {
+  if (!statuses.includes(shown.errorStatus)) return;
+  shown.errorStatus = null;
+  byId("answers").replaceChildren(element("p", "quiet", remark));
+}
+
+const clearKeyError = () => clearError([401], "The key is accepted. Ask again.");
+const clearPassingError = () => clearError([NO_ANSWER, 502, 503, 504], "The last request failed, and the server is ready again.");
+
+function drawReply({ text, body, headers }, elapsed) {
+  const steps = [...(headers.get("server-timing") ?? "").matchAll(/(queue|plan|compute);dur=([\d.]+)/g)];
+  const detail = steps.map(([, step, ms]) => `${step} ${milliseconds(Number(ms))}`).join(", ");
+  const cost = `${body.model}: ${body.usage.input_tokens} tokens, ${milliseconds(elapsed)}${detail && ` (${detail})`}`;
+  // The order of answers and of options is taken from the text.
+  const answers = fieldOf(parseJson(text), "answers").entries.map(([id, written]) => {
+    const keys = fieldOf(written, "probabilities")?.entries.map(([key]) => key);
+    return drawAnswer(id, body.answers[id], keys);
+  });
+  return [...answers, element("p", "quiet", cost)];
+}
+
+function drawAnswer(id, answer, keys) {
+  const level = (key) => (typeof answer.legend[key] === "string" ? answer.legend[key] || key : JSON.stringify(answer.legend[key]));
+  const options =
+    answer.type === "noul"
+      ? [["no", 1 - answer.noul], ["yes", answer.noul]]
+      : keys.map((key) => [answer.legend ? level(key) : key, answer.probabilities[key]]);
+  const top = options.reduce((best, option) => (option[1] > best[1] ? option : best));
+  const bars = options.map((option) => {
+    const [name, probability] = option;
+    const fill = element("div", "fill");
+    fill.style.width = `${100 * probability}%`;
+    const share = element("span", "", `${(100 * probability).toFixed(1)}%`);
+    return element("div", option === top ? "option top" : "option", element("span", "", ...breakable(name)), element("div", "track", fill), share);
+  });
+  const figures = ["score", "confidence"].filter((figure) => figure in answer).map((figure) => `${figure} ${answer[figure].toFixed(2)}`);
+  const heading = element("div", "row spread", element("h3", "", ...breakable(`${id}: ${top[0]}`)), element("span", "quiet", figures.join(", ")));
+  return element("div", "answer", heading, element("div", "options", ...bars));
+}
+
+// A long name such as `card_payment_fee` may break between its words.
+const breakable = (name) => name.split(/(?<=[_/.])/).flatMap((piece) => [piece, document.createElement("wbr")]);
+
+byId("cancel").addEventListener("click", () => underWay?.abort());
