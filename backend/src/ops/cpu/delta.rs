@@ -17,6 +17,8 @@ use crate::progress::Progress;
 
 /// Tokens that one strip takes before the next strip's turn, while their keys are still in cache.
 const CHUNK: usize = 12;
+/// Each of a strip's sums waits for its last term. A second strip fills those waits, where there are registers for it.
+const STRIPS_AT_ONCE: usize = 2;
 
 /// What one token gives one head.
 struct Step<'a> {
@@ -77,12 +79,15 @@ pub fn delta_rule(
             for first in piece.span.clone().step_by(CHUNK) {
                 steps.clear();
                 steps.extend((first..piece.span.end).take(CHUNK).map(|row| step(row, head)));
-                for (strip, column) in state.chunks_exact_mut(key_size).zip((0..).step_by(LANES)) {
-                    let results = vectorize!(set, |lanes| advance(lanes, strip, steps, column));
-                    for (step, result) in steps.iter().zip(&results) {
-                        let result = &result[..LANES.min(value_size - column)];
-                        // SAFETY: each head of each row belongs to one task.
-                        unsafe { output.write(step.row, head * value_size + column, result) };
+                let groups = state.chunks_mut(STRIPS_AT_ONCE * key_size);
+                for (strips, first_column) in groups.zip((0..).step_by(STRIPS_AT_ONCE * LANES)) {
+                    let results = vectorize!(set, |lanes| advance_group(lanes, strips, steps, first_column));
+                    for (results, column) in results.iter().zip((first_column..value_size).step_by(LANES)) {
+                        for (step, result) in steps.iter().zip(results) {
+                            let result = &result[..LANES.min(value_size - column)];
+                            // SAFETY: each head of each row belongs to one task.
+                            unsafe { output.write(step.row, head * value_size + column, result) };
+                        }
                     }
                 }
             }
@@ -130,36 +135,71 @@ fn strips(shape: &DeltaShape, saved: Option<Rows>, head: usize) -> Vec<Line> {
     lines
 }
 
+/// Gives each strip's result for each step. The last group of a head may have only one strip.
 #[inline(always)]
-fn advance<S: Simd, const N: usize>(
+fn advance_group<S: Simd, const N: usize>(
     lanes: Lanes<S, N>,
-    strip: &mut [Line],
+    strips: &mut [Line],
     steps: &[Step],
-    column: usize,
-) -> [Line; CHUNK] {
-    let zero = lanes.load(&Line::ZERO);
-    let mut results = [Line::ZERO; CHUNK];
+    first_column: usize,
+) -> [[Line; CHUNK]; STRIPS_AT_ONCE] {
+    let key_size = steps[0].key.len();
+    if N == 1 && strips.len() == STRIPS_AT_ONCE * key_size {
+        let (first, second) = strips.split_at_mut(key_size);
+        return advance(lanes, [first, second], steps, first_column);
+    }
+    let mut results = [[Line::ZERO; CHUNK]; STRIPS_AT_ONCE];
+    for (index, strip) in strips.chunks_exact_mut(key_size).enumerate() {
+        [results[index]] = advance(lanes, [strip], steps, first_column + index * LANES);
+    }
+    results
+}
+
+#[allow(clippy::needless_range_loop)]
+#[inline(always)]
+fn advance<S: Simd, const N: usize, const STRIPS: usize>(
+    lanes: Lanes<S, N>,
+    strips: [&mut [Line]; STRIPS],
+    steps: &[Step],
+    first_column: usize,
+) -> [[Line; CHUNK]; STRIPS] {
+    let key_size = steps[0].key.len();
+    // With their lengths known, the loops below need no bounds checks.
+    assert!(strips.iter().all(|strip| strip.len() == key_size));
+    let zeros = [lanes.load(&Line::ZERO); STRIPS];
+    let mut results = [[Line::ZERO; CHUNK]; STRIPS];
     // The same chain of sums as in the sweep, so it does not matter where a chunk begins.
-    let mut recalled = zero;
-    for (line, &key) in strip.iter().zip(steps[0].key) {
-        recalled = lanes.mul_add(key, lanes.load(line), recalled);
+    let mut recalled = zeros;
+    for (row, &key) in steps[0].key.iter().enumerate() {
+        for strip in 0..STRIPS {
+            recalled[strip] = lanes.mul_add(key, lanes.load(&strips[strip][row]), recalled[strip]);
+        }
     }
     for (index, step) in steps.iter().enumerate() {
-        let value = lanes.load(&Line::padded(&step.value[column..]));
-        let correction = lanes.mul(step.strength, lanes.mul_add(-step.decay, recalled, value));
-        let decay = step.decay;
-        let next_key = steps.get(index + 1).unwrap_or(step).key;
-        let mut result = zero;
-        recalled = zero;
-        for (((line, &key), &query), &next_key) in
-            strip.iter_mut().zip(step.key).zip(step.query).zip(next_key)
-        {
-            let updated = lanes.mul_add(key, correction, lanes.mul(decay, lanes.load(line)));
-            *line = lanes.store(updated);
-            result = lanes.mul_add(query, updated, result);
-            recalled = lanes.mul_add(next_key, updated, recalled);
+        let Step { decay, strength, .. } = *step;
+        let mut corrections = zeros;
+        for strip in 0..STRIPS {
+            let value = lanes.load(&Line::padded(&step.value[first_column + strip * LANES..]));
+            corrections[strip] = lanes.mul(strength, lanes.mul_add(-decay, recalled[strip], value));
         }
-        results[index] = lanes.store(result);
+        let keys = &step.key[..key_size];
+        let queries = &step.query[..key_size];
+        let next_keys = &steps.get(index + 1).unwrap_or(step).key[..key_size];
+        let mut sums = zeros;
+        recalled = zeros;
+        for row in 0..key_size {
+            let [key, query, next_key] = [keys[row], queries[row], next_keys[row]];
+            for strip in 0..STRIPS {
+                let line = &mut strips[strip][row];
+                let updated = lanes.mul_add(key, corrections[strip], lanes.mul(decay, lanes.load(line)));
+                *line = lanes.store(updated);
+                sums[strip] = lanes.mul_add(query, updated, sums[strip]);
+                recalled[strip] = lanes.mul_add(next_key, updated, recalled[strip]);
+            }
+        }
+        for strip in 0..STRIPS {
+            results[strip][index] = lanes.store(sums[strip]);
+        }
     }
     results
 }
