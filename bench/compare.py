@@ -7,6 +7,7 @@ llama       int8 against llama.cpp's Q8_0 (SmolLM2)
 drift       how far int16, int8 and Q8_0 move the answers (SmolLM2)
 scaling     ten times the questions, and ten times the state (2B-shape stand-in)
 fairness    one question behind a 16k-token request (2B-shape stand-in)
+batch       64 short states in one request against 64 requests in turn (SmolLM2-135M)
 
 Servers that are compared take each request in turn, so that a slow minute slows them all.
 The prefix cache is off; prefixes.py measures it.
@@ -190,6 +191,33 @@ def fairness(args: argparse.Namespace) -> None:
     )
 
 
+def batch(args: argparse.Namespace) -> None:
+    texts = [request["state"] for request in messages()]
+    # No two begin alike, so that they share only the layout's opening.
+    states = [f"{number}. {texts[number % len(texts)]}" for number in range(64)]
+    questions = ONE_QUESTION["questions"]
+    with running(uncached(args, smol("135M"), args.precision)) as server:
+        for _ in range(args.cases):
+            computed = server.metric(COMPUTED_TOKENS)
+            alone = [server.ask({"state": state, "questions": questions}) for state in states]
+            tokens_alone = server.metric(COMPUTED_TOKENS) - computed
+            started = time.perf_counter()
+            response = server.http.post(
+                "/v1/systemone/batch", json={"states": states, "questions": questions}
+            )
+            seconds = time.perf_counter() - started
+            tokens = server.metric(COMPUTED_TOKENS) - computed - tokens_alone
+            results = response.raise_for_status().json()["results"]
+            if [result["answers"] for result in results] != [answer["answers"] for _, answer in alone]:
+                raise SystemExit("the batch's answers differ")
+            seconds_alone = sum(taken for taken, _ in alone)
+            print(
+                f"{len(states)} states: {seconds:.2f} s and {tokens:.0f} tokens as a batch, "
+                f"{seconds_alone:.2f} s and {tokens_alone:.0f} tokens in turn: {seconds / seconds_alone:.2f}",
+                flush=True,
+            )
+
+
 MEASURES = {
     "precisions": precisions,
     "decider": against_decider,
@@ -197,6 +225,7 @@ MEASURES = {
     "drift": drifts,
     "scaling": scaling,
     "fairness": fairness,
+    "batch": batch,
 }
 
 
@@ -210,7 +239,7 @@ def main() -> None:
     )
     parser.add_argument("--cases", type=int, default=5, help="requests in each median")
     parser.add_argument("--sizes", nargs="+", default=["360M", "1.7B"], help="of SmolLM2")
-    parser.add_argument("--precision", choices=PRECISIONS, default="full", help="for scaling and fairness")
+    parser.add_argument("--precision", choices=PRECISIONS, default="full", help="for the last three")
     parser.add_argument(
         "--batched", action="store_true", help="llama.cpp decodes a request's questions at once"
     )

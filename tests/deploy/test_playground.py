@@ -117,7 +117,7 @@ def test_on_a_phone_a_slow_request_and_a_kill_are_in_view(visit):
             expect(page.locator("#answers")).to_have_text("Cancelled.")
         finally:
             os.kill(backend, signal.SIGKILL)
-        expect(page.locator("#latest")).to_contain_text("crash")
+        expect(page.locator("#latest")).to_contain_text("killed by SIGKILL")
         expect(page.locator("#state")).to_have_text("ready")
         ask(page)
         for name in (".answer", "#state", "#latest"):

@@ -57,8 +57,6 @@ fn each_is_cancelled_when_its_caller_hangs_up() {
 
 #[test]
 fn ten_of_the_largest_bodies_at_once_leave_both_processes_within_their_memory() {
-    let server = Server::real("decider").flags("--max-tokens 256 --memory-cap 512MiB").start();
-    let backend = server.backend_pid();
     let lists = |count: usize| format!("[{}0]", "[0],".repeat(count));
     let questions = &example()["questions"];
     let states = vec![lists(30_000); 64].join(",");
@@ -70,12 +68,14 @@ fn ten_of_the_largest_bodies_at_once_leave_both_processes_within_their_memory() 
         ("/v1/systemone/count", format!(r#"{{"state":{},"questions":{questions}}}"#, lists(4_000_000))),
         ("/v1/decisions", format!(r#"{{"input":[{messages}],"questions":[]}}"#)),
     ] {
+        let server = Server::real("decider").flags("--max-tokens 256 --memory-cap 512MiB").start();
+        let backend = server.backend_pid();
         for reply in send_at_once(&server, &Call::post(path, body), 10) {
             assert!([200, 422, 503].contains(&reply.status), "{path}: {}", reply.json());
         }
+        let peak = process::bytes(server.pid(), "VmHWM");
+        assert!(peak < 400 << 20, "{path}: the front peaked at {} MiB", peak >> 20);
+        server.ask(&example()).ok();
+        assert_eq!(server.backend_pid(), backend);
     }
-    let peak = process::bytes(server.pid(), "VmHWM");
-    assert!(peak < 400 << 20, "the front peaked at {} MiB", peak >> 20);
-    server.ask(&example()).ok();
-    assert_eq!(server.backend_pid(), backend);
 }

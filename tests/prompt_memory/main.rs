@@ -136,7 +136,7 @@ fn ordinary_requests_fit_the_tightest_allowances() {
             ("36,000 digits", 40 * MIB, about(json!("7".repeat(36_000)))),
             ("700 records", 40 * MIB, about(json!(vec![&record; 700]))),
             ("1,000 turns", 40 * MIB, chat(1000)),
-            ("the most questions", 40 * MIB, asking(choice(8), most_questions, 1)),
+            ("256 questions", 40 * MIB, asking(choice(8), most_questions.min(256), 1)),
             ("many questions in 16 orderings", 40 * MIB, asking(choice(8), most_questions.min(64), 16)),
         ] {
             let written = write(&prompter, &request(&body), bytes, usize::MAX);

@@ -64,7 +64,7 @@ def test_jevcompat_passes_every_must_with_a_key(server, tmp_path):
 def test_jevcompat_passes_every_must_and_more_shoulds_as_the_hosted_service(hosted, tmp_path):
     report = tmp_path / "report.json"
     check_jevcompat(hosted, report, "--key", KEY)
-    assert json.loads(report.read_text())["summary"]["SHOULD"]["failed"] == 2
+    assert json.loads(report.read_text())["summary"]["SHOULD"]["failed"] == 1
 
 
 def test_jevcompat_passes_every_must_without_a_key(serve, standin, tmp_path):

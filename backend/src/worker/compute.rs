@@ -22,7 +22,7 @@ pub struct Orders {
 }
 
 pub enum Order {
-    Run(Running, Vec<Tree>),
+    Run(Box<Running>, Vec<Tree>),
     Ping,
     /// The link cannot be trusted any more.
     Fail(anyhow::Error),
@@ -80,7 +80,7 @@ impl Orders {
                 if planned.trees.is_empty() {
                     outbox.post(Message::Computed(job, Vec::new()));
                 } else {
-                    self.send(Order::Run(job, planned.trees));
+                    self.send(Order::Run(Box::new(job), planned.trees));
                 }
             }
             Err(result) => outbox.done(ticket.id, result),
@@ -102,7 +102,7 @@ pub fn drive(
         for order in awaited.into_iter().chain(orders.try_iter()) {
             match order {
                 Order::Run(job, trees) => {
-                    engine.submit_to(job.first_part, Some(job.ticket.owner), job, trees)
+                    engine.submit_to(job.first_part, Some(job.ticket.owner), *job, trees)
                 }
                 Order::Ping => {
                     device.synchronize()?;
