@@ -99,6 +99,10 @@ def test_d3_answers_as_the_decision_pipeline_does(serve, tmp_path, attention):
     # The pipeline has no header, no table of temperatures and no `prefix_bidir`.
     settings |= answers.PLAIN_D3 | {"attention_mode": attention}
     (folder / "decision_config.json").write_text(json.dumps(settings))
+    # The pipeline builds the vision tower, which the tiny checkpoint only hints at and text never reaches.
+    config = json.loads((folder / "config.json").read_text())
+    config["vision_config"] |= {"depth": 1, "num_heads": 1, "num_position_embeddings": 8}
+    (folder / "config.json").write_text(json.dumps(config))
     # Left to itself it would choose Qwen3_5Tokenizer, which d3's own runtime does not use.
     tokenizer = transformers.Qwen2Tokenizer.from_pretrained(folder)
     decide = pipeline("decision", model=str(folder), tokenizer=tokenizer, dtype=torch.float32)
