@@ -3,6 +3,7 @@
 //! The frames that it wrote before it died come before its `Exited`, so no finished answer is lost.
 
 use std::collections::VecDeque;
+use std::ffi::OsString;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
@@ -26,6 +27,8 @@ use super::output::Output;
 use super::relay::Relay;
 use super::{ChildEvent, Order};
 use crate::console::Console;
+
+const TUNABLES: &str = "GLIBC_TUNABLES";
 
 /// How long to wait for the end of a dead backend's link and output, which a stray descendant may hold open.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
@@ -61,6 +64,7 @@ impl Child {
             .stdout(stdout)
             .env_remove("GAVEL_API_KEY")
             .env_remove("GAVEL_API_KEY_FILE")
+            .env(TUNABLES, tunables())
             // A terminal's Ctrl-C then reaches only the front, which drains first.
             .process_group(0)
             .spawn()?;
@@ -211,4 +215,15 @@ async fn read_frame(incoming: &mut BufReader<OwnedReadHalf>, line: &mut Vec<u8>)
     };
     line.clear();
     event
+}
+
+/// A pass sweeps megabytes of activations, and is faster if the heap has huge pages. glibc takes that setting only from
+/// the environment. The operator's own come last, so they win.
+fn tunables() -> OsString {
+    let mut tunables = OsString::from("glibc.malloc.hugetlb=1");
+    if let Some(own) = std::env::var_os(TUNABLES) {
+        tunables.push(":");
+        tunables.push(own);
+    }
+    tunables
 }
