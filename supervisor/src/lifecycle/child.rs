@@ -49,8 +49,14 @@ pub(super) struct Child {
     reaped: Option<(Exit, Instant)>,
 }
 
+#[derive(Clone, Copy)]
+pub(super) struct Manner {
+    pub hold_output: bool,
+    pub huge_pages: bool,
+}
+
 impl Child {
-    pub fn spawn(program: &Path, hold_output: bool) -> io::Result<Self> {
+    pub fn spawn(program: &Path, Manner { hold_output, huge_pages }: Manner) -> io::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         ours.set_nonblocking(true)?;
         let (incoming, outgoing) = UnixStream::from_std(ours)?.into_split();
@@ -64,7 +70,7 @@ impl Child {
             .stdout(stdout)
             .env_remove("GAVEL_API_KEY")
             .env_remove("GAVEL_API_KEY_FILE")
-            .env(TUNABLES, tunables())
+            .envs(huge_pages.then(|| (TUNABLES, tunables())))
             // A terminal's Ctrl-C then reaches only the front, which drains first.
             .process_group(0)
             .spawn()?;

@@ -9,7 +9,7 @@ use std::time::{Instant, SystemTime};
 use gavel_protocol::link::{FromBackend, JobResult, ToBackend};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use super::child::{Child, reap};
+use super::child::{Child, Manner, reap};
 use super::handle::{Command, Handle};
 use super::incident::Exit;
 use super::jobs::Jobs;
@@ -191,7 +191,7 @@ impl Driver {
 
     fn perform(&mut self, action: Action) -> Flow {
         match action {
-            Action::Spawn { keeps_store } => return self.spawn_backend(keeps_store),
+            Action::Spawn { keeps_store, huge_pages } => return self.spawn_backend(keeps_store, huge_pages),
             Action::SpawnChecker => return self.spawn_checker(),
             Action::Checker(order) => {
                 if let Some(checker) = &mut self.checker {
@@ -239,7 +239,7 @@ impl Driver {
         ControlFlow::Continue(())
     }
 
-    fn spawn_backend(&mut self, keeps_store: bool) -> Flow {
+    fn spawn_backend(&mut self, keeps_store: bool, huge_pages: bool) -> Flow {
         debug_assert!(self.backend.is_none(), "the last backend has been reaped");
         if !keeps_store {
             // The last backend has gone, so this frees its weights before any others are loaded.
@@ -252,7 +252,8 @@ impl Driver {
             }
         }
         // The message that ends a failed first start quotes what it printed, so that is not also logged.
-        let spawn = || Child::spawn(&self.program, self.machine.service().is_none());
+        let manner = Manner { hold_output: self.machine.service().is_none(), huge_pages };
+        let spawn = || Child::spawn(&self.program, manner);
         match self.store.as_ref().map_or_else(spawn, |store| store.bequeath(spawn)) {
             Ok(child) => self.backend = Some(child),
             Err(error) => return self.on_backend_event(self.failure_to_spawn(&error)),
@@ -261,7 +262,7 @@ impl Driver {
     }
 
     fn spawn_checker(&mut self) -> Flow {
-        match Child::spawn(&self.program, false) {
+        match Child::spawn(&self.program, Manner { hold_output: false, huge_pages: false }) {
             Ok(child) => self.checker = Some(child),
             Err(error) => return self.on_checker_event(self.failure_to_spawn(&error)),
         }

@@ -8,7 +8,7 @@ use gavel_protocol::link::{Checked, FromBackend, Settings};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::sleep_until;
 
-use super::child::{Child, reap};
+use super::child::{Child, Manner, reap};
 use super::incident::Reason;
 use super::life::{Life, News};
 use super::{ChildEvent, REBUILD_ADVICE};
@@ -21,7 +21,7 @@ pub(crate) async fn check_alone(
 ) -> Result<Checked> {
     debug_assert!(settings.check_only.is_some());
     let mut exits = signal(SignalKind::child()).context("cannot handle signals")?;
-    let mut child = match Child::spawn(program, true) {
+    let mut child = match Child::spawn(program, Manner { hold_output: true, huge_pages: false }) {
         Ok(child) => child,
         Err(error) => bail!("cannot run {}: {error}; {REBUILD_ADVICE}", program.display()),
     };

@@ -122,6 +122,7 @@ enum Action {
     Spawn {
         /// Whether the weight store holds this backend's weights. If not, it gets an empty one.
         keeps_store: bool,
+        huge_pages: bool,
     },
     Backend(Order),
     SpawnChecker,

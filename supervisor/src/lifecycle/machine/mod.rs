@@ -169,8 +169,10 @@ impl Machine {
             service.has_store &= is_proven;
             keeps_store = service.has_store;
         }
+        // Huge pages round the heap by chance, and under a cap every start must make the same plan.
+        let huge_pages = settings.memory_cap.is_none();
         self.backend = Backend::Present(Life::new(settings, self.stall_timeout, now));
-        self.actions.push(Action::Spawn { keeps_store });
+        self.actions.push(Action::Spawn { keeps_store, huge_pages });
     }
 
     fn end_backend(&mut self, reason: Reason, now: Instant) {

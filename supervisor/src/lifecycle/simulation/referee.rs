@@ -73,7 +73,7 @@ impl World {
                 self.check(settings.check_only.is_some(), "started a second backend");
             }
             Action::Checker(_) => self.check(self.checker.is_some(), "killed nothing"),
-            Action::Spawn { keeps_store } => {
+            Action::Spawn { keeps_store, .. } => {
                 self.check(self.backend.is_none(), "spawned before the last backend was reaped");
                 if self.is_checked {
                     self.suspects.clear();
