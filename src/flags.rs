@@ -64,6 +64,9 @@ pub struct Flags {
     /// On CUDA, compute in bf16 and not f16: less exact, for a model whose activations overflow f16
     #[arg(long, env = "GAVEL_BF16", value_parser = BoolishValueParser::new(), help_heading = "Model")]
     bf16: bool,
+    /// Time every op on the device, for the metrics gavel_op_seconds_total and gavel_op_calls_total
+    #[arg(long, env = "GAVEL_PROFILE", value_parser = BoolishValueParser::new(), help_heading = "Model")]
+    profile: bool,
 
     /// Any other than a loopback host needs a key or --no-auth
     #[arg(long, env = "GAVEL_HOST", default_value = "127.0.0.1", help_heading = "Access")]
@@ -184,6 +187,7 @@ impl Flags {
             memory_cap: self.limits.memory_cap,
             plain_ops: self.plain_ops,
             bf16: self.bf16,
+            profile: self.profile,
             prefix_cache: self.prefix_cache,
             ..Settings::default()
         })

@@ -14,7 +14,7 @@ use crate::flags::Flags;
 use crate::logging::{self, Format};
 
 /// What a restart applies. Any other flag belongs to the front, or is fixed at the first start.
-const BACKEND_FLAGS: [&str; 12] = [
+const BACKEND_FLAGS: [&str; 13] = [
     "model",
     "layout",
     "temperature",
@@ -23,6 +23,7 @@ const BACKEND_FLAGS: [&str; 12] = [
     "fitted",
     "plain-ops",
     "bf16",
+    "profile",
     "threads",
     "max-tokens",
     "max-rows",

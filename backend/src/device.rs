@@ -13,7 +13,7 @@ use crate::model::Blueprint;
 use crate::ops::cpu::{Use, WeightStore};
 #[cfg(feature = "cuda")]
 use crate::ops::cuda;
-use crate::ops::{Ops, Plain, cpu};
+use crate::ops::{HostClock, Ops, Plain, Profiler, cpu};
 use crate::progress::Progress;
 use crate::weights::Size;
 
@@ -31,6 +31,7 @@ pub struct Options {
     pub weight_store: Option<PathBuf>,
     /// Whether an earlier start has checked the CUDA kernels on this card.
     pub proven: bool,
+    pub times_ops: bool,
 }
 
 /// What is known of a device without opening it.
@@ -62,6 +63,9 @@ pub struct Device {
     bf16_ops: Option<Rc<dyn Ops>>,
     /// A CPU's ops for each precision that is in use.
     by_precision: Vec<(Precision, Rc<dyn Ops>)>,
+    /// The type that `ops` compute in is f16.
+    is_f16: bool,
+    pub profiler: Option<Profiler>,
     cap: Option<u64>,
     store: Store,
 }
@@ -87,6 +91,7 @@ impl Options {
             memory_cap: settings.memory_cap,
             weight_store: settings.weight_store.clone(),
             proven: settings.proven_peak.is_some(),
+            times_ops: settings.profile,
         }
     }
 
@@ -170,11 +175,12 @@ impl Device {
     fn gpu(options: &Options, ordinal: usize, progress: &Progress) -> Result<Self> {
         use candle_core::DType;
         let (device, name) = cuda::Driver::open(ordinal).context("CUDA cannot start")?;
+        let reserve = cuda::Pool::empty_reserve(&device)?;
         let ops_in = |narrow| -> Result<Rc<dyn Ops>> {
             if options.plain_ops {
                 return Ok(Rc::new(Plain { device: device.clone(), progress: progress.clone() }));
             }
-            let ops = cuda::Cuda::new(cuda::Driver::new(&device, narrow)?, progress.clone());
+            let ops = cuda::Cuda::new(cuda::Driver::new(&device, narrow, reserve.clone())?, progress.clone());
             if !options.proven {
                 ops.check_kernels()?;
             }
@@ -187,8 +193,10 @@ impl Device {
             ops: ops_in(if options.bf16 { DType::BF16 } else { DType::F16 })?,
             bf16_ops: if options.bf16 { None } else { Some(ops_in(DType::BF16)?) },
             by_precision: Vec::new(),
+            is_f16: !options.bf16 && !options.plain_ops,
+            profiler: options.times_ops.then_some(Profiler::new(cuda::StreamClock::new(&device)?)),
             cap: options.memory_cap,
-            store: Store::Gpu(cuda::Pool::new(&device)?),
+            store: Store::Gpu(cuda::Pool::new(&device, &reserve)?),
         })
     }
 
@@ -209,6 +217,8 @@ impl Device {
             ops: Rc::new(Plain { device: candle_core::Device::Cpu, progress }),
             bf16_ops: None,
             by_precision,
+            is_f16: false,
+            profiler: options.times_ops.then(|| Profiler::new(HostClock::default())),
             cap: options.memory_cap,
             store: Store::Host { packed, path: options.weight_store.clone() },
         })
@@ -220,13 +230,16 @@ impl Device {
     }
 
     pub fn ops_for(&self, blueprint: &Blueprint, precision: Precision) -> Rc<dyn Ops> {
-        if let Some((_, ops)) = self.by_precision.iter().find(|(known, _)| *known == precision) {
-            return ops.clone();
-        }
-        match &self.bf16_ops {
-            Some(bf16_ops) if blueprint.needs_bf16_range => bf16_ops.clone(),
-            _ => self.ops.clone(),
-        }
+        let ops = match (self.by_precision.iter().find(|(known, _)| *known == precision), &self.bf16_ops) {
+            (Some((_, ops)), _) => ops,
+            (None, Some(bf16_ops)) if blueprint.needs_bf16_range => bf16_ops,
+            (None, _) => &self.ops,
+        };
+        self.profiler.as_ref().map_or(ops.clone(), |profiler| profiler.wrap(ops.clone()))
+    }
+
+    pub fn computes_in_f16(&self, blueprint: &Blueprint) -> bool {
+        self.is_f16 && !blueprint.needs_bf16_range
     }
 
     pub fn memory(&self) -> Memory {

@@ -1,16 +1,23 @@
 //! Machines differ, so a kernel may first run at a user's. A start puts it to this test.
 
+use std::sync::{Mutex, PoisonError};
+
 use crate::encoding::{Encoding, Float, Line, PANEL_ROWS};
 use crate::fp8;
 use crate::inputs::Inputs;
 use crate::instruction_set::InstructionSet;
 use crate::packed::{Packed, Shape};
-use crate::product::multiply;
-use crate::tiles::TILE_TOKENS;
+use crate::product::{Outputs, Sink, multiply_with};
+use crate::tiles::{Kernel, TILE_TOKENS};
 
 /// These fill neither a strip nor a block evenly.
 const HEIGHT: usize = 70;
 const WIDTH: usize = 300;
+
+struct Table {
+    values: Mutex<Vec<f32>>,
+    height: usize,
+}
 
 /// Packs and multiplies a small matrix in `set` and in the portable form, and describes the first difference.
 pub fn compare_with_portable(set: InstructionSet, encoding: Encoding) -> Result<(), String> {
@@ -21,16 +28,30 @@ pub fn compare_with_portable(set: InstructionSet, encoding: Encoding) -> Result<
     // Each count of tokens in a tile is a loop of its own.
     for tokens in TILE_TOKENS + 1..=2 * TILE_TOKENS {
         let inputs = Inputs { values: &values, stride: WIDTH, tokens };
-        let got = multiply(set, inputs, Packed::new(shape, &own), &|| ());
-        let wanted = multiply(InstructionSet::PORTABLE, inputs, Packed::new(shape, &portable), &|| ());
-        for token in 0..tokens {
-            let mut pairs = got.row(token).iter().zip(wanted.row(token)).take(HEIGHT).enumerate();
-            if let Some((row, (got, wanted))) = pairs.find(|(_, (got, wanted))| got != wanted) {
-                return Err(format!("output {row} of token {token} of {tokens} is {got}, not {wanted}"));
-            }
+        let product = |set, lines| product(set, Kernel::of(set, encoding), inputs, Packed::new(shape, lines));
+        let mut pairs =
+            product(set, &own).into_iter().zip(product(InstructionSet::PORTABLE, &portable)).enumerate();
+        if let Some((index, (got, wanted))) = pairs.find(|(_, (got, wanted))| got != wanted) {
+            let (token, row) = (index / HEIGHT, index % HEIGHT);
+            return Err(format!("output {row} of token {token} of {tokens} is {got}, not {wanted}"));
         }
     }
     Ok(())
+}
+
+/// A whole product, with a row for each token.
+pub(crate) fn product(set: InstructionSet, kernel: Kernel, inputs: Inputs, weights: Packed) -> Vec<f32> {
+    let height = weights.shape().height;
+    let table = Table { values: Mutex::new(vec![f32::NAN; inputs.tokens * height]), height };
+    multiply_with(set, kernel, inputs, [weights], &table);
+    table.values.into_inner().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Sink<1> for Table {
+    fn take(&self, Outputs { token, first_column, values: [values] }: Outputs<1>) {
+        let mut all = self.values.lock().unwrap_or_else(PoisonError::into_inner);
+        all[token * self.height + first_column..][..values.len()].copy_from_slice(values);
+    }
 }
 
 fn small_weights(set: InstructionSet, shape: Shape) -> Vec<Line> {

@@ -37,6 +37,6 @@ pub use encoding::{Encoding, Float, Line, PANEL_ROWS};
 pub use inputs::Inputs;
 pub use instruction_set::{InstructionSet, once};
 pub use packed::{Packed, Shape};
-pub use product::{Product, multiply};
+pub use product::{Outputs, Sink, multiply};
 pub use quantize::largest_magnitude;
 pub use tasks::for_each_task;

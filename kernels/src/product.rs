@@ -2,6 +2,7 @@
 //!
 //! A task takes a few strips. For each block it brings one strip's weights into the first-level cache, and every
 //! tile of inputs passes over them from the second. So each weight is read from memory once for a whole pass.
+//! Sums wait between blocks in the thread's own memory, and the caller gets each while it is still in cache.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -18,7 +19,7 @@ use crate::widen::widen;
 
 /// Tokens that go through the weights together. One block of their inputs fits the second-level cache.
 const ROUND_TOKENS: usize = 48 * TILE_TOKENS;
-/// Panels that share one fetch of a block of inputs. Their outputs must fit the second-level cache too.
+/// Panels that share one fetch of a block of inputs. Their sums must fit the second-level cache too.
 const MAX_TASK_PANELS: usize = 8;
 /// Processors with the widest strips have a larger cache.
 const MAX_WIDE_TASK_PANELS: usize = 16;
@@ -26,172 +27,198 @@ const MAX_WIDE_TASK_PANELS: usize = 16;
 // These are kept between products, since clearing new ones would cost a sweep of memory each time.
 thread_local! {
     static ARRANGED: RefCell<Arranged> = RefCell::default();
-    static WIDENED: RefCell<Vec<AlignedLine>> = RefCell::default();
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
 }
 
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C, align(64))]
 struct AlignedLine(Line);
 
-/// A row for each token. Rows are padded, so that they begin on cache lines and do not share cache sets.
-pub struct Product {
-    pub values: Vec<f32>,
-    /// Where the first row begins.
-    pub start: usize,
-    pub stride: usize,
+#[derive(Default)]
+struct Scratch {
+    widened: Vec<AlignedLine>,
+    /// By strip, then by token.
+    sums: Vec<AlignedLine>,
 }
 
-/// Some tokens of a product, and where their results go.
-struct Round<'a> {
+/// Neighbouring outputs of one token, from each matrix. Each output of a product is in exactly one.
+pub struct Outputs<'a, const MATRICES: usize> {
+    pub token: usize,
+    pub first_column: usize,
+    pub values: [&'a mut [f32]; MATRICES],
+}
+
+/// Where a product's results go. Its methods are called from every thread.
+pub trait Sink<const MATRICES: usize>: Sync {
+    fn take(&self, outputs: Outputs<MATRICES>);
+
+    /// Called after each finished share of the work.
+    fn tick(&self) {}
+}
+
+/// Some tokens of a product.
+struct Round<'a, const MATRICES: usize> {
     set: InstructionSet,
     kernel: Kernel,
-    weights: Packed<'a>,
+    weights: [Packed<'a>; MATRICES],
     inputs: &'a Arranged,
-    tokens: usize,
-    output: *mut f32,
-    stride: usize,
+    tokens: Range<usize>,
+    sink: &'a dyn Sink<MATRICES>,
 }
 
-// SAFETY: tasks write through `output` only to their own panels' columns.
-unsafe impl Sync for Round<'_> {}
-
-impl Product {
-    /// With the padding that follows it.
-    pub fn row(&self, token: usize) -> &[f32] {
-        &self.values[self.start + token * self.stride..][..self.stride]
-    }
+/// One block of one strip of one matrix.
+#[derive(Clone, Copy)]
+struct Step {
+    matrix: usize,
+    panel: usize,
+    block: usize,
 }
 
-/// `inputs · weightsᵀ` on all threads. `on_progress` is called after each finished share of the work.
-pub fn multiply(
+/// `inputs · weightsᵀ` on all threads, for matrices of one shape side by side.
+pub fn multiply<const MATRICES: usize>(
     set: InstructionSet,
     inputs: Inputs,
-    weights: Packed,
-    on_progress: &(dyn Fn() + Sync),
-) -> Product {
-    multiply_with(set, Kernel::of(set, weights.shape().encoding), inputs, weights, on_progress)
+    weights: [Packed; MATRICES],
+    sink: &dyn Sink<MATRICES>,
+) {
+    multiply_with(set, Kernel::of(set, weights[0].shape().encoding), inputs, weights, sink)
 }
 
-pub(crate) fn multiply_with(
+pub(crate) fn multiply_with<const MATRICES: usize>(
     set: InstructionSet,
     kernel: Kernel,
     inputs: Inputs,
-    weights: Packed,
-    on_progress: &(dyn Fn() + Sync),
-) -> Product {
-    let shape = weights.shape();
-    assert!(shape.width > 0);
-    let columns = shape.panel_count() * PANEL_ROWS;
-    let stride = columns + PANEL_ROWS;
-    let mut values = Vec::<f32>::with_capacity(PANEL_ROWS + inputs.tokens * stride);
-    let start = values.as_ptr().addr().wrapping_neg() % size_of::<Line>() / size_of::<f32>();
-    values.resize(start, 0.0);
-    let unwritten = &mut values.spare_capacity_mut()[..inputs.tokens * stride];
-
-    let tasks = share_out(shape.panel_count(), kernel.strip_panels);
+    weights: [Packed; MATRICES],
+    sink: &dyn Sink<MATRICES>,
+) {
+    let shape = weights[0].shape();
+    assert!(shape.width > 0 && weights.iter().all(|other| other.shape() == shape));
+    let tasks = share_out(shape.panel_count(), kernel.strip_panels, MATRICES);
+    // Rounds are of even size, since a few tokens by themselves would wait for the weights.
+    let rounds = inputs.tokens.div_ceil(ROUND_TOKENS).max(1);
+    let round_tokens = inputs.tokens.div_ceil(rounds).max(1).next_multiple_of(TILE_TOKENS);
     let mut arranged = ARRANGED.take();
-    for (round, rows) in unwritten.chunks_mut(ROUND_TOKENS * stride).enumerate() {
-        for row in rows.chunks_exact_mut(stride) {
-            row[columns..].fill(std::mem::MaybeUninit::new(0.0));
-        }
-        let tokens = rows.len() / stride;
-        let values = &inputs.values[round * ROUND_TOKENS * inputs.stride..];
-        arranged.fill(set, Inputs { values, tokens, ..inputs }, shape);
-        let output = rows.as_mut_ptr().cast();
-        let round = Round { set, kernel, weights, inputs: &arranged, tokens, output, stride };
+    for first in (0..inputs.tokens).step_by(round_tokens) {
+        let tokens = first..inputs.tokens.min(first + round_tokens);
+        let values = &inputs.values[first * inputs.stride..];
+        arranged.fill(set, Inputs { values, tokens: tokens.len(), ..inputs }, shape);
+        let round = Round { set, kernel, weights, inputs: &arranged, tokens, sink };
         for_each_task(
             tasks.len(),
             || (),
             |(), task| {
-                WIDENED.with_borrow_mut(|widened| {
-                    widened.resize(MAX_STRIP_PANELS * BLOCK_COLUMNS, AlignedLine::zeroed());
-                    round.multiply_panels(tasks[task].clone(), bytemuck::cast_slice_mut(widened));
-                });
-                on_progress();
+                SCRATCH.with_borrow_mut(|scratch| round.multiply_panels(tasks[task].clone(), scratch));
+                sink.tick();
             },
         );
     }
     ARRANGED.set(arranged);
-    // SAFETY: the rounds cover every row, their tasks every panel's columns, and the rest was zeroed above.
-    unsafe { values.set_len(start + inputs.tokens * stride) };
-    Product { values, start, stride }
 }
 
 /// Tasks shrink towards the end, so that the threads finish together.
-fn share_out(panels: usize, strip_panels: usize) -> Vec<Range<usize>> {
+fn share_out(panels: usize, strip_panels: usize, matrices: usize) -> Vec<Range<usize>> {
     let most = if strip_panels == MAX_STRIP_PANELS { MAX_WIDE_TASK_PANELS } else { MAX_TASK_PANELS };
     let mut tasks = Vec::new();
     let mut first = 0;
     while first < panels {
         let fair = (panels - first) / (2 * rayon::current_num_threads());
-        let count = fair.clamp(1, most).next_multiple_of(strip_panels);
+        let count = fair.clamp(1, most / matrices).next_multiple_of(strip_panels);
         tasks.push(first..first + count);
         first += count;
     }
     tasks
 }
 
-impl Round<'_> {
-    fn multiply_panels(&self, panels: Range<usize>, widened: &mut [Line]) {
-        let strips = panels.step_by(self.kernel.strip_panels);
-        let blocks = 0..self.weights.shape().block_count();
-        let mut steps = blocks.flat_map(|block| strips.clone().map(move |panel| (panel, block))).peekable();
-        while let Some((panel, block)) = steps.next() {
-            self.multiply_strip(panel, block, steps.peek().copied(), widened);
+impl<const MATRICES: usize> Round<'_, MATRICES> {
+    fn multiply_panels(&self, panels: Range<usize>, scratch: &mut Scratch) {
+        let strip_panels = self.kernel.strip_panels;
+        let sum_lines = MATRICES * panels.len() * self.tokens.len();
+        scratch.widened.resize(MAX_STRIP_PANELS * BLOCK_COLUMNS, AlignedLine::zeroed());
+        scratch.sums.resize(sum_lines.max(scratch.sums.len()), AlignedLine::zeroed());
+        let widened = bytemuck::cast_slice_mut(&mut scratch.widened);
+        let sums: &mut [f32] = bytemuck::cast_slice_mut(&mut scratch.sums);
+
+        let strips = panels.clone().step_by(strip_panels);
+        let blocks = 0..self.weights[0].shape().block_count();
+        let of_strip = |panel, block| (0..MATRICES).map(move |matrix| Step { matrix, panel, block });
+        let of_block = |block| strips.clone().flat_map(move |panel| of_strip(panel, block));
+        let mut steps = blocks.flat_map(of_block).peekable();
+        let panel_sums = MATRICES * self.tokens.len() * PANEL_ROWS;
+        while let Some(step) = steps.next() {
+            let sums = &mut sums[(step.panel - panels.start) * panel_sums..][..strip_panels * panel_sums];
+            self.multiply_strip(step, steps.peek().copied(), widened, sums);
         }
     }
 
-    /// Adds one block's share to the outputs of the strip that begins at `panel`. `next` is the pair that follows.
-    fn multiply_strip(&self, panel: usize, block: usize, next: Option<(usize, usize)>, widened: &mut [Line]) {
+    /// Adds one block's share to a strip's `sums`, which are by token and then by matrix.
+    fn multiply_strip(&self, step: Step, next: Option<Step>, widened: &mut [Line], sums: &mut [f32]) {
         let strip_panels = self.kernel.strip_panels;
-        let shape = self.weights.shape();
-        let mut weights = &self.weights.panels_from(panel)[shape.lines(block).start..];
-        let mut panel_stride = shape.panel_lines();
+        let shape = self.weights[0].shape();
+        let stored_stride = shape.panel_lines();
+        let stored =
+            |step: Step| &self.weights[step.matrix].panels_from(step.panel)[shape.lines(step.block).start..];
+        let mut weights = stored(step);
+        let mut panel_stride = stored_stride;
         if !shape.encoding.is_integer() {
             for (offset, wide) in widened.chunks_exact_mut(BLOCK_COLUMNS).take(strip_panels).enumerate() {
-                let stored = self.weights.block(panel + offset, block);
+                let block = self.weights[step.matrix].block(step.panel + offset, step.block);
                 self.set.run(
                     #[inline(always)]
-                    || widen(shape.encoding, stored, wide),
+                    || widen(shape.encoding, block, wide),
                 );
             }
             weights = widened;
             panel_stride = BLOCK_COLUMNS;
         }
 
-        let tiles = self.tokens.div_ceil(TILE_TOKENS);
-        let groups = group_count(shape.encoding, shape.columns(block).len());
+        let strip_rows = strip_panels * PANEL_ROWS;
+        let token_sums = MATRICES * strip_rows;
+        let groups = group_count(shape.encoding, shape.columns(step.block).len());
+        let is_last = step.matrix + 1 == MATRICES && step.block + 1 == shape.block_count();
         // The next block arrives from memory a little with each tile.
-        let ahead = next
-            .map_or(&[][..], |(panel, block)| &self.weights.panels_from(panel)[shape.lines(block).start..]);
-        let ahead_lines = next.map_or(0, |(_, block)| shape.lines(block).len());
-        let lines_per_tile = ahead_lines.div_ceil(tiles);
-        let stored_stride = shape.panel_lines();
-        for tile in 0..tiles {
-            let output = self.output.wrapping_add(tile * TILE_TOKENS * self.stride + panel * PANEL_ROWS);
+        let ahead = next.map_or(&[][..], stored);
+        let ahead_lines = next.map_or(0, |next| shape.lines(next.block).len());
+        let lines_per_tile = ahead_lines.div_ceil(self.tokens.len().div_ceil(TILE_TOKENS));
+        for (index, sums) in sums.chunks_mut(TILE_TOKENS * token_sums).enumerate() {
             for offset in 0..strip_panels {
-                for line in tile * lines_per_tile..ahead_lines.min((tile + 1) * lines_per_tile) {
+                for line in index * lines_per_tile..ahead_lines.min((index + 1) * lines_per_tile) {
                     prefetch(ahead.as_ptr().wrapping_add(offset * stored_stride + line));
                 }
-                // The rows of the output are too far apart for the processor to see the pattern.
-                for token in TILE_TOKENS..2 * TILE_TOKENS {
-                    prefetch(output.wrapping_add(token * self.stride + offset * PANEL_ROWS));
-                }
             }
-            let (inputs, scales) = self.inputs.tile(block, tile);
+            let (inputs, scales) = self.inputs.tile(step.block, index);
             let tile = Tile {
                 weights,
                 panel_stride,
                 inputs: &inputs[..groups],
                 scales,
-                tokens: TILE_TOKENS.min(self.tokens - tile * TILE_TOKENS),
-                output,
-                output_stride: self.stride,
-                is_first_block: block == 0,
+                tokens: TILE_TOKENS.min(self.tokens.len() - index * TILE_TOKENS),
+                output: sums[step.matrix * strip_rows..].as_mut_ptr(),
+                output_stride: token_sums,
+                is_first_block: step.block == 0,
             };
-            // SAFETY: these rows and columns are inside the output and belong to this task alone. Blocks go in
-            // order, so the first has written them before a later one reads them.
+            // SAFETY: `sums` has a row of the strip for each token of the tile, and is borrowed by this task alone.
             unsafe { self.kernel.run(&tile) };
+            if is_last {
+                self.hand_over(index * TILE_TOKENS, step.panel * PANEL_ROWS, sums);
+            }
+        }
+    }
+
+    /// Gives the sink a finished tile, without the rows that only pad the matrix.
+    fn hand_over(&self, first_token: usize, first_column: usize, sums: &mut [f32]) {
+        let strip_rows = self.kernel.strip_panels * PANEL_ROWS;
+        let count = strip_rows.min(self.weights[0].shape().height.saturating_sub(first_column));
+        if count == 0 {
+            return;
+        }
+        for (token, sums) in (self.tokens.start + first_token..).zip(sums.chunks_mut(MATRICES * strip_rows)) {
+            let mut rest = sums;
+            let values = std::array::from_fn(|_| {
+                let own;
+                (own, rest) = std::mem::take(&mut rest).split_at_mut(strip_rows);
+                &mut own[..count]
+            });
+            self.sink.take(Outputs { token, first_column, values });
         }
     }
 }

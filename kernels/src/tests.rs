@@ -2,9 +2,8 @@
 
 use half::{bf16, f16};
 
-use crate::check::{pack, pack_fp8};
+use crate::check::{pack, pack_fp8, product};
 use crate::encoding::f16_to_f32;
-use crate::product::multiply_with;
 use crate::tiles::Kernel;
 use crate::*;
 
@@ -67,9 +66,7 @@ impl Case {
         let shape = self.shape(encoding);
         let inputs =
             Inputs { values: &self.inputs, stride: self.width, tokens: self.inputs.len() / self.width };
-        let product =
-            multiply_with(set, kernel, inputs, Packed::new(shape, &self.pack(set, encoding)), &|| ());
-        (0..inputs.tokens).flat_map(|token| product.row(token)[..shape.height].to_vec()).collect()
+        product(set, kernel, inputs, Packed::new(shape, &self.pack(set, encoding)))
     }
 
     fn product(&self, set: InstructionSet, encoding: Encoding) -> Vec<f32> {

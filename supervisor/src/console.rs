@@ -37,6 +37,7 @@ impl Console {
 
     pub fn show(&mut self, progress: &Progress) {
         let doing = match progress.phase {
+            Phase::Compiling => "opening the GPU, whose driver may first compile the kernels",
             Phase::Resolving => "finding the model",
             Phase::Downloading => "downloading",
             Phase::Verifying => "verifying",

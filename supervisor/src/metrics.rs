@@ -5,9 +5,10 @@
 
 mod ledger;
 
+use std::sync::atomic::AtomicU64;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use gavel_protocol::link::PassReport;
+use gavel_protocol::link::{OpTime, PassReport};
 use prometheus_client::encoding::text::encode_registry;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -39,6 +40,8 @@ pub(crate) struct Metrics {
     computing: Histogram,
     pass_tokens: Histogram,
     pass_jobs: Histogram,
+    op_seconds: Family<Labels<1>, Counter<f64, AtomicU64>>,
+    op_calls: Family<Labels<1>, Counter>,
     computed_tokens: Counter,
     saved_tokens: Counter,
     restarts: Family<Labels<1>, Counter>,
@@ -71,6 +74,8 @@ impl Metrics {
             computing: add(r, "request_compute_seconds", "The passes of an answered decision", seconds()),
             pass_tokens: add(r, "pass_tokens", "Tokens in one forward pass", doubling(16.0, 12)),
             pass_jobs: add(r, "pass_jobs", "Requests in one forward pass", doubling(1.0, 8)),
+            op_seconds: add(r, "op_seconds", "The device's time by op, with --profile", Family::default()),
+            op_calls: add(r, "op_calls", "Calls of each op, with --profile", Family::default()),
             computed_tokens: add(
                 r,
                 "tokens_computed",
@@ -112,6 +117,14 @@ impl Metrics {
     pub fn count_pass(&self, pass: &PassReport) {
         self.pass_tokens.observe(pass.tokens as f64);
         self.pass_jobs.observe(pass.jobs as f64);
+    }
+
+    pub fn count_ops(&self, ops: &[OpTime]) {
+        for OpTime { op, calls, took } in ops {
+            let labels = [("op", op.clone())];
+            self.op_seconds.get_or_create(&labels).inc_by(took.as_secs_f64());
+            self.op_calls.get_or_create(&labels).inc_by(*calls);
+        }
     }
 
     pub fn count_tokens(&self, computed: usize, saved: usize) {

@@ -1,5 +1,6 @@
 //! The engine on the tiny checkpoints: against transformers, against the plain ops, and against itself.
 
+mod cuda;
 mod fp8;
 mod prefixes;
 
@@ -122,6 +123,19 @@ fn run(mut engine: Engine, jobs: &[Vec<Row>]) -> Vec<Logits> {
         }
         assert!(engine.jobs.iter().all(|job| job.task.past.bytes() <= job.task.memory.bytes));
     }
+}
+
+/// Runs every job to its end. It gives their logits in the order of their tickets, and the tokens computed.
+fn drain(engine: &mut Engine) -> (Vec<Logits>, usize) {
+    let mut finished = Vec::new();
+    let mut tokens = 0;
+    while !engine.is_idle() {
+        let step = engine.step().unwrap();
+        tokens += step.tokens;
+        finished.extend(step.finished);
+    }
+    finished.sort_by_key(|(ticket, _)| *ticket);
+    (finished.into_iter().map(|(_, mut logits)| logits.remove(0)).collect(), tokens)
 }
 
 fn run_one(engine: Engine, rows: &[Row]) -> Logits {
@@ -271,21 +285,6 @@ proptest! {
             let waiting = walk.advance(&tree, 0, pass, &mut Pass::default()).forks.len();
             prop_assert!(waiting <= tree.extent().leaves.ilog2() as usize + 1);
         }
-    }
-}
-
-#[test]
-fn the_cuda_kernels_give_the_logits_of_the_cpu_to_within_their_rounding() {
-    let fork = |(at, first): (usize, u32)| {
-        read_at_end((7..47).take(at).chain(first..first + 5).collect(), vec![3, 250, 17])
-    };
-    let rows = [(40, 100), (40, 200), (12, 120), (2, 90)].map(fork).to_vec();
-    let jobs =
-        [in_blocks(rows[2..].to_vec(), 4), rows, line(40, 5), line(3, 150), in_blocks(line(9, 50), 45)];
-    for name in CHECKPOINTS {
-        let (on_shim, tolerance) = shim(name, 20);
-        let in_pieces = run(on_shim, &jobs);
-        assert_close(&in_pieces.concat(), &run(engine(name, 4096), &jobs).concat(), tolerance, name);
     }
 }
 

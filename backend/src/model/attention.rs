@@ -83,10 +83,7 @@ impl Attention {
             widths,
             q_norm: norm("q_norm", spec.normalizes_queries_and_keys)?,
             k_norm: norm("k_norm", spec.normalizes_queries_and_keys && has_keys)?,
-            v_norm: spec
-                .normalizes_values
-                .then(|| loader.uniform_norm(size, 1.0, loader.blueprint.epsilon))
-                .transpose()?,
+            v_norm: spec.normalizes_values.then(|| loader.bare_norm(size)).transpose()?,
             lends_keys: loader.blueprint.lends_keys(layer),
         })
     }

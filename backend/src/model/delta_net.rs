@@ -3,13 +3,10 @@
 use candle_core::{Result, Tensor};
 
 use super::forward::Context;
-use super::layer::{normalize, split};
+use super::layer::split;
 use super::loader::Loader;
 use super::past::Recurrence;
-use crate::ops::{Activation, DeltaInputs, DeltaRule, DeltaShape, Matrix, Norm, Pass, gather};
-
-/// As in transformers' `l2norm`.
-const L2_EPSILON: f32 = 1e-6;
+use crate::ops::{DeltaInputs, DeltaRule, DeltaShape, Matrix, Norm, Pass, gather};
 
 pub struct DeltaNet {
     layer: usize,
@@ -17,8 +14,6 @@ pub struct DeltaNet {
     /// `in_proj_qkv`, `in_proj_z`, `in_proj_b` and `in_proj_a`.
     projection: Matrix,
     taps: Tensor,
-    query_norm: Norm,
-    key_norm: Norm,
     output_norm: Norm,
 }
 
@@ -29,9 +24,6 @@ impl DeltaNet {
         let stack = modules
             .map(|(module, width)| loader.projection(module, width))
             .collect::<anyhow::Result<Vec<_>>>()?;
-        // A unit vector is an RMS norm's result over √size, and queries are divided by √size once more.
-        let size = shape.key_size as f32;
-        let unit = |scale: f32| loader.uniform_norm(shape.key_size, scale, L2_EPSILON / size);
         Ok(Self {
             layer,
             rule: DeltaRule {
@@ -41,13 +33,8 @@ impl DeltaNet {
             },
             projection: loader.ops.matrix(&stack)?,
             taps: loader.floats("conv1d.weight", &[widths[0], 1, kernel])?.t()?.contiguous()?,
-            query_norm: unit(size.recip())?,
-            key_norm: unit(size.sqrt().recip())?,
             // Unlike the model's other norms, `Qwen3_5RMSNormGated` is stored without an offset.
-            output_norm: Norm {
-                weight: loader.vector("norm.weight", shape.value_size)?,
-                epsilon: loader.blueprint.epsilon,
-            },
+            output_norm: Norm::rms(loader.vector("norm.weight", shape.value_size)?, loader.blueprint.epsilon),
         })
     }
 
@@ -63,12 +50,8 @@ impl DeltaNet {
         }
 
         let [qkv, z, b, a] = split(&ops.linear(x, &self.projection)?, widths(shape))?;
-        let key_width = shape.key_heads * shape.key_size;
-        let convolved = mixers.convolve(&qkv, &self.taps, &inputs_before)?;
-        let [queries, keys, values] =
-            split(&convolved, [key_width, key_width, shape.value_heads * shape.value_size])?;
-        let queries = normalize(ops, &queries, &self.query_norm)?;
-        let keys = normalize(ops, &keys, &self.key_norm)?;
+        let convolved = mixers.convolve(shape, &qkv, &self.taps, &inputs_before)?;
+        let [queries, keys, values] = split(&convolved, shape.widths())?;
         let inputs = DeltaInputs { queries, keys, values, a, b };
         let (output, states) = mixers.delta_rule(&self.rule, &inputs, &states_before)?;
 
@@ -85,7 +68,7 @@ impl DeltaNet {
         for past in context.pasts.iter_mut() {
             past.drop_passed(self.layer);
         }
-        ops.gate(&z, &normalize(ops, &output, &self.output_norm)?, Activation::Silu)
+        ops.gated_norm(&output, &self.output_norm, &z)
     }
 
     /// A copy of the inputs that the convolution needs in order to go on after `piece`.
@@ -105,6 +88,6 @@ impl DeltaNet {
 }
 
 fn widths(shape: &DeltaShape) -> [usize; 4] {
-    let values = shape.value_heads * shape.value_size;
-    [2 * shape.key_heads * shape.key_size + values, values, shape.value_heads, shape.value_heads]
+    let [queries, keys, values] = shape.widths();
+    [queries + keys + values, values, shape.value_heads, shape.value_heads]
 }

@@ -103,11 +103,11 @@ impl Forward {
             if !wanted.is_empty() {
                 let wanted = Tensor::new(wanted, ops.device())?;
                 let mixed = mixing.output(&context, span.clone())?.contiguous()?.index_select(&wanted, 0)?;
-                self.outputs.push(layer.finish(ops, &x.index_select(&wanted, 0)?, &mixed)?);
+                self.outputs.push(layer.finish(ops, x.index_select(&wanted, 0)?, &mixed)?);
             }
         } else {
             let mixed = mixing.output(&context, span.clone())?;
-            self.outputs.push(layer.finish(ops, &x, &mixed)?);
+            self.outputs.push(layer.finish(ops, x, &mixed)?);
         }
         if span.end < count {
             self.done = span.end;

@@ -21,6 +21,7 @@ pub struct Layer {
     activation: Activation,
     down: Matrix,
     mlp_output_norm: Option<Norm>,
+    /// Only a layer that has the norm above has one.
     scalar: f32,
 }
 
@@ -55,8 +56,8 @@ impl Layer {
         let norm = |module| loader.norm(module, blueprint.hidden);
         let sandwich_norm = |module| blueprint.sandwich.then(|| norm(module)).transpose();
         let mlp = loader.inside("mlp");
-        let gate_and_up =
-            [mlp.projection("gate_proj", spec.intermediate)?, mlp.projection("up_proj", spec.intermediate)?];
+        let gate = mlp.projection("gate_proj", spec.intermediate)?;
+        let up = mlp.projection("up_proj", spec.intermediate)?;
         Ok(Self {
             input_norm: norm("input_layernorm")?,
             mixer,
@@ -67,7 +68,7 @@ impl Layer {
             } else {
                 "post_attention_layernorm"
             })?,
-            gate_and_up: loader.ops.matrix(&gate_and_up)?,
+            gate_and_up: loader.ops.gated_matrix(&gate, &up)?,
             activation: blueprint.activation,
             down: mlp.projection_back("down_proj", spec.intermediate)?,
             mlp_output_norm: sandwich_norm("post_feedforward_layernorm")?,
@@ -84,19 +85,16 @@ impl Layer {
         }
     }
 
-    /// The rest of the layer, which may be given any selection of tokens.
-    pub fn finish(&self, ops: &dyn Ops, x: &Tensor, mixed: &Tensor) -> Result<Tensor> {
-        let project = |x: &Tensor, matrix, norm: &Option<Norm>| match norm {
-            Some(norm) => normalize(ops, &ops.wide_linear(x, matrix)?, norm),
-            None => ops.wide_linear(x, matrix),
+    /// The rest of the layer, which may be given any selection of tokens. It may overwrite `x`.
+    pub fn finish(&self, ops: &dyn Ops, x: Tensor, mixed: &Tensor) -> Result<Tensor> {
+        let join = |x: Tensor, inner: &Tensor, matrix, norm: &Option<Norm>, scalar| match norm {
+            Some(norm) => ops.add(&x, &normalize(ops, &ops.wide_linear(inner, matrix)?, norm)?, scalar),
+            None => ops.add_linear(x, inner, matrix),
         };
-        let x = ops.add(x, &project(mixed, &self.mixer_output, &self.mixer_output_norm)?, 1.0)?;
-        let inner = {
-            let both = ops.linear(&normalize(ops, &x, &self.mlp_norm)?, &self.gate_and_up)?;
-            let [gate, up] = split(&both, [both.dim(1)? / 2; 2])?;
-            ops.gate(&gate, &up, self.activation)?
-        };
-        ops.add(&x, &project(&inner, &self.down, &self.mlp_output_norm)?, self.scalar)
+        let x = join(x, mixed, &self.mixer_output, &self.mixer_output_norm, 1.0)?;
+        let inner =
+            ops.gated_linear(&normalize(ops, &x, &self.mlp_norm)?, &self.gate_and_up, self.activation)?;
+        join(x, &inner, &self.down, &self.mlp_output_norm, self.scalar)
     }
 }
 

@@ -81,10 +81,11 @@ impl<'a> Loader<'a> {
     pub fn norm(&self, module: &str, size: usize) -> Result<Norm> {
         let weight =
             (self.vector(&format!("{module}.weight"), size)? + f64::from(self.blueprint.norm_offset))?;
-        Ok(Norm { weight, epsilon: self.blueprint.epsilon })
+        Ok(Norm::rms(weight, self.blueprint.epsilon))
     }
 
-    pub fn uniform_norm(&self, size: usize, weight: f32, epsilon: f32) -> Result<Norm> {
-        Ok(Norm { weight: Tensor::from_vec(vec![weight; size], size, self.ops.device())?, epsilon })
+    /// An RMS norm that has no weights of its own.
+    pub fn bare_norm(&self, size: usize) -> Result<Norm> {
+        Ok(Norm::rms(Tensor::from_vec(vec![1f32; size], size, self.ops.device())?, self.blueprint.epsilon))
     }
 }

@@ -15,6 +15,7 @@ mod history;
 mod noise;
 mod pass;
 mod plain;
+mod profile;
 #[cfg(test)]
 mod tests;
 
@@ -27,6 +28,7 @@ pub use fault::Fault;
 pub use history::{History, KeysAndValues, gather};
 pub use pass::{Later, Origin, Pass, Piece, Place, Run};
 pub use plain::Plain;
+pub use profile::{Clock, HostClock, Profiler};
 
 use crate::weights::Stored;
 
@@ -41,8 +43,14 @@ pub trait Loading {
     fn table(&self, stored: &Stored) -> Result<Matrix> {
         self.matrix(std::slice::from_ref(stored))
     }
+
+    /// Loads the two halves of a matrix for [`Ops::gated_linear`].
+    fn gated_matrix(&self, gate: &Stored, value: &Stored) -> Result<Matrix> {
+        self.matrix(&[gate.clone(), value.clone()])
+    }
 }
 
+/// An op with a body here is defined by it. A device may do the same in fewer sweeps of memory.
 pub trait Ops: Loading {
     /// The given rows of a matrix, in f32.
     fn rows(&self, matrix: &Matrix, rows: &[u32]) -> Result<Tensor>;
@@ -55,13 +63,25 @@ pub trait Ops: Loading {
         self.linear(x, matrix)
     }
 
+    /// `residual + x · matrixᵀ`, in f32. It may overwrite the memory of `residual`.
+    fn add_linear(&self, residual: Tensor, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
+        self.add(&residual, &self.wide_linear(x, matrix)?, 1.0)
+    }
+
+    /// The [gate](Self::gate) of the two halves of `x · matrixᵀ`.
+    fn gated_linear(&self, x: &Tensor, matrix: &Matrix, activation: Activation) -> Result<Tensor> {
+        let both = self.linear(x, matrix)?;
+        let width = both.dim(1)? / 2;
+        self.gate(&both.narrow(1, 0, width)?, &both.narrow(1, width, width)?, activation)
+    }
+
     /// `(residual + update) · scale`, in f32.
     fn add(&self, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor>;
 
     /// `activation(gate) · value`.
     fn gate(&self, gate: &Tensor, value: &Tensor, activation: Activation) -> Result<Tensor>;
 
-    /// Takes each run of `head_size` columns through an RMS norm and then a rotation, where given.
+    /// Takes each run of `head_size` columns through a norm and then a rotation, where given.
     fn heads(
         &self,
         x: &Tensor,
@@ -70,13 +90,18 @@ pub trait Ops: Loading {
         angles: Option<&Angles>,
     ) -> Result<Tensor>;
 
+    /// `silu(gate)` times the norm of each head of `x`.
+    fn gated_norm(&self, x: &Tensor, norm: &Norm, gate: &Tensor) -> Result<Tensor> {
+        self.gate(gate, &self.heads(x, norm.weight.elem_count(), Some(norm), None)?, Activation::Silu)
+    }
+
     /// Does what all layers of a pass share, such as uploading its trees, once.
     fn prepare(&self, pass: Rc<Pass>) -> Result<Box<dyn Mixers>>;
 }
 
 /// The ops in which tokens see each other, for the one pass that they were prepared for.
 pub trait Mixers {
-    /// Attention of the tokens in `span` over their pieces' ancestors. `queries` are of the whole pass.
+    /// Attention of the tokens in `span` over their pieces' ancestors. `queries` begin with the pass's first token.
     fn attention(
         &self,
         shape: &AttentionShape,
@@ -85,10 +110,17 @@ pub trait Mixers {
         span: Range<usize>,
     ) -> Result<Tensor>;
 
-    /// SiLU of a causal convolution of each column with `taps`, f32 `[kernel, width]`, oldest first.
+    /// The delta rule's queries, keys and values, side by side. They are the SiLU of a causal convolution of each
+    /// column with `taps`, f32 `[kernel, width]` and oldest first, and then [`DeltaShape::unit_norms`].
     ///
     /// `before` is by piece: the `kernel - 1` inputs ahead of a piece that resumes an earlier pass.
-    fn convolve(&self, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor>;
+    fn convolve(
+        &self,
+        shape: &DeltaShape,
+        x: &Tensor,
+        taps: &Tensor,
+        before: &[Option<Tensor>],
+    ) -> Result<Tensor>;
 
     /// The gated delta rule, each piece starting from the state at its parent's end.
     ///
@@ -105,7 +137,7 @@ pub trait Mixers {
 /// Weights in the form that the ops which loaded them multiply best.
 pub enum Matrix {
     Dense(Tensor),
-    /// One matrix, or several if it is FP8 only in part.
+    /// One matrix, the two halves of a gated one, or several if it is FP8 only in part.
     Packed(Vec<cpu::Packed>),
     #[cfg(any(feature = "cuda", test))]
     Compressed(cuda::Compressed),
@@ -117,12 +149,27 @@ pub enum Activation {
     /// The tanh approximation.
     Gelu,
     Sigmoid,
+    /// With the error function.
+    ExactGelu,
+    Relu,
 }
 
+/// An RMS norm, or a layer norm if it is `centered`.
 #[derive(Clone, Debug)]
 pub struct Norm {
-    /// f32 `[head size]`.
+    /// f32 `[head size]`, as is the bias.
     pub weight: Tensor,
+    pub bias: Option<Tensor>,
+    pub epsilon: f32,
+    /// Whether the mean is taken away first.
+    pub centered: bool,
+}
+
+/// The RMS norms of the delta rule's queries and keys. Each has one weight for all its columns.
+#[derive(Clone, Copy, Debug)]
+pub struct UnitNorms {
+    pub query_weight: f32,
+    pub key_weight: f32,
     pub epsilon: f32,
 }
 
@@ -139,7 +186,7 @@ pub struct AttentionShape {
     pub kv_heads: usize,
     pub head_size: usize,
     pub scale: f32,
-    /// How many positions back a token sees, its own included.
+    /// A token sees only the positions that are less than this far from its own, on either side.
     pub window: Option<usize>,
 }
 
@@ -171,10 +218,37 @@ pub struct DeltaInputs {
     pub b: Tensor,
 }
 
+impl Activation {
+    pub const ALL: [Self; 5] = [Self::Silu, Self::Gelu, Self::Sigmoid, Self::ExactGelu, Self::Relu];
+}
+
+impl Norm {
+    pub fn rms(weight: Tensor, epsilon: f32) -> Self {
+        Self { weight, bias: None, epsilon, centered: false }
+    }
+}
+
 impl AttentionShape {
     /// The positions that the token at `position` of `piece` sees.
     pub fn visible(&self, piece: &Piece, position: usize) -> Range<usize> {
         let end = if piece.bidirectional { piece.end() } else { position + 1 };
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window))..end
+        let window = self.window.unwrap_or(usize::MAX);
+        (position + 1).saturating_sub(window)..end.min(position.saturating_add(window))
+    }
+}
+
+impl DeltaShape {
+    /// Of a token's queries, its keys and its values.
+    pub fn widths(&self) -> [usize; 3] {
+        let keys = self.key_heads * self.key_size;
+        [keys, keys, self.value_heads * self.value_size]
+    }
+
+    /// A unit vector is an RMS norm's result over √size, and queries are divided by √size once more.
+    pub fn unit_norms(&self) -> UnitNorms {
+        // As in transformers' `l2norm`.
+        const L2_EPSILON: f32 = 1e-6;
+        let size = self.key_size as f32;
+        UnitNorms { query_weight: size.recip(), key_weight: size.sqrt().recip(), epsilon: L2_EPSILON / size }
     }
 }

@@ -6,8 +6,8 @@ use std::rc::Rc;
 use candle_core::{D, DType, Device, Result, Tensor, bail};
 
 use super::{
-    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, History, Later, Loading, Matrix, Mixers,
-    Norm, Ops, Pass,
+    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, DeltaShape, History, Later, Loading, Matrix,
+    Mixers, Norm, Ops, Pass, UnitNorms,
 };
 use crate::progress::Progress;
 use crate::weights::Stored;
@@ -67,6 +67,8 @@ impl Ops for Plain {
             Activation::Silu => gate.silu(),
             Activation::Gelu => gate.gelu(),
             Activation::Sigmoid => sigmoid(&gate),
+            Activation::ExactGelu => gate.gelu_erf(),
+            Activation::Relu => gate.relu(),
         };
         opening? * float(value)?
     }
@@ -80,8 +82,13 @@ impl Ops for Plain {
     ) -> Result<Tensor> {
         let mut x = split_heads(x, head_size)?;
         if let Some(norm) = norm {
-            let rms = (x.sqr()?.mean_keepdim(2)? + f64::from(norm.epsilon))?.sqrt()?;
-            x = x.broadcast_div(&rms)?.broadcast_mul(&norm.weight)?;
+            if norm.centered {
+                x = x.broadcast_sub(&x.mean_keepdim(2)?)?;
+            }
+            x = over_rms(&x, norm.epsilon)?.broadcast_mul(&norm.weight)?;
+            if let Some(bias) = &norm.bias {
+                x = x.broadcast_add(bias)?;
+            }
         }
         if let Some(angles) = angles {
             let cos = angles.cos.unsqueeze(1)?;
@@ -146,7 +153,13 @@ impl Mixers for PlainPass {
         Tensor::cat(&outputs, 0)
     }
 
-    fn convolve(&self, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor> {
+    fn convolve(
+        &self,
+        shape: &DeltaShape,
+        x: &Tensor,
+        taps: &Tensor,
+        before: &[Option<Tensor>],
+    ) -> Result<Tensor> {
         let pass = &self.pass;
         let (kernel, width) = taps.dims2()?;
         let mut outputs = Vec::new();
@@ -166,7 +179,15 @@ impl Mixers for PlainPass {
             outputs.push(sum.silu()?);
             tails.push(inputs.narrow(0, count, kernel - 1)?);
         }
-        Tensor::cat(&outputs, 0)
+        let all = Tensor::cat(&outputs, 0)?;
+        let [key_width, _, value_width] = shape.widths();
+        let UnitNorms { query_weight, key_weight, epsilon } = shape.unit_norms();
+        let unit = |first: usize, weight: f32| {
+            let heads = split_heads(&all.narrow(1, first, key_width)?, shape.key_size)?;
+            (over_rms(&heads, epsilon)? * f64::from(weight))?.flatten_from(1)
+        };
+        let values = all.narrow(1, 2 * key_width, value_width)?;
+        Tensor::cat(&[unit(0, query_weight)?, unit(key_width, key_weight)?, values], 1)?.contiguous()
     }
 
     fn delta_rule(
@@ -242,6 +263,10 @@ fn share_heads(x: &Tensor, head_size: usize, heads: usize) -> Result<Tensor> {
     x.unsqueeze(2)?
         .expand((tokens, own_heads, heads / own_heads, head_size))?
         .reshape((tokens, heads, head_size))
+}
+
+fn over_rms(heads: &Tensor, epsilon: f32) -> Result<Tensor> {
+    heads.broadcast_div(&(heads.sqr()?.mean_keepdim(2)? + f64::from(epsilon))?.sqrt()?)
 }
 
 fn sigmoid(x: &Tensor) -> Result<Tensor> {

@@ -86,7 +86,14 @@ proptest! {
         let stored: Vec<_> = stored.map(anyhow::Result::unwrap).collect();
         let x = noise.columns(height, width);
         check(|ops| ops.linear(&x, &ops.matrix(&stored)?));
-        let rows: Vec<_> = (0..stored.iter().map(Stored::height).sum::<usize>() as u32).rev().collect();
+        let outputs = stored.iter().map(Stored::height).sum();
+        let residual = noise.columns(height, outputs);
+        check(|ops| ops.add_linear(residual.clone(), &x, &ops.matrix(&stored)?));
+        let halves = stored.iter().map(Stored::height).min().unwrap();
+        let [gate, value] = [&stored[0], &stored[stored.len() - 1]].map(|half| half.rows(0..halves));
+        let activation = Activation::ALL[seed as usize % Activation::ALL.len()];
+        check(|ops| ops.gated_linear(&x, &ops.gated_matrix(&gate, &value)?, activation));
+        let rows: Vec<_> = (0..outputs as u32).rev().collect();
         check(|ops| ops.rows(&ops.matrix(&stored)?, &rows));
     }
 
@@ -96,7 +103,7 @@ proptest! {
         let left = (noise.columns(height, width) * 60.0).unwrap();
         let right = noise.columns(height, width);
         check(|ops| ops.add(&left, &right, 0.7));
-        for activation in [Activation::Silu, Activation::Gelu, Activation::Sigmoid] {
+        for activation in Activation::ALL {
             check(|ops| ops.gate(&left, &right, activation));
             check(|ops| ops.gate(&right, &right, activation));
         }
@@ -109,11 +116,15 @@ proptest! {
         let mut noise = Noise(seed);
         let size = 2 * pairs + unturned;
         let x = noise.columns(height, heads * size);
-        let norm = Norm { weight: noise.tensor(&[size]), epsilon: 0.1 };
+        let norm = Norm::rms(noise.tensor(&[size]), 0.1);
         let angles = Angles { cos: noise.tensor(&[height, pairs]), sin: noise.tensor(&[height, pairs]) };
         for (norm, angles) in [(Some(&norm), None), (None, Some(&angles)), (Some(&norm), Some(&angles))] {
             check(|ops| ops.heads(&x, size, norm, angles));
         }
+        let layer_norm = Norm { bias: Some(noise.tensor(&[size])), centered: true, ..norm.clone() };
+        check(|ops| ops.heads(&x, size, Some(&layer_norm), None));
+        let gate = noise.columns(height, heads * size);
+        check(|ops| ops.gated_norm(&x, &norm, &gate));
     }
 
     #[test]
@@ -139,12 +150,17 @@ proptest! {
     }
 
     #[test]
-    fn convolution_equals_the_plain_form(seed: u64, pass in ragged_pass(), kernel in 2..6usize, width in 1..50usize) {
+    fn convolution_equals_the_plain_form(
+        seed: u64, pass in ragged_pass(), kernel in 2..6usize, key_heads in 1..3usize, key_size in 1..24usize,
+        value_size in 1..40usize,
+    ) {
         let mut noise = Noise(seed);
+        let shape = DeltaShape { key_heads, value_heads: 2 * key_heads, key_size, value_size };
+        let width = shape.widths().iter().sum();
         let x = noise.columns(pass.tokens().len(), width);
         let taps = noise.tensor(&[kernel, width]);
         let before = noise.for_resuming(&pass, &[kernel - 1, width]);
-        check(|ops| ops.prepare(Rc::new(pass.clone()))?.convolve(&x, &taps, &before));
+        check(|ops| ops.prepare(Rc::new(pass.clone()))?.convolve(&shape, &x, &taps, &before));
     }
 
     #[test]
@@ -170,13 +186,14 @@ proptest! {
         let run = |ops: &dyn Ops| ops.prepare(Rc::new(pass.clone()))?.delta_rule(&rule, &inputs, &before);
         let (plain, plain_states) = run(&Plain::on_cpu()).unwrap();
         for set in InstructionSet::available() {
- let (tuned, tuned_states) = run(&cpu::Cpu::with(set, Precision::Full)).unwrap();
-        assert_close(&tuned, &plain);
-        for (tuned, plain) in tuned_states.iter().zip(&plain_states) {
-            prop_assert_eq!(tuned.is_some(), plain.is_some());
-            if let (Some(tuned), Some(plain)) = (tuned, plain) {
-                assert_close(tuned, plain);
+            let (tuned, tuned_states) = run(&cpu::Cpu::with(set, Precision::Full)).unwrap();
+            assert_close(&tuned, &plain);
+            for (tuned, plain) in tuned_states.iter().zip(&plain_states) {
+                prop_assert_eq!(tuned.is_some(), plain.is_some());
+                if let (Some(tuned), Some(plain)) = (tuned, plain) {
+                    assert_close(tuned, plain);
+                }
             }
-        }}
+        }
     }
 }

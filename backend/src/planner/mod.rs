@@ -49,10 +49,6 @@ impl Planner {
         Self { served, models, max_rows }
     }
 
-    pub fn model_count(&self) -> usize {
-        self.models.len()
-    }
-
     /// Plans the request in a `job` frame, within `memory`.
     pub fn plan_line(
         &self,

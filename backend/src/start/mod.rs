@@ -29,7 +29,7 @@ pub struct Started {
 }
 
 pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
-    let mut device = Device::open(&device::Options::of(settings), &reporter.progress)?;
+    let mut device = open_device(settings, reporter)?;
     let (models, pin) = Checkpoints::read_all(settings, reporter)?;
     let families: Vec<_> = models.iter().flat_map(|model| &model.families).collect();
     let plan = plan(settings, &families, &device.profile, device.room(), reporter)?;
@@ -51,12 +51,21 @@ pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
     if !is_on_cpu {
         trial::claim_peak(&mut engine, &families, &device, settings, reporter)?;
     }
+    let in_f16 =
+        |model: &Checkpoints| model.families.iter().any(|part| device.computes_in_f16(&part.blueprint));
+    let are_in_f16: Vec<_> = models.iter().map(in_f16).collect();
     let split = |model: Checkpoints| (model.served, ModelPlanner::new(model.families, model.heads));
     let (served, planners): (Vec<_>, _) = models.into_iter().map(split).unzip();
     let planner = Planner::new(served.clone(), planners, settings.max_rows);
     // These very weights have answered before, and on a CPU a pass would be much of a respawn's time.
     if !(is_on_cpu && settings.proven_peak.is_some()) {
-        trial::warm_up(&mut engine, &planner, &device)?;
+        for (model, is_in_f16) in are_in_f16.into_iter().enumerate() {
+            trial::warm_up(&mut engine, &planner, model, is_in_f16)?;
+        }
+    }
+    if let Some(profiler) = &device.profiler {
+        // The trials are no part of the profile.
+        profiler.take()?;
     }
     device.finish_loading()?;
     let ready = Ready {
@@ -71,6 +80,17 @@ pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
         pin,
     };
     Ok(Started { device, plan, engine, planner, ready })
+}
+
+fn open_device(settings: &Settings, reporter: &Reporter) -> Result<Device> {
+    let options = device::Options::of(settings);
+    if Profile::of(&options).id == DeviceId::Cpu {
+        return Device::open(&options, &reporter.progress);
+    }
+    reporter.enter(Phase::Compiling);
+    let device = Device::open(&options, &reporter.progress)?;
+    reporter.enter(Phase::Resolving);
+    Ok(device)
 }
 
 /// Stops a start whose cap is too small, and warns of one that may run short.

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
-use gavel_protocol::link::{DeviceId, Level, Settings};
+use gavel_protocol::link::{Level, Settings};
 use gavel_protocol::{Request, Route};
 
 use crate::device::Device;
@@ -37,12 +37,8 @@ pub fn claim_peak(
     Ok(())
 }
 
-/// Has each model answer one small request, which proves the whole path from text to probabilities.
-pub fn warm_up(engine: &mut Engine<()>, planner: &Planner, device: &Device) -> Result<()> {
-    (0..planner.model_count()).try_for_each(|model| warm_up_one(engine, planner, model, device))
-}
-
-fn warm_up_one(engine: &mut Engine<()>, planner: &Planner, model: usize, device: &Device) -> Result<()> {
+/// Has a model answer one small request, which proves the whole path from text to probabilities.
+pub fn warm_up(engine: &mut Engine<()>, planner: &Planner, model: usize, is_in_f16: bool) -> Result<()> {
     const FAILURE: &str = "the warm-up request failed";
     let body = br#"{"state": "", "questions": {"q": {"type": "noul", "instructions": "Ready?"}}}"#;
     let request = Request::parse(Route::SystemOne, body, usize::MAX)?;
@@ -50,9 +46,13 @@ fn warm_up_one(engine: &mut Engine<()>, planner: &Planner, model: usize, device:
     let logits = run_alone(engine, planned.first_part, planned.trees).context(FAILURE)?;
     let (outcome, _) = planned.key.outcome(logits);
     if request.respond("", &outcome).is_err() {
-        let otherwise =
-            if device.profile.id == DeviceId::Cpu { "" } else { ", or it overflows f16 and needs --bf16" };
-        bail!("the model's answer to the warm-up request is not finite; its weights are damaged{otherwise}");
+        // Only in f16 can sound weights overflow. If they are damaged after all, the start in bf16 says so.
+        let cause = if is_in_f16 {
+            "it overflows f16, so start with --bf16"
+        } else {
+            "its weights are damaged, so copy or download them again"
+        };
+        bail!("the model's answer to the warm-up request is not finite; {cause}");
     }
     Ok(())
 }

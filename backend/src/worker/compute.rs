@@ -133,6 +133,9 @@ pub fn drive(
         for (job, _) in engine.jobs().filter(|(job, _)| in_pass.contains(&job.ticket.id)) {
             job.compute_time += took;
         }
+        if let Some(profiler) = &device.profiler {
+            outbox.send(FromBackend::Profile(profiler.take()?));
+        }
         let pass = PassReport {
             model: models[turn.model],
             tokens: step.tokens,

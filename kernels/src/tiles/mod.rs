@@ -105,8 +105,7 @@ impl Kernel {
     }
 
     /// # Safety
-    /// The tile's tokens by the strip's rows must be writable at `output`, and by this thread alone. Unless this is
-    /// the first block, they must have been written.
+    /// The tile's tokens by the strip's rows must be writable at `output`, and by this thread alone.
     #[inline(always)]
     pub unsafe fn run(&self, tile: &Tile) {
         let block_lines = tile.inputs.len() * STEP_WORDS + usize::from(self.has_scales);

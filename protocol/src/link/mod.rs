@@ -30,7 +30,7 @@ pub use settings::{
 };
 
 /// Changes with any frame, so that mismatched binaries refuse each other.
-pub const VERSION: u32 = 5;
+pub const VERSION: u32 = 6;
 
 /// The longest line that a backend may write.
 pub const MAX_BACKEND_LINE: usize = 4 << 20;
@@ -95,6 +95,8 @@ pub enum FromBackend {
     },
     /// Sent before each pass, with every job that has been planned.
     Backlog(Vec<TokensLeft>),
+    /// Sent after each pass, if the settings ask for it.
+    Profile(Vec<OpTime>),
     Done {
         id: u64,
         result: JobResult,
@@ -113,6 +115,13 @@ pub enum FromBackend {
 pub struct TokensLeft {
     pub id: u64,
     pub tokens: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OpTime {
+    pub op: String,
+    pub calls: u64,
+    pub took: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -218,6 +227,8 @@ pub struct Progress {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Phase {
+    /// A GPU is being opened. Its driver compiles the kernels that it has not cached, and reports no progress.
+    Compiling,
     Resolving,
     Downloading,
     Verifying,

@@ -34,6 +34,8 @@ pub struct Settings {
     pub plain_ops: bool,
     /// On CUDA, compute every model in bf16, even one that would get f16.
     pub bf16: bool,
+    /// Time every op.
+    pub profile: bool,
     /// Bytes for prefixes that are kept between requests. `None` for the default.
     pub prefix_cache: Option<u64>,
     /// A memory file that the front holds open. A backend on a CPU packs its weights into it, and a later one
@@ -154,6 +156,7 @@ impl Default for Settings {
             memory_cap: None,
             plain_ops: false,
             bf16: false,
+            profile: false,
             prefix_cache: None,
             weight_store: None,
             proven_peak: None,

@@ -164,6 +164,7 @@ impl Driver {
                     self.metrics.count_pass(pass);
                 }
             }
+            FromBackend::Profile(ops) => self.metrics.count_ops(ops),
             FromBackend::Done { result: JobResult::Answered { effort, .. }, .. } => {
                 self.metrics.count_tokens(effort.computed_tokens, effort.saved_tokens);
             }

@@ -21,6 +21,8 @@ use super::{ChildEvent, Order, REBUILD_ADVICE};
 pub(super) const REAP_TIMEOUT: Duration = Duration::from_secs(60);
 /// Loading libraries and opening a device report no progress, so a short stall timeout does not apply to them.
 pub(super) const MIN_START_PATIENCE: Duration = Duration::from_secs(5);
+/// A GPU's driver compiles kernels without a word, for some twenty seconds on a fast core with nothing cached.
+pub(super) const MIN_COMPILING_PATIENCE: Duration = Duration::from_secs(300);
 /// How long a process that is already on its way out has to exit with its own status.
 const EXIT_GRACE: Duration = Duration::from_secs(1);
 const UPGRADE_ADVICE: &str = "if a new build was installed over this running server, stop and start the whole \
@@ -178,7 +180,7 @@ impl Life {
             }
             (Stage::Serving(_), FromBackend::Begun { id }) => Some(News::Begun(id)),
             (Stage::Serving(_), FromBackend::Backlog(backlog)) => Some(News::Backlog(backlog)),
-            (Stage::Serving(_), FromBackend::Log { .. }) => None,
+            (Stage::Serving(_), FromBackend::Log { .. } | FromBackend::Profile(_)) => None,
             _ => self.end(Reason::Protocol("the backend sent a frame out of turn".into()), now),
         }
     }
@@ -257,7 +259,8 @@ impl Life {
     }
 
     fn start_patience(&self) -> Duration {
-        self.stall_timeout.max(MIN_START_PATIENCE)
+        let is_compiling = self.loading_phase() == Some(Phase::Compiling);
+        self.stall_timeout.max(if is_compiling { MIN_COMPILING_PATIENCE } else { MIN_START_PATIENCE })
     }
 }
 

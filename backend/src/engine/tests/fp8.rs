@@ -14,14 +14,14 @@ use crate::weights::weight_files;
 
 const BLOCK_WEIGHT: &str = "model.layers.1.mlp.up_proj.weight";
 
-type Tensors = HashMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
+pub type Tensors = HashMap<String, (Dtype, Vec<usize>, Vec<u8>)>;
 
 fn torch_values() -> Vec<f32> {
     fixture("").json::<Vec<u32>>("fp8-codes.json").unwrap().into_iter().map(f32::from_bits).collect()
 }
 
 /// A copy of a fixture whose tensors `change` has been through.
-fn changed(name: &str, change: impl FnOnce(&mut Tensors)) -> TempDir {
+pub fn changed(name: &str, change: impl FnOnce(&mut Tensors)) -> TempDir {
     let source = fixture(name);
     let copy = TempDir::new().unwrap();
     for file in fs::read_dir(source.path()).unwrap().flatten() {
@@ -63,7 +63,7 @@ fn dequantize(tensors: &mut Tensors) {
     }
 }
 
-fn read(folder: &TempDir) -> Family {
+pub fn read(folder: &TempDir) -> Family {
     Family::read_folder(Folder::new(folder.path()), &Default::default()).unwrap()
 }
 

@@ -37,19 +37,6 @@ fn ask(state: &[u32], questions: impl IntoIterator<Item = u32>) -> Vec<Row> {
     questions.into_iter().map(row).collect()
 }
 
-/// Runs every job to its end. It gives their logits in the order of their tickets, and the tokens computed.
-fn drain(engine: &mut Engine) -> (Vec<Logits>, usize) {
-    let mut finished = Vec::new();
-    let mut tokens = 0;
-    while !engine.is_idle() {
-        let step = engine.step().unwrap();
-        tokens += step.tokens;
-        finished.extend(step.finished);
-    }
-    finished.sort_by_key(|(ticket, _)| *ticket);
-    (finished.into_iter().map(|(_, mut logits)| logits.remove(0)).collect(), tokens)
-}
-
 /// How many tokens the job computes alone. It must give the bits that it does with no cache.
 #[track_caller]
 fn cost(name: &str, warm: &mut Engine, owner: Owner, rows: &[Row]) -> usize {
@@ -226,15 +213,15 @@ fn the_cache_gives_its_memory_to_a_job_that_needs_it() {
 }
 
 #[test]
-fn the_cuda_kernels_resume_from_the_cache_to_within_their_rounding() {
+fn the_cuda_kernels_resume_from_the_cache_with_the_same_bits() {
     for name in VARIED {
-        let (on_shim, tolerance) = shim(name, PASS);
+        let (on_shim, _) = shim(name, PASS);
         let mut warm = Engine::new(on_shim.parts, roomy());
         let jobs = [ask(&state(1, 90), [0]), ask(&state(1, 90), [1]), ask(&state(1, 160), [2, 3])];
         for (number, rows) in jobs.iter().enumerate() {
             warm.submit_as(ANNA, 0, vec![tree(rows)]);
             let (logits, tokens) = drain(&mut warm);
-            assert_close(&logits[0], &run_one(engine(name, 4096), rows), tolerance, name);
+            assert_eq!(logits[0], run_one(shim(name, 4096).0, rows), "{name}");
             assert_eq!(tokens + 90 < tree(rows).token_count(), number > 0, "{name}");
         }
     }

@@ -1,6 +1,10 @@
 //! Between candle's tensors and the slices that kernels work on.
 
+use std::mem::MaybeUninit;
+
 use candle_core::{Device, Result, Storage, StorageRef, Tensor, bail};
+
+use super::lanes::{LANES, Line};
 
 /// Keeps a tensor's storage borrowed while [`Rows`] of it are in use.
 pub struct Borrowed<'a> {
@@ -23,9 +27,12 @@ pub struct Rows<'a> {
 /// A result that tasks fill in disjoint places. It is not zeroed first, which would cost a sweep of memory.
 pub struct Output {
     values: Vec<f32>,
+    /// Where the first row begins, as an index and as an address.
+    offset: usize,
     start: *mut f32,
     height: usize,
     width: usize,
+    stride: usize,
 }
 
 impl<'a> Borrowed<'a> {
@@ -87,8 +94,23 @@ unsafe impl Sync for Output {}
 
 impl Output {
     pub fn new(height: usize, width: usize) -> Self {
-        let mut values = Vec::with_capacity(height * width);
-        Self { start: values.as_mut_ptr(), values, height, width }
+        Self::with_stride(height, width, width)
+    }
+
+    /// Its rows begin on cache lines, and do not share cache sets. Only these ops can read such a tensor in place.
+    pub fn padded(height: usize, width: usize) -> Self {
+        Self::with_stride(height, width, width.next_multiple_of(LANES) + LANES)
+    }
+
+    fn with_stride(height: usize, width: usize, stride: usize) -> Self {
+        let mut values = Vec::<f32>::with_capacity(LANES + height * stride);
+        let offset = values.as_ptr().addr().wrapping_neg() % size_of::<Line>() / size_of::<f32>();
+        values.resize(offset, 0.0);
+        let rows = &mut values.spare_capacity_mut()[..height * stride];
+        for row in 0..height {
+            rows[row * stride..][width..stride].fill(MaybeUninit::new(0.0));
+        }
+        Self { start: rows.as_mut_ptr().cast(), values, offset, height, width, stride }
     }
 
     /// # Safety
@@ -98,36 +120,37 @@ impl Output {
         assert!(row < self.height && column + values.len() <= self.width);
         // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
         unsafe {
-            self.start.add(row * self.width + column).copy_from_nonoverlapping(values.as_ptr(), values.len())
+            self.start.add(row * self.stride + column).copy_from_nonoverlapping(values.as_ptr(), values.len())
         }
     }
 
     /// # Safety
     /// Every element must have been written.
     pub unsafe fn finish(mut self) -> Result<Tensor> {
-        // SAFETY: within the capacity, and initialised by the caller's promise.
-        unsafe { self.values.set_len(self.height * self.width) };
-        Tensor::from_vec(self.values, (self.height, self.width), &Device::Cpu)
+        let count = self.height * self.stride;
+        // SAFETY: within the capacity. The padding was zeroed, and the rest is the caller's promise.
+        unsafe { self.values.set_len(self.offset + count) };
+        let all = Tensor::from_vec(self.values, self.offset + count, &Device::Cpu)?;
+        all.narrow(0, self.offset, count)?.reshape((self.height, self.stride))?.narrow(1, 0, self.width)
     }
-}
 
-/// Builds a matrix on all threads. `fill` gets a row's number and must overwrite the row it is lent.
-pub fn by_rows(height: usize, width: usize, fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
-    // Less than this is done sooner than another thread wakes.
-    const TASK_VALUES: usize = 16 << 10;
-    let output = Output::new(height, width);
-    let task_rows = TASK_VALUES.div_ceil(width);
-    gavel_kernels::for_each_task(
-        height.div_ceil(task_rows),
-        || vec![0.0; width],
-        |values, task| {
-            for row in (task * task_rows..height).take(task_rows) {
-                fill(row, values);
-                // SAFETY: each row belongs to one task.
-                unsafe { output.write(row, 0, values) };
-            }
-        },
-    );
-    // SAFETY: the tasks cover every row, whole.
-    unsafe { output.finish() }
+    /// Fills it on all threads. `fill` gets a row's number and must overwrite the row it is lent.
+    pub fn by_rows(self, fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
+        // Less than this is done sooner than another thread wakes.
+        const TASK_VALUES: usize = 16 << 10;
+        let task_rows = TASK_VALUES.div_ceil(self.width);
+        gavel_kernels::for_each_task(
+            self.height.div_ceil(task_rows),
+            || vec![0.0; self.width],
+            |values, task| {
+                for row in (task * task_rows..self.height).take(task_rows) {
+                    fill(row, values);
+                    // SAFETY: each row belongs to one task.
+                    unsafe { self.write(row, 0, values) };
+                }
+            },
+        );
+        // SAFETY: the tasks cover every row, whole.
+        unsafe { self.finish() }
+    }
 }

@@ -3,13 +3,15 @@
 use candle_core::{Result, Tensor};
 use gavel_kernels::InstructionSet;
 
-use super::buffer::{Borrowed, borrow_rows, by_rows};
+use super::buffer::{Borrowed, Output, borrow_rows};
 use super::lanes::{sigmoid, vectorize};
-use crate::ops::Pass;
+use super::rowwise::inverse_rms;
+use crate::ops::{DeltaShape, Pass, UnitNorms};
 
 pub fn convolve(
     set: InstructionSet,
     pass: &Pass,
+    shape: &DeltaShape,
     x: &Tensor,
     taps: &Tensor,
     before: &[Option<Tensor>],
@@ -34,7 +36,9 @@ pub fn convolve(
         inputs.extend(piece.span.clone().map(|row| x.row(row)));
     }
 
-    by_rows(windows.len(), width, |row, sums| {
+    let [key_width, ..] = shape.widths();
+    let UnitNorms { query_weight, key_weight, epsilon } = shape.unit_norms();
+    Output::padded(windows.len(), width).by_rows(|row, sums| {
         sums.fill(0.0);
         vectorize!(set, |_| {
             for (tap, input) in inputs[windows[row]..][..kernel].iter().enumerate() {
@@ -44,6 +48,14 @@ pub fn convolve(
             }
             for sum in sums.iter_mut() {
                 *sum *= sigmoid(*sum);
+            }
+            for (heads, weight) in sums.chunks_mut(key_width).zip([query_weight, key_weight]) {
+                for head in heads.chunks_exact_mut(shape.key_size) {
+                    let scale = inverse_rms(head, epsilon);
+                    for x in head {
+                        *x = *x * scale * weight;
+                    }
+                }
             }
         });
     })

@@ -156,6 +156,17 @@ pub fn sigmoid(x: f32) -> f32 {
     (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
 }
 
+/// The standard normal distribution's share below `x`, within 1e-7. This is formula 7.1.26 of Abramowitz and Stegun.
+#[inline(always)]
+pub fn normal_share(x: f32) -> f32 {
+    let z = x.abs() * std::f32::consts::FRAC_1_SQRT_2;
+    let t = (1.0 + 0.327_591_1 * z).recip();
+    let series =
+        t * (0.254_829_6 + t * (-0.284_496_72 + t * (1.421_413_8 + t * (-1.453_152_1 + t * 1.061_405_4))));
+    let tail = 0.5 * series * exp(-z * z);
+    if x < 0.0 { tail } else { 1.0 - tail }
+}
+
 #[cfg(test)]
 mod tests {
     use super::exp;

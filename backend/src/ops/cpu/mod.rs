@@ -22,7 +22,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use candle_core::{Device, Result, Tensor, bail};
-use gavel_kernels::InstructionSet;
+use gavel_kernels::{InstructionSet, Outputs};
 use gavel_protocol::link::Precision;
 
 pub use choice::{Use, check_kernels, chosen_instruction_set, packed_bytes};
@@ -32,11 +32,12 @@ pub use peak::fma_peak;
 pub use store::WeightStore;
 
 use super::{
-    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, History, Loading, Matrix, Mixers, Norm, Ops,
-    Pass,
+    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, DeltaShape, History, Loading, Matrix, Mixers,
+    Norm, Ops, Pass,
 };
 use crate::progress::Progress;
 use crate::weights::Stored;
+use buffer::{Output, borrow_rows};
 
 #[derive(Default)]
 pub struct Cpu {
@@ -58,7 +59,7 @@ impl Cpu {
         Self { set, precision, ..Self::default() }
     }
 
-    fn load(&self, stack: &[Stored], usage: Use) -> Result<Matrix> {
+    fn load<'a>(&self, runs: impl Iterator<Item = &'a [Stored]>, usage: Use) -> Result<Matrix> {
         let store = match self.store.get() {
             Some(store) => store,
             None => {
@@ -74,7 +75,11 @@ impl Cpu {
                 store,
             )
         };
-        Ok(Matrix::Packed(Stored::runs(stack).map(load).collect::<Result<_>>()?))
+        Ok(Matrix::Packed(runs.map(load).collect::<Result<_>>()?))
+    }
+
+    fn multiply(&self, x: &Tensor, matrix: &Packed) -> Result<Tensor> {
+        Packed::multiply(self.set, x, [matrix], Output::padded, &self.progress, |_| ())
     }
 }
 
@@ -84,11 +89,15 @@ impl Loading for Cpu {
     }
 
     fn matrix(&self, stack: &[Stored]) -> Result<Matrix> {
-        self.load(stack, Use::Product)
+        self.load(Stored::runs(stack), Use::Product)
     }
 
     fn table(&self, stored: &Stored) -> Result<Matrix> {
-        self.load(std::slice::from_ref(stored), Use::Table)
+        self.load([stored].into_iter().map(std::slice::from_ref), Use::Table)
+    }
+
+    fn gated_matrix(&self, gate: &Stored, value: &Stored) -> Result<Matrix> {
+        self.load([gate, value].into_iter().map(std::slice::from_ref), Use::Product)
     }
 }
 
@@ -101,15 +110,39 @@ impl Ops for Cpu {
     }
 
     fn linear(&self, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
-        let multiply = |run: &Packed| run.multiply(self.set, x, &self.progress);
         match packed(matrix)? {
-            [whole] => multiply(whole),
+            [whole] => self.multiply(x, whole),
             // Unless its parts are contiguous, `cat` gives a transposed tensor.
             runs => Tensor::cat(
-                &runs.iter().map(|run| multiply(run)?.contiguous()).collect::<Result<Vec<_>>>()?,
+                &runs.iter().map(|run| self.multiply(x, run)?.contiguous()).collect::<Result<Vec<_>>>()?,
                 1,
             ),
         }
+    }
+
+    fn add_linear(&self, residual: Tensor, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
+        let [whole] = packed(matrix)? else { return self.add(&residual, &self.linear(x, matrix)?, 1.0) };
+        if residual.dims2()? != (x.dim(0)?, whole.shape().height) {
+            bail!("cannot add a product with {:?} to {:?}", whole.shape(), residual.shape());
+        }
+        borrow_rows!(residual = &residual);
+        let set = self.set;
+        Packed::multiply(set, x, [whole], Output::new, &self.progress, |outputs| {
+            let Outputs { token, first_column, values: [update] } = outputs;
+            rowwise::add_in_place(set, update, &residual.row(*token)[*first_column..], 1.0);
+        })
+    }
+
+    fn gated_linear(&self, x: &Tensor, matrix: &Matrix, activation: Activation) -> Result<Tensor> {
+        let [gate, value] = packed(matrix)? else { bail!("the matrix was not loaded as a gated one") };
+        if gate.shape() != value.shape() {
+            return self.gate(&self.multiply(x, gate)?, &self.multiply(x, value)?, activation);
+        }
+        let set = self.set;
+        Packed::multiply(set, x, [gate, value], Output::padded, &self.progress, |outputs| {
+            let [gate, value] = &mut outputs.values;
+            rowwise::gate_in_place(set, gate, value, activation);
+        })
     }
 
     fn add(&self, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {
@@ -130,6 +163,10 @@ impl Ops for Cpu {
         rowwise::heads(self.set, x, head_size, norm, angles)
     }
 
+    fn gated_norm(&self, x: &Tensor, norm: &Norm, gate: &Tensor) -> Result<Tensor> {
+        rowwise::gated_norm(self.set, x, norm, gate)
+    }
+
     fn prepare(&self, pass: Rc<Pass>) -> Result<Box<dyn Mixers>> {
         Ok(Box::new(CpuPass { set: self.set, pass, progress: self.progress.clone() }))
     }
@@ -146,8 +183,14 @@ impl Mixers for CpuPass {
         attention::attention(self.set, &self.pass, shape, queries, history, span, &self.progress)
     }
 
-    fn convolve(&self, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor> {
-        convolution::convolve(self.set, &self.pass, x, taps, before)
+    fn convolve(
+        &self,
+        shape: &DeltaShape,
+        x: &Tensor,
+        taps: &Tensor,
+        before: &[Option<Tensor>],
+    ) -> Result<Tensor> {
+        convolution::convolve(self.set, &self.pass, shape, x, taps, before)
     }
 
     fn delta_rule(

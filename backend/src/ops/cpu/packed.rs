@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use candle_core::{Device, Result, Tensor, bail};
-use gavel_kernels::{Encoding, Inputs, InstructionSet, Line, PANEL_ROWS, Product, Shape};
+use candle_core::{Result, Tensor, bail};
+use gavel_kernels::{Encoding, Inputs, InstructionSet, Line, Outputs, PANEL_ROWS, Shape, Sink};
 use memmap2::Mmap;
 use rayon::prelude::*;
 
-use super::buffer::{borrow_rows, by_rows};
+use super::buffer::{Output, borrow_rows};
 use super::choice::float;
 use super::store::{WeightStore, Writer};
 use crate::progress::Progress;
@@ -19,6 +19,13 @@ const BATCH_PANELS: usize = 4;
 pub struct Packed {
     shape: Shape,
     bytes: Mmap,
+}
+
+/// Makes one result of the matrices' outputs, in the place of the first's, and stores it.
+struct Finishing<'a, F> {
+    combine: F,
+    output: Output,
+    progress: &'a Progress,
 }
 
 impl Packed {
@@ -34,18 +41,30 @@ impl Packed {
         Ok(Self { shape, bytes })
     }
 
-    /// `x · selfᵀ`.
-    pub fn multiply(&self, set: InstructionSet, x: &Tensor, progress: &Progress) -> Result<Tensor> {
+    pub fn shape(&self) -> Shape {
+        self.shape
+    }
+
+    /// `x · matrixᵀ` for matrices of one shape. `combine` leaves in the first one's outputs what goes to `output`.
+    pub fn multiply<const MATRICES: usize>(
+        set: InstructionSet,
+        x: &Tensor,
+        matrices: [&Self; MATRICES],
+        new_output: fn(usize, usize) -> Output,
+        progress: &Progress,
+        combine: impl Fn(&mut Outputs<MATRICES>) + Sync,
+    ) -> Result<Tensor> {
         let (tokens, width) = x.dims2()?;
-        if width != self.shape.width {
-            bail!("a product of {width} columns with a matrix of {}", self.shape.width);
+        let shape = matrices[0].shape;
+        if width != shape.width {
+            bail!("a product of {width} columns with a matrix of {}", shape.width);
         }
         borrow_rows!(x = x);
         let inputs = Inputs { values: x.values, stride: x.stride, tokens };
-        let Product { values, start, stride } =
-            gavel_kernels::multiply(set, inputs, self.weights(), &|| progress.tick());
-        let padded = Tensor::from_vec(values, start + tokens * stride, &Device::Cpu)?;
-        padded.narrow(0, start, tokens * stride)?.reshape((tokens, stride))?.narrow(1, 0, self.shape.height)
+        let sink = Finishing { combine, output: new_output(tokens, shape.height), progress };
+        gavel_kernels::multiply(set, inputs, matrices.map(Self::weights), &sink);
+        // SAFETY: a product gives its sink every output.
+        unsafe { sink.output.finish() }
     }
 
     pub fn gather(&self, rows: &[u32]) -> Result<Tensor> {
@@ -53,11 +72,24 @@ impl Packed {
             bail!("row {row} is outside a matrix of {} rows", self.shape.height);
         }
         let weights = self.weights();
-        by_rows(rows.len(), self.shape.width, |index, values| weights.read_row(rows[index] as usize, values))
+        Output::new(rows.len(), self.shape.width)
+            .by_rows(|index, values| weights.read_row(rows[index] as usize, values))
     }
 
     fn weights(&self) -> gavel_kernels::Packed<'_> {
         gavel_kernels::Packed::new(self.shape, bytemuck::cast_slice(&self.bytes))
+    }
+}
+
+impl<const MATRICES: usize, F: Fn(&mut Outputs<MATRICES>) + Sync> Sink<MATRICES> for Finishing<'_, F> {
+    fn take(&self, mut outputs: Outputs<MATRICES>) {
+        (self.combine)(&mut outputs);
+        // SAFETY: a product gives its sink each output once.
+        unsafe { self.output.write(outputs.token, outputs.first_column, outputs.values[0]) };
+    }
+
+    fn tick(&self) {
+        self.progress.tick();
     }
 }
 

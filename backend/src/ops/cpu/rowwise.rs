@@ -3,39 +3,51 @@
 use candle_core::{Result, Tensor, bail};
 use gavel_kernels::InstructionSet;
 
-use super::buffer::{Borrowed, borrow_rows, by_rows};
-use super::lanes::{LANES, sigmoid, vectorize};
+use super::buffer::{Borrowed, Output, borrow_rows};
+use super::lanes::{LANES, normal_share, sigmoid, vectorize};
 use crate::ops::{Activation, Angles, Norm};
 
+/// A [`Norm`] whose tensors are borrowed.
+#[derive(Clone, Copy)]
+struct NormRows<'a> {
+    weight: &'a [f32],
+    bias: Option<&'a [f32]>,
+    epsilon: f32,
+    centered: bool,
+}
+
 pub fn add(set: InstructionSet, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {
-    combine(set, residual, update, move |residual, update| (residual + update) * scale)
+    combine(residual, update, |residual, update| add_in_place(set, residual, update, scale))
 }
 
 pub fn gate(set: InstructionSet, gate: &Tensor, value: &Tensor, activation: Activation) -> Result<Tensor> {
+    combine(gate, value, |gate, value| gate_in_place(set, gate, value, activation))
+}
+
+pub fn add_in_place(set: InstructionSet, sums: &mut [f32], terms: &[f32], scale: f32) {
+    vectorize!(set, |_| update(sums, terms, move |sum, term| (sum + term) * scale));
+}
+
+pub fn gate_in_place(set: InstructionSet, gates: &mut [f32], values: &[f32], activation: Activation) {
     // 2 · √(2/π), since ½ · (1 + tanh z) is the sigmoid of 2z.
     const GELU: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+    macro_rules! opening {
+        (|$x:ident| $opening:expr) => {
+            vectorize!(set, |_| update(
+                gates,
+                values,
+                #[inline(always)]
+                |$x, value| $opening * value
+            ))
+        };
+    }
     match activation {
-        Activation::Silu => combine(
-            set,
-            gate,
-            value,
-            #[inline(always)]
-            |x, value| x * sigmoid(x) * value,
-        ),
-        Activation::Sigmoid => combine(
-            set,
-            gate,
-            value,
-            #[inline(always)]
-            |x, value| sigmoid(x) * value,
-        ),
-        Activation::Gelu => combine(
-            set,
-            gate,
-            value,
-            #[inline(always)]
-            |x, value| x * sigmoid(GELU * (x + 0.044715 * x * x * x)) * value,
-        ),
+        Activation::Silu => opening!(|x| x * sigmoid(x)),
+        Activation::Sigmoid => opening!(|x| sigmoid(x)),
+        Activation::Gelu => opening!(|x| x * sigmoid(GELU * (x + 0.044715 * x * x * x))),
+        Activation::ExactGelu => opening!(|x| x * normal_share(x)),
+        // `max` would drop a NaN.
+        Activation::Relu => opening!(|x| if x < 0.0 { 0.0 } else { x }),
     }
 }
 
@@ -48,18 +60,18 @@ pub fn heads(
 ) -> Result<Tensor> {
     let (height, width) = x.dims2()?;
     borrow_rows!(x = x);
-    let given = Borrowed::each([norm.map(|n| &n.weight), angles.map(|a| &a.cos), angles.map(|a| &a.sin)])?;
-    let given = Borrowed::rows_of_each(&given)?;
-    let norm = given[0].zip(norm.map(|norm| norm.epsilon));
-    let angles = given[1].zip(given[2]);
-    by_rows(height, width, |row, values| {
+    let norm_tensors = NormRows::borrow(norm)?;
+    let norm = NormRows::of(norm, &norm_tensors)?;
+    let angles = Borrowed::each([angles.map(|angles| &angles.cos), angles.map(|angles| &angles.sin)])?;
+    let angles = Borrowed::rows_of_each(&angles)?;
+    Output::new(height, width).by_rows(|row, values| {
         values.copy_from_slice(x.row(row));
         vectorize!(set, |_| {
             for head in values.chunks_exact_mut(head_size) {
-                if let Some((weight, epsilon)) = norm {
-                    normalize(head, weight.row(0), epsilon);
+                if let Some(norm) = norm {
+                    norm.apply(head);
                 }
-                if let Some((cos, sin)) = angles {
+                if let [Some(cos), Some(sin)] = angles[..] {
                     rotate(head, cos.row(row), sin.row(row));
                 }
             }
@@ -67,40 +79,106 @@ pub fn heads(
     })
 }
 
-fn combine(
-    set: InstructionSet,
-    left: &Tensor,
-    right: &Tensor,
-    f: impl Fn(f32, f32) -> f32 + Sync,
-) -> Result<Tensor> {
+pub fn gated_norm(set: InstructionSet, x: &Tensor, norm: &Norm, gate: &Tensor) -> Result<Tensor> {
+    let norm_tensors = NormRows::borrow(Some(norm))?;
+    let norm = NormRows::of(Some(norm), &norm_tensors)?;
+    combine(x, gate, |values, gates| {
+        vectorize!(set, |_| {
+            if let Some(norm) = norm {
+                for head in values.chunks_exact_mut(norm.weight.len()) {
+                    norm.apply(head);
+                }
+            }
+            update(
+                values,
+                gates,
+                #[inline(always)]
+                |value, x| x * sigmoid(x) * value,
+            );
+        });
+    })
+}
+
+/// `change` gets a copy of each row of `left`, and that row of `right`.
+fn combine(left: &Tensor, right: &Tensor, change: impl Fn(&mut [f32], &[f32]) + Sync) -> Result<Tensor> {
     let (height, width) = left.dims2()?;
     if left.shape() != right.shape() {
         bail!("cannot combine {:?} with {:?}", left.shape(), right.shape());
     }
     borrow_rows!(left = left, right = right);
-    by_rows(height, width, |row, values| {
-        vectorize!(set, |_| {
-            for ((value, &left), &right) in values.iter_mut().zip(left.row(row)).zip(right.row(row)) {
-                *value = f(left, right);
-            }
-        });
+    Output::new(height, width).by_rows(|row, values| {
+        values.copy_from_slice(left.row(row));
+        change(values, right.row(row));
     })
 }
 
+/// It goes a line at a time, since a product hands over as little as one line.
 #[inline(always)]
-fn normalize(head: &mut [f32], weight: &[f32], epsilon: f32) {
-    let (lines, rest) = head.as_chunks::<LANES>();
-    let mut squares = [0.0; LANES];
-    for line in lines {
+fn update(values: &mut [f32], others: &[f32], f: impl Fn(f32, f32) -> f32) {
+    let (other_lines, other_rest) = others[..values.len()].as_chunks::<LANES>();
+    let (lines, rest) = values.as_chunks_mut::<LANES>();
+    for (line, other) in lines.iter_mut().zip(other_lines) {
+        let (mut own, other) = (*line, *other);
         for lane in 0..LANES {
-            squares[lane] += line[lane] * line[lane];
+            own[lane] = f(own[lane], other[lane]);
+        }
+        *line = own;
+        // This keeps the compiler vectorising across lanes; across lines it would need gathers.
+        std::hint::black_box(());
+    }
+    for (value, &other) in rest.iter_mut().zip(other_rest) {
+        *value = f(*value, other);
+    }
+}
+
+impl<'a> NormRows<'a> {
+    fn borrow(norm: Option<&Norm>) -> Result<Vec<Option<Borrowed<'_>>>> {
+        Borrowed::each([norm.map(|norm| &norm.weight), norm.and_then(|norm| norm.bias.as_ref())])
+    }
+
+    fn of(norm: Option<&Norm>, borrowed: &'a [Option<Borrowed>]) -> Result<Option<Self>> {
+        let rows = Borrowed::rows_of_each(borrowed)?;
+        Ok(norm.zip(rows[0]).map(|(&Norm { epsilon, centered, .. }, weight)| Self {
+            weight: weight.row(0),
+            bias: rows[1].map(|bias| bias.row(0)),
+            epsilon,
+            centered,
+        }))
+    }
+
+    #[inline(always)]
+    fn apply(self, head: &mut [f32]) {
+        if self.centered {
+            let mean = sum_of(head, |x| x) / head.len() as f32;
+            for x in head.iter_mut() {
+                *x -= mean;
+            }
+        }
+        let scale = inverse_rms(head, self.epsilon);
+        for (x, weight) in head.iter_mut().zip(self.weight) {
+            *x = *x * scale * weight;
+        }
+        for (x, bias) in head.iter_mut().zip(self.bias.unwrap_or_default()) {
+            *x += bias;
         }
     }
-    let total = squares.iter().sum::<f32>() + rest.iter().map(|x| x * x).sum::<f32>();
-    let scale = (total / head.len() as f32 + epsilon).sqrt().recip();
-    for (x, weight) in head.iter_mut().zip(weight) {
-        *x = *x * scale * weight;
+}
+
+#[inline(always)]
+pub fn inverse_rms(head: &[f32], epsilon: f32) -> f32 {
+    (sum_of(head, |x| x * x) / head.len() as f32 + epsilon).sqrt().recip()
+}
+
+#[inline(always)]
+fn sum_of(values: &[f32], term: impl Fn(f32) -> f32) -> f32 {
+    let (lines, rest) = values.as_chunks::<LANES>();
+    let mut sums = [0.0; LANES];
+    for line in lines {
+        for lane in 0..LANES {
+            sums[lane] += term(line[lane]);
+        }
     }
+    sums.iter().sum::<f32>() + rest.iter().map(|&x| term(x)).sum::<f32>()
 }
 
 #[inline(always)]

@@ -72,7 +72,7 @@ pub fn attention(
     let (result, out) = cuda.output(span.len(), group * kv_width, cuda.gpu.narrow())?;
     let arguments = Attention {
         out,
-        queries: cuda.narrow_view(queries, height, group * kv_width)?,
+        queries: cuda.narrow_view(&queries.narrow(0, 0, span.end)?, span.end, group * kv_width)?,
         keys: cuda.narrow_view(&present.keys, height, kv_width)?,
         values: cuda.narrow_view(&present.values, height, kv_width)?,
         pieces: tables.pieces.address,

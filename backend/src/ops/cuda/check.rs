@@ -27,10 +27,11 @@ impl Cuda {
             case.dequantization(19, width)?;
             case.sums_and_gates(19, width)?;
             case.heads(19, 3, width, 32 - shortfall)?;
-            case.convolution(&pass, 4, width)?;
             let key_size = 128 - shortfall;
             let value_size = 64 - shortfall;
-            case.delta_rule(&pass, DeltaShape { key_heads: 1, value_heads: 2, key_size, value_size })?;
+            let shape = DeltaShape { key_heads: 1, value_heads: 2, key_size, value_size };
+            case.convolution(&pass, 4, shape)?;
+            case.delta_rule(&pass, shape)?;
             for variant in &VARIANTS {
                 let head_size = variant.head - shortfall;
                 let window = (shortfall > 0).then_some(20);
@@ -42,12 +43,13 @@ impl Cuda {
     }
 }
 
-/// A tree with a fork, and a job that comes from one pass and goes on to another.
+/// A tree whose branches the delta rule walks apart, and a job that comes from one pass and goes on to another.
 fn sample_pass() -> Pass {
     let mut pass = Pass::default();
     let root = pass.push(Origin::Root { job: 0, position: 0 }, [0; 66], false);
     pass.push(Origin::After(root), [0; 2], false);
-    pass.push(Origin::After(root), [0; 5], true);
+    pass.push(Origin::After(root), [0; 3], false);
+    pass.push(Origin::After(root), [0; 25], true);
     let resuming = pass.push(Origin::Root { job: 1, position: 30 }, [0; 7], false);
     pass.keep(resuming, Later::Resume);
     pass
@@ -74,7 +76,8 @@ impl Case<'_> {
         self.compare("cublasGemmEx", |ops, inputs| {
             let x = inputs.columns(height, width)?;
             let matrix = Matrix::Dense(matrix(inputs)?);
-            Ok(vec![ops.linear(&x, &matrix)?, ops.wide_linear(&x, &matrix)?])
+            let sum = ops.add_linear(inputs.wide(&[height, outputs])?, &x, &matrix)?;
+            Ok(vec![ops.linear(&x, &matrix)?, ops.wide_linear(&x, &matrix)?, sum])
         })?;
         let rows: Vec<_> = (0..outputs as u32).rev().collect();
         self.compare("gather", |ops, inputs| Ok(vec![ops.rows(&Matrix::Dense(matrix(inputs)?), &rows)?]))
@@ -99,7 +102,7 @@ impl Case<'_> {
         })?;
         self.compare("gate", |ops, inputs| {
             let mut results = Vec::new();
-            for activation in [Activation::Silu, Activation::Gelu, Activation::Sigmoid] {
+            for activation in Activation::ALL {
                 for scale in [1.0, 64.0] {
                     let gate = inputs.scaled_columns(height, width, scale)?;
                     results.push(ops.gate(&gate, &inputs.columns(height, width)?, activation)?);
@@ -113,10 +116,13 @@ impl Case<'_> {
         self.compare("heads", |ops, inputs| {
             let x = inputs.columns(height, heads * size)?;
             let residual = inputs.wide(&[height, heads * size])?;
-            let norm = Norm { weight: inputs.wide(&[size])?, epsilon: 0.1 };
+            let norm = Norm::rms(inputs.wide(&[size])?, 0.1);
+            let layer_norm = Norm { bias: Some(inputs.wide(&[size])?), centered: true, ..norm.clone() };
             let angles = Angles { cos: inputs.wide(&[height, pairs])?, sin: inputs.wide(&[height, pairs])? };
             Ok(vec![
                 ops.heads(&residual, size, Some(&norm), None)?,
+                ops.heads(&residual, size, Some(&layer_norm), None)?,
+                ops.gated_norm(&residual, &norm, &x)?,
                 ops.heads(&x, size, None, Some(&angles))?,
                 ops.heads(&x, size, Some(&norm), Some(&angles))?,
             ])
@@ -146,12 +152,13 @@ impl Case<'_> {
         })
     }
 
-    pub fn convolution(&self, pass: &Pass, kernel: usize, width: usize) -> Result<()> {
+    pub fn convolution(&self, pass: &Pass, kernel: usize, shape: DeltaShape) -> Result<()> {
+        let width = shape.widths().iter().sum();
         self.compare("convolve", |ops, inputs| {
             let x = inputs.columns(pass.tokens().len(), width)?;
             let taps = inputs.wide(&[kernel, width])?;
             let before = for_resuming(pass, || inputs.columns(kernel - 1, width))?;
-            Ok(vec![ops.prepare(Rc::new(pass.clone()))?.convolve(&x, &taps, &before)?])
+            Ok(vec![ops.prepare(Rc::new(pass.clone()))?.convolve(&shape, &x, &taps, &before)?])
         })
     }
 

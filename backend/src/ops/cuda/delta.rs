@@ -7,7 +7,7 @@ use super::{CudaPass, Launch, View};
 use crate::ops::{DeltaInputs, DeltaRule, DeltaShape, Fault, Later};
 
 const THREADS: usize = 128;
-const COLUMNS: usize = 32;
+const COLUMNS: usize = 16;
 const LARGEST_KEY: usize = 128;
 
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -23,6 +23,7 @@ struct Delta {
     bias: View,
     slots: View,
     pieces: u64,
+    steps: u64,
     walks: u64,
     before: u64,
     after: u64,
@@ -32,6 +33,13 @@ struct Delta {
     padding: u32,
 }
 
+pub fn check_supported(shape: &DeltaShape) -> Result<()> {
+    if shape.key_size > LARGEST_KEY || !shape.value_heads.is_multiple_of(shape.key_heads) {
+        return Err(Fault::Unsupported(format!("{shape:?}, with keys over {LARGEST_KEY}")).into());
+    }
+    Ok(())
+}
+
 pub fn delta_rule(
     prepared: &CudaPass,
     rule: &DeltaRule,
@@ -39,9 +47,7 @@ pub fn delta_rule(
     before: &[Option<Tensor>],
 ) -> Result<(Tensor, Vec<Option<Tensor>>)> {
     let DeltaShape { key_heads, value_heads, key_size, value_size } = rule.shape;
-    if key_size > LARGEST_KEY || value_heads % key_heads != 0 {
-        return Err(Fault::Unsupported(format!("{:?}, with keys over {LARGEST_KEY}", rule.shape)).into());
-    }
+    check_supported(&rule.shape)?;
     let CudaPass { cuda, pass, tables } = prepared;
     let height = pass.tokens().len();
     let state_height = value_heads * key_size;
@@ -69,6 +75,7 @@ pub fn delta_rule(
         bias: cuda.wide_view(&rule.bias, 1, value_heads)?,
         slots: slots.as_ref().map(|(_, view)| *view).unwrap_or_default(),
         pieces: tables.pieces.address,
+        steps: tables.steps.address,
         walks: tables.walks.address,
         before: before.address,
         after: after.address,

@@ -11,7 +11,7 @@ use candle_core::cuda::cudarc::driver::{CudaContext, CudaFunction, DevicePtr, Dr
 use candle_core::cuda::{CudaDevice, CudaError, CudaStorageSlice, WrapErr};
 use candle_core::{DType, Device, Result, Storage, Tensor, bail};
 
-use super::{Gpu, Launch, View};
+use super::{Gpu, Launch, Product, SharedReserve, View};
 
 const F16_PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/f16.ptx"));
 const BF16_PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/bf16.ptx"));
@@ -22,6 +22,7 @@ pub struct Driver {
     narrow: DType,
     module: &'static str,
     kernels: RefCell<HashMap<&'static str, CudaFunction>>,
+    reserve: SharedReserve,
 }
 
 impl Driver {
@@ -46,23 +47,79 @@ impl Driver {
         let mode = blas::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
         // SAFETY: the device keeps the handle alive.
         unsafe { blas::cublasSetMathMode(*cuda.cublas_handle().handle(), mode) }.result().w()?;
-        // Loads one of candle's kernels, which were compiled for whichever GPU the build named.
-        (Tensor::new(&[1f32], &device)? * 2.0).context(
+        // These were compiled for whichever GPU the build named.
+        load_candles_kernels(&device).context(
             "this build's kernels do not load; the driver must be as new as the toolkit, and a build with \
              CUDA_COMPUTE_CAP=80 suits every GPU",
         )?;
         Ok((device, name))
     }
 
-    pub fn new(device: &Device, narrow: DType) -> Result<Self> {
+    pub fn new(device: &Device, narrow: DType, reserve: SharedReserve) -> Result<Self> {
         let module = match narrow {
             DType::F16 => F16_PTX,
             DType::BF16 => BF16_PTX,
             _ => bail!("there are no kernels for {narrow:?}"),
         };
         let cuda = device.as_cuda_device()?.clone();
-        Ok(Self { device: device.clone(), cuda, narrow, module, kernels: RefCell::default() })
+        // The driver compiles the whole module for its first kernel, which must not happen in a pass.
+        cuda.get_or_load_custom_func("gather", narrow.as_str(), module)?;
+        Ok(Self { device: device.clone(), cuda, narrow, module, kernels: RefCell::default(), reserve })
     }
+
+    /// # Safety
+    /// As for [`Gpu::multiply`].
+    unsafe fn call_cublas(&self, product: &Product) -> Result<()> {
+        let Product { out, x, weights, adds } = product;
+        let kind = |view: &View| match self.narrow {
+            _ if view.is_f32 == 1 => blas::cudaDataType::CUDA_R_32F,
+            DType::BF16 => blas::cudaDataType::CUDA_R_16BF,
+            _ => blas::cudaDataType::CUDA_R_16F,
+        };
+        let one = 1f32;
+        let kept = f32::from(*adds);
+        // cuBLAS reads each matrix by columns, and so as its transpose: this is outᵀ = weights · xᵀ.
+        // SAFETY: the caller's. The factors are read from the host before it returns.
+        unsafe {
+            cublas::result::gemm_ex(
+                *self.cuda.cublas_handle().handle(),
+                blas::cublasOperation_t::CUBLAS_OP_T,
+                blas::cublasOperation_t::CUBLAS_OP_N,
+                out.width as i32,
+                out.height as i32,
+                x.width as i32,
+                (&raw const one).cast(),
+                weights.address as *const _,
+                kind(weights),
+                weights.stride as i32,
+                x.address as *const _,
+                kind(x),
+                x.stride as i32,
+                (&raw const kept).cast(),
+                out.address as *mut _,
+                kind(out),
+                out.stride as i32,
+                blas::cublasComputeType_t::CUBLAS_COMPUTE_32F,
+                blas::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
+            )
+        }
+        .w()
+    }
+}
+
+/// The driver takes seconds to compile each of candle's modules, when one is first used. This uses each that Gavel
+/// needs, while the front expects the wait.
+fn load_candles_kernels(device: &Device) -> Result<()> {
+    let x = Tensor::new(&[[1f32, 2.0], [3.0, 4.0]], device)?;
+    let affine = (&x * 2.0)?;
+    let binary = (affine + &x)?;
+    let unary = binary.cos()?;
+    let indexing = unary.index_select(&Tensor::new(&[1u32, 0], device)?, 0)?;
+    let reduce = indexing.sum_keepdim(1)?;
+    let cast = reduce.to_dtype(DType::F16)?;
+    let fill = Tensor::ones((2, 1), DType::F16, device)?;
+    Tensor::cat(&[cast, fill], 1)?;
+    device.synchronize()
 }
 
 /// Whether the driver or cuBLAS refused for lack of memory.
@@ -152,39 +209,8 @@ impl Gpu for Driver {
         .w()
     }
 
-    unsafe fn multiply(&self, out: &View, x: &View, weights: &View) -> Result<()> {
-        let kind = |view: &View| match self.narrow {
-            _ if view.is_f32 == 1 => blas::cudaDataType::CUDA_R_32F,
-            DType::BF16 => blas::cudaDataType::CUDA_R_16BF,
-            _ => blas::cudaDataType::CUDA_R_16F,
-        };
-        let one = 1f32;
-        let zero = 0f32;
-        // cuBLAS reads each matrix by columns, and so as its transpose: this is outᵀ = weights · xᵀ.
-        // SAFETY: the caller's. The factors are read from the host before it returns.
-        unsafe {
-            cublas::result::gemm_ex(
-                *self.cuda.cublas_handle().handle(),
-                blas::cublasOperation_t::CUBLAS_OP_T,
-                blas::cublasOperation_t::CUBLAS_OP_N,
-                out.width as i32,
-                out.height as i32,
-                x.width as i32,
-                (&raw const one).cast(),
-                weights.address as *const _,
-                kind(weights),
-                weights.stride as i32,
-                x.address as *const _,
-                kind(x),
-                x.stride as i32,
-                (&raw const zero).cast(),
-                out.address as *mut _,
-                kind(out),
-                out.stride as i32,
-                blas::cublasComputeType_t::CUBLAS_COMPUTE_32F,
-                blas::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
-            )
-        }
-        .w()
+    unsafe fn multiply(&self, product: &Product) -> Result<()> {
+        // SAFETY: the caller's.
+        self.reserve.borrow_mut().call(product, || unsafe { self.call_cublas(product) })
     }
 }

@@ -25,11 +25,18 @@ pub trait Gpu {
     /// `arguments` must be the kernel's struct, and all that it leads the kernel to must be allocated.
     unsafe fn launch(&self, kernel: &'static str, launch: Launch, arguments: &[u8]) -> Result<()>;
 
-    /// `out = x · weightsᵀ`, summed in f32.
-    ///
     /// # Safety
     /// The views must be allocated, with shapes that agree, and only `out` may be f32.
-    unsafe fn multiply(&self, out: &View, x: &View, weights: &View) -> Result<()>;
+    unsafe fn multiply(&self, product: &Product) -> Result<()>;
+}
+
+/// `out = x · weightsᵀ`, summed in f32.
+pub struct Product {
+    pub out: View,
+    pub x: View,
+    pub weights: View,
+    /// Whether it is added to what `out` holds.
+    pub adds: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,6 +68,14 @@ pub struct Table {
 impl Launch {
     pub fn new(grid: [usize; 3], threads: usize) -> Self {
         Self { grid: grid.map(|blocks| blocks as u32), threads: threads as u32, shared_bytes: 0 }
+    }
+
+    /// For a kernel whose threads each have a `Seat` in one of `runs` runs of `size` columns. Also gives the
+    /// number of threads that share a run.
+    pub fn in_teams(runs: usize, size: usize) -> (Self, u32) {
+        const THREADS: usize = 128;
+        let team = size.div_ceil(8).next_power_of_two().min(32);
+        (Self::new([runs.div_ceil(THREADS / team), 1, 1], THREADS), team as u32)
     }
 
     /// For a kernel whose threads each take a `Place` of `out`.

@@ -1,11 +1,13 @@
 //! The ops as cuBLAS products and the kernels in `kernels/`.
 //!
 //! Activations are f16 or bf16, and so are weights unless they are FP8; the residual stream, what is added to it, recurrent states and
-//! all sums are f32. Nothing here waits for the device. Only `Driver` and `Pool` call CUDA, so tests run
+//! all sums are f32. Nothing here waits for the device. Only `Driver`, `Pool` and `StreamClock` call CUDA, so tests run
 //! the rest, and the kernels' source, on the host.
 
 mod attention;
 mod check;
+#[cfg(feature = "cuda")]
+mod clock;
 mod convolution;
 mod delta;
 #[cfg(feature = "cuda")]
@@ -13,12 +15,14 @@ mod driver;
 mod launch;
 #[cfg(feature = "cuda")]
 mod pool;
+mod reserve;
 mod rowwise;
 #[cfg(test)]
 pub mod shim;
 mod tables;
 #[cfg(test)]
 mod tests;
+mod walks;
 mod weights;
 
 use std::ops::Range;
@@ -27,15 +31,17 @@ use std::rc::Rc;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 #[cfg(feature = "cuda")]
-pub use driver::{Driver, is_out_of_memory};
-pub use launch::{Gpu, Launch, View};
+pub use clock::StreamClock;
 #[cfg(feature = "cuda")]
-pub use pool::Pool;
+pub use driver::{Driver, is_out_of_memory};
+pub use launch::{Gpu, Launch, Product, View};
+#[cfg(feature = "cuda")]
+pub use pool::{Pool, SharedReserve};
 pub use weights::Compressed;
 
 use super::{
-    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, History, Loading, Matrix, Mixers, Norm, Ops,
-    Pass,
+    Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, DeltaShape, History, Loading, Matrix, Mixers,
+    Norm, Ops, Pass,
 };
 use crate::progress::Progress;
 use crate::weights::Stored;
@@ -59,7 +65,8 @@ impl Cuda {
         Self { gpu: Rc::new(gpu), progress }
     }
 
-    fn product(&self, x: &Tensor, matrix: &Matrix, dtype: DType) -> Result<Tensor> {
+    /// With a `residual`, the product is added to that in place.
+    fn product(&self, x: &Tensor, matrix: &Matrix, dtype: DType, residual: Option<Tensor>) -> Result<Tensor> {
         // A launch is not finished work, but the stream holds only so many, so this stops soon after the device.
         self.progress.tick();
         let weights = match matrix {
@@ -68,11 +75,19 @@ impl Cuda {
         };
         let height = x.dim(0)?;
         let (outputs, width) = weights.dims2()?;
-        let x = self.narrow_view(x, height, width)?;
-        let weights = self.narrow_view(&weights, outputs, width)?;
-        let (result, out) = self.output(height, outputs, dtype)?;
+        let adds = residual.is_some();
+        let result = match residual {
+            Some(residual) => residual.to_dtype(dtype)?.contiguous()?,
+            None => self.output(height, outputs, dtype)?.0,
+        };
+        let product = Product {
+            out: self.view(&result, height, outputs)?,
+            x: self.narrow_view(x, height, width)?,
+            weights: self.narrow_view(&weights, outputs, width)?,
+            adds,
+        };
         // SAFETY: the inputs are narrow, the shapes agree, and the tensors outlive the call.
-        unsafe { self.gpu.multiply(&out, &x, &weights) }?;
+        unsafe { self.gpu.multiply(&product) }?;
         Ok(result)
     }
 }
@@ -100,11 +115,15 @@ impl Ops for Cuda {
     }
 
     fn linear(&self, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
-        self.product(x, matrix, self.gpu.narrow())
+        self.product(x, matrix, self.gpu.narrow(), None)
     }
 
     fn wide_linear(&self, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
-        self.product(x, matrix, DType::F32)
+        self.product(x, matrix, DType::F32, None)
+    }
+
+    fn add_linear(&self, residual: Tensor, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
+        self.product(x, matrix, DType::F32, Some(residual))
     }
 
     fn add(&self, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {
@@ -122,7 +141,11 @@ impl Ops for Cuda {
         norm: Option<&Norm>,
         angles: Option<&Angles>,
     ) -> Result<Tensor> {
-        rowwise::heads(self, x, head_size, norm, angles)
+        rowwise::heads(self, x, head_size, norm, angles, None)
+    }
+
+    fn gated_norm(&self, x: &Tensor, norm: &Norm, gate: &Tensor) -> Result<Tensor> {
+        rowwise::heads(self, x, norm.weight.elem_count(), Some(norm), None, Some(gate))
     }
 
     fn prepare(&self, pass: Rc<Pass>) -> Result<Box<dyn Mixers>> {
@@ -141,8 +164,14 @@ impl Mixers for CudaPass {
         attention::attention(self, shape, queries, history, span)
     }
 
-    fn convolve(&self, x: &Tensor, taps: &Tensor, before: &[Option<Tensor>]) -> Result<Tensor> {
-        convolution::convolve(self, x, taps, before)
+    fn convolve(
+        &self,
+        shape: &DeltaShape,
+        x: &Tensor,
+        taps: &Tensor,
+        before: &[Option<Tensor>],
+    ) -> Result<Tensor> {
+        convolution::convolve(self, shape, x, taps, before)
     }
 
     fn delta_rule(

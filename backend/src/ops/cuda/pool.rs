@@ -1,21 +1,23 @@
 //! The pool that every tensor comes from, and the cap on it.
 //!
 //! The driver refuses an allocation that would take the pool over its size. The context, kernels and
-//! cuBLAS lie outside it, so the size is the cap less what they hold and may yet take.
+//! cuBLAS's reserve lie outside it, so the size is the cap less what they hold.
 
+use std::cell::RefCell;
 use std::mem::MaybeUninit;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use candle_core::cuda::WrapErr;
-use candle_core::cuda::cudarc::driver::result::{device, mem_pool};
+use candle_core::cuda::cudarc::driver::result::{self, device, mem_pool};
 use candle_core::cuda::cudarc::driver::sys::CUmemPool_attribute::{self, *};
 use candle_core::cuda::cudarc::driver::{CudaContext, sys};
 use candle_core::{DType, Device, Result, Tensor, bail};
 
+use super::reserve::{Card, RESERVE_BYTES, Reserve};
+
 /// The driver gives only the whole GPU's use. More than this is taken to be other processes'.
 const LARGEST_CONTEXT: u64 = 1 << 30;
-/// For kernels that cuBLAS loads on their first use.
-const LATE_KERNELS: u64 = 128 << 20;
 /// Pools grow by this much at a time.
 const GRANULE: u64 = 32 << 20;
 
@@ -25,15 +27,48 @@ pub struct Pool {
     outside: u64,
 }
 
+/// One for the process, whichever types its products have.
+pub type SharedReserve = Rc<RefCell<Reserve<Arc<CudaContext>>>>;
+
+/// Memory straight from the driver.
+pub struct Allocation(sys::CUdeviceptr);
+
+impl Card for Arc<CudaContext> {
+    type Block = Allocation;
+
+    fn free_bytes(&self) -> Option<u64> {
+        self.mem_get_info().ok().map(|(free, _)| free as u64)
+    }
+
+    fn allocate(&self, bytes: u64) -> Option<Allocation> {
+        self.bind_to_thread().ok()?;
+        // SAFETY: the memory is never read.
+        unsafe { result::malloc_sync(bytes as usize) }.ok().map(Allocation)
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        // SAFETY: nothing else has this address. If the context is spoilt, the next pass or ping reports that.
+        let _ = unsafe { result::free_sync(self.0) };
+    }
+}
+
 impl Pool {
+    pub fn empty_reserve(device: &Device) -> Result<SharedReserve> {
+        Ok(Rc::new(RefCell::new(Reserve::new(device.as_cuda_device()?.cuda_stream().context().clone()))))
+    }
+
     /// Call once the kernels have run, and before the weights are loaded.
-    pub fn new(device: &Device) -> Result<Self> {
+    pub fn new(device: &Device, reserve: &SharedReserve) -> Result<Self> {
         device.synchronize()?;
         let mut pool = Self { context: device.as_cuda_device()?.cuda_stream().context().clone(), outside: 0 };
         // SAFETY: the pool is the device's own, and trimming frees only what no tensor uses.
         unsafe { mem_pool::trim_to(pool.handle()?, 0) }.w()?;
         let (free, total) = pool.context.mem_get_info().w()?;
         pool.outside = ((total - free) as u64).saturating_sub(pool.used_bytes()).min(LARGEST_CONTEXT);
+        reserve.borrow_mut().hold()?;
+        pool.outside += RESERVE_BYTES;
         Ok(pool)
     }
 
@@ -41,7 +76,7 @@ impl Pool {
     pub fn limit(&mut self, cap: Option<u64>) -> Result<()> {
         self.outside = self.used_bytes();
         let total = self.context.total_mem().w()? as u64;
-        let size = cap.unwrap_or(total).min(total).saturating_sub(self.outside + LATE_KERNELS);
+        let size = cap.unwrap_or(total).min(total).saturating_sub(self.outside);
         // To the driver a size of 0 is no limit.
         if size < GRANULE {
             bail!("it leaves no room beside the CUDA context");
@@ -84,11 +119,11 @@ impl Pool {
 
     /// What is used, and what [`Self::limit`] will hold back.
     pub fn committed_bytes(&self) -> u64 {
-        self.used_bytes() + LATE_KERNELS + GRANULE
+        self.used_bytes() + GRANULE
     }
 
     pub fn free_bytes(&self) -> u64 {
-        self.context.mem_get_info().map_or(0, |(free, _)| free as u64)
+        self.context.free_bytes().unwrap_or(0)
     }
 
     fn handle(&self) -> Result<sys::CUmemoryPool> {

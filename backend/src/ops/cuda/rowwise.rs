@@ -30,12 +30,14 @@ struct Heads {
     out: View,
     x: View,
     weight: View,
+    bias: View,
+    gate: View,
     cos: View,
     sin: View,
     head_size: u32,
     team: u32,
     epsilon: f32,
-    padding: u32,
+    centered: u32,
 }
 
 pub fn gather(cuda: &Cuda, matrix: &Tensor, rows: &[u32]) -> Result<Tensor> {
@@ -60,6 +62,8 @@ pub fn gate(cuda: &Cuda, gate: &Tensor, value: &Tensor, activation: Activation) 
         Activation::Silu => 0,
         Activation::Gelu => 1,
         Activation::Sigmoid => 2,
+        Activation::ExactGelu => 3,
+        Activation::Relu => 4,
     };
     combine(cuda, "gate", [gate, value], activation, cuda.gpu.narrow())
 }
@@ -86,27 +90,33 @@ pub fn heads(
     head_size: usize,
     norm: Option<&Norm>,
     angles: Option<&Angles>,
+    gate: Option<&Tensor>,
 ) -> Result<Tensor> {
-    const THREADS: usize = 128;
     let (height, width) = x.dims2()?;
     let pairs = angles.map_or(Ok(0), |angles| angles.cos.dim(1))?;
     if width % head_size != 0 || 2 * pairs > head_size {
         bail!("{width} columns are not heads of {head_size} with {pairs} turning pairs");
     }
-    let team = head_size.div_ceil(8).next_power_of_two().min(32);
+    let (launch, team) = Launch::in_teams(height * width / head_size, head_size);
     let (result, out) = cuda.output(height, width, cuda.gpu.narrow())?;
     let x = cuda.view(x, height, width)?;
-    let mut arguments = Heads { out, x, head_size: head_size as u32, team: team as u32, ..Heads::default() };
+    let mut arguments = Heads { out, x, head_size: head_size as u32, team, ..Heads::default() };
     if let Some(norm) = norm {
         arguments.weight = cuda.view(&norm.weight, 1, head_size)?;
         arguments.epsilon = norm.epsilon;
+        arguments.centered = norm.centered.into();
+        if let Some(bias) = &norm.bias {
+            arguments.bias = cuda.view(bias, 1, head_size)?;
+        }
+    }
+    if let Some(gate) = gate {
+        arguments.gate = cuda.view(gate, height, width)?;
     }
     if let Some(Angles { cos, sin }) = angles {
         arguments.cos = cuda.view(cos, height, pairs)?;
         arguments.sin = cuda.view(sin, height, pairs)?;
     }
-    let blocks = (height * width / head_size).div_ceil(THREADS / team);
     // SAFETY: rows are whole heads, the weight is as wide as one, and each row has angles that fit in one.
-    unsafe { cuda.gpu.launch("heads", Launch::new([blocks, 1, 1], THREADS), bytes_of(&arguments)) }?;
+    unsafe { cuda.gpu.launch("heads", launch, bytes_of(&arguments)) }?;
     Ok(result)
 }

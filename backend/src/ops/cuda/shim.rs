@@ -1,14 +1,16 @@
 //! A GPU made of `kernels/shim.cpp`, which the tests compile with `$CXX` or `c++` when they first need it.
 
+use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
+use std::rc::Rc;
 use std::sync::{LazyLock, Mutex};
 
 use candle_core::{CpuStorage, DType, Device, Result, Storage, Tensor, bail};
 use nix::libc;
 
-use super::{Cuda, Gpu, Launch, View};
+use super::{Cuda, Gpu, Launch, Product, View};
 
 type Kernel = unsafe extern "C" fn(&Launch, *const u8, usize) -> *const c_char;
 
@@ -20,10 +22,18 @@ pub struct Shim {
     pub narrow: DType,
     /// A kernel whose last row of blocks is left out.
     pub broken: Option<&'static str>,
+    /// Kernels and products so far.
+    pub launches: Rc<Cell<usize>>,
+}
+
+impl Shim {
+    pub fn new(narrow: DType) -> Self {
+        Self { narrow, broken: None, launches: Rc::default() }
+    }
 }
 
 pub fn ops(narrow: DType) -> Cuda {
-    Cuda::new(Shim { narrow, broken: None }, Default::default())
+    Cuda::new(Shim::new(narrow), Default::default())
 }
 
 /// Gives the library's handle.
@@ -69,6 +79,7 @@ impl Gpu for Shim {
     }
 
     unsafe fn launch(&self, kernel: &'static str, mut launch: Launch, arguments: &[u8]) -> Result<()> {
+        self.launches.update(|count| count + 1);
         if self.broken == Some(kernel) {
             *launch.grid.iter_mut().rfind(|blocks| **blocks > 1).unwrap() -= 1;
         }
@@ -86,20 +97,33 @@ impl Gpu for Shim {
         }
     }
 
-    unsafe fn multiply(&self, out: &View, x: &View, weights: &View) -> Result<()> {
+    /// Each output is one chain of sums, so unlike cuBLAS's it does not depend on the other rows.
+    unsafe fn multiply(&self, product: &Product) -> Result<()> {
+        self.launches.update(|count| count + 1);
+        let Product { out, x, weights, adds } = product;
+        let dtype = |view: &View| if view.is_f32 == 1 { DType::F32 } else { self.narrow };
         let read = |view: &View| {
+            let value_bytes = dtype(view).size_in_bytes();
             let row = |row: u32| {
-                let start = view.address + 2 * u64::from(row * view.stride);
+                let start = view.address as usize + value_bytes * (row * view.stride) as usize;
                 // SAFETY: the caller's.
-                unsafe { std::slice::from_raw_parts(start as *const u8, 2 * view.width as usize) }
+                unsafe { std::slice::from_raw_parts(start as *const u8, value_bytes * view.width as usize) }
             };
             let bytes = (0..view.height).map(row).collect::<Vec<_>>().concat();
             let shape = [view.height as usize, view.width as usize];
-            Tensor::from_raw_buffer(&bytes, self.narrow, &shape, &Device::Cpu)?.to_dtype(DType::F32)
+            Tensor::from_raw_buffer(&bytes, dtype(view), &shape, &Device::Cpu)?.to_dtype(DType::F32)
         };
-        let dtype = if out.is_f32 == 1 { DType::F32 } else { self.narrow };
+        let weights = read(weights)?.to_vec2::<f32>()?;
+        let mut sums = Vec::new();
+        for inputs in read(x)?.to_vec2::<f32>()? {
+            sums.extend(weights.iter().map(|row| row.iter().zip(&inputs).map(|(w, x)| w * x).sum::<f32>()));
+        }
+        let mut sums = Tensor::from_vec(sums, (out.height as usize, out.width as usize), &Device::Cpu)?;
+        if *adds {
+            sums = (sums + read(out)?)?;
+        }
         let mut bytes = Vec::new();
-        read(x)?.matmul(&read(weights)?.t()?)?.to_dtype(dtype)?.write_bytes(&mut bytes)?;
+        sums.to_dtype(dtype(out))?.write_bytes(&mut bytes)?;
         assert_eq!(out.stride, out.width);
         // SAFETY: the caller's.
         unsafe { (out.address as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) };

@@ -60,7 +60,7 @@ impl Machine {
             Some(Phase::Resolving) => "resolving",
             Some(Phase::Downloading) => "downloading",
             Some(Phase::Verifying) => "verifying",
-            Some(Phase::Loading) => "loading",
+            Some(Phase::Compiling | Phase::Loading) => "loading",
             Some(Phase::WarmingUp | Phase::Computing) => "warming_up",
             None => self.state().name(),
         }

@@ -8,7 +8,7 @@ use gavel_protocol::link::Phase;
 use super::world::{STALL, World};
 use crate::lifecycle::Event;
 use crate::lifecycle::blame::STRIKE_LIFETIME;
-use crate::lifecycle::life::REAP_TIMEOUT;
+use crate::lifecycle::life::{MIN_COMPILING_PATIENCE, REAP_TIMEOUT};
 
 const SCHEDULES: u64 = 10_000;
 const STEPS: usize = 150;
@@ -111,4 +111,15 @@ fn the_time_until_ready_counts_the_backoff_and_the_load_but_not_the_first_downlo
     assert_eq!(world.machine.ready_at(), Some(world.now + Duration::from_secs(1)));
     world.exit();
     assert_eq!(world.machine.ready_at(), Some(world.now + Duration::from_millis(2500)));
+}
+
+#[test]
+fn a_driver_that_compiles_in_silence_is_no_stall_until_it_has_had_five_minutes() {
+    for (phase, patience) in [(Phase::Compiling, MIN_COMPILING_PATIENCE), (Phase::Loading, STALL)] {
+        let mut world = World::new(0);
+        world.backend_step();
+        let began = world.now;
+        world.spend_on(phase, 1);
+        assert_eq!(world.machine.next_timer(), Some(began + patience), "{phase:?}");
+    }
 }

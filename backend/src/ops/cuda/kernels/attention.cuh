@@ -148,7 +148,7 @@ INLINE void attend(const Attention& in) {
     };
     const auto first_visible = [&](int slot) { return max(0, piece.position + token(slot) + 1 - in.window); };
     const auto end_visible = [&](int slot) {
-        return piece.position + (piece.bidirectional ? piece.length : token(slot) + 1);
+        return piece.position + token(slot) + (piece.bidirectional ? min(piece.length - token(slot), in.window) : 1);
     };
 
     for (int slot = threadIdx.x / 8; slot < SLOTS; slot += THREADS / 8) {

@@ -27,8 +27,6 @@ struct View {
 // An index of -1 is none.
 struct Piece {
     int first_row, length, position, parent, bidirectional;
-    // Where the delta rule finds the parent's state, and leaves this piece's for later children.
-    int restore_slot, save_slot;
 };
 
 struct Span {
@@ -135,4 +133,30 @@ struct Place {
     INLINE Span read(const View& view, int from_row) const { return load(view, from_row, column, count); }
     INLINE Span read(const View& view) const { return read(view, row); }
     INLINE void write(const View& view, const Span& span) const { store(view, row, column, count, span); }
+};
+
+// The sum over `team` neighbouring threads, a power of two. The whole warp must call it.
+INLINE float team_sum(float value, int team) {
+    for (int lanes = team / 2; lanes > 0; lanes /= 2) value += shuffle_xor(value, lanes);
+    return value;
+}
+
+// A thread's share of `out`, in a grid where a team takes one run of `size` columns. A row's last run may be short.
+struct Seat {
+    static constexpr int THREADS = 128;
+    int row, run, start, length;
+    // This thread takes a span at `first`, and then at every `step` columns of the run.
+    int first, step;
+
+    INLINE Seat(const View& out, int size, int team) : first(threadIdx.x % team * SPAN), step(team * SPAN) {
+        const int runs = (out.width + size - 1) / size, index = blockIdx.x * (THREADS / team) + threadIdx.x / team;
+        row = index / runs;
+        run = index % runs;
+        start = run * size;
+        length = row < out.height ? min(size, out.width - start) : 0;
+    }
+
+    INLINE Span read(const View& view, int from_row, int column) const {
+        return load(view, from_row, start + column, length - column);
+    }
 };

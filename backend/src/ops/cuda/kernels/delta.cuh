@@ -1,18 +1,31 @@
 // The gated delta rule, with the state in registers for the whole of a depth-first walk.
 //
-// A state's columns never mix, so a block takes 32 columns of one head through one range of whole trees.
-// Eight threads share two columns, each with 16 of their rows. At a fork a thread leaves its part of the
-// state in a slot that only it reads back, so no block waits for another.
+// A state's columns never mix, so a block takes 16 columns of one head through one walk, which `walks.rs` plans.
+// Eight threads share a column, each with 16 of its rows. At a fork a thread leaves its part of the state in a slot
+// that only it reads back, so no block waits for another.
+//
+// The compiler makes several copies of the loop over tokens. Each sum of products is written as `fmaf`, so that all
+// the copies round alike, and a token's bits do not depend on which of them takes it.
 #pragma once
 
 #include "common.cuh"
+
+// One piece of a walk. A slot of -1 is none.
+struct Step {
+    int piece;
+    // Another walk writes this piece's results, and this one needs only its state.
+    int is_replay;
+    // Where to find the parent's state, and to leave this piece's for later children.
+    int restore_slot, save_slot;
+};
 
 struct Delta {
     View out, queries, keys, values, a, b, rate, bias;
     // States, one below the other. A state is `[value heads · key size, value size]`.
     View slots;
     const Piece* pieces;
-    // Walk i takes the pieces from `walks[i]` up to `walks[i + 1]`.
+    const Step* steps;
+    // Walk i takes the steps from `walks[i]` up to `walks[i + 1]`.
     const int* walks;
     // By piece, or null: the states that come from an earlier pass, and that go to a later one.
     const View *before, *after;
@@ -21,7 +34,7 @@ struct Delta {
 
 namespace delta {
 
-constexpr int THREADS = 128, TEAM = 8, KEY_SIZE = 128, COLUMNS = 2 * THREADS / TEAM, CHUNK = 64;
+constexpr int THREADS = 128, TEAM = 8, KEY_SIZE = 128, COLUMNS = THREADS / TEAM, CHUNK = 64;
 constexpr int SPANS = KEY_SIZE / (TEAM * SPAN);
 
 // The inputs of consecutive rows, whichever pieces they belong to.
@@ -54,21 +67,20 @@ struct alignas(16) Chunk {
 
 // One thread's part of a state. Rows and columns beyond the real sizes stay zero.
 struct State {
-    Span columns[2][SPANS];
+    Span cells[SPANS];
 
     static INLINE int first_key(int span) { return (span * TEAM + threadIdx.x % TEAM) * SPAN; }
-    static INLINE int first_column() { return threadIdx.x / TEAM * 2; }
+    static INLINE int column() { return blockIdx.x * COLUMNS + threadIdx.x / TEAM; }
 
     // Calls `visit(value, cell)` for each value, with its cell in state `slot` of `view`, or null.
     template <typename Visit>
     INLINE void with_cells(const Delta& delta, const View& view, int slot, Visit visit) {
         const int top = (slot * gridDim.y + blockIdx.y) * delta.key_size;
 #pragma unroll
-        for (int i = 0; i < 2 * SPANS * SPAN; i++) {
-            const int side = i % 2, span = i / 2 / SPAN, offset = i / 2 % SPAN;
-            const int key = first_key(span) + offset, column = blockIdx.x * COLUMNS + first_column() + side;
-            const bool real = view.data && key < delta.key_size && column < delta.value_size;
-            visit(columns[side][span][offset], real ? view.at<float>(top + key, column, 1) : nullptr);
+        for (int i = 0; i < SPANS * SPAN; i++) {
+            const int key = first_key(i / SPAN) + i % SPAN;
+            const bool real = view.data && key < delta.key_size && column() < delta.value_size;
+            visit(cells[i / SPAN][i % SPAN], real ? view.at<float>(top + key, column(), 1) : nullptr);
         }
     }
 
@@ -83,45 +95,39 @@ struct State {
         });
     }
 
-    // Takes in one token. Even threads of a team get the first column's output, and odd ones the second's.
-    INLINE float advance(const Chunk& chunk, int token) {
-        Span key[SPANS], query[SPANS];
+    INLINE void write(const Chunk& chunk, int token) {
+        Span key[SPANS];
+        fetch(key, chunk.keys[token]);
+        const float decay = chunk.decay[token], value = widen(chunk.values[token][threadIdx.x / TEAM]);
+        const float correction = fmaf(-decay, recall(key), value) * chunk.strength[token];
 #pragma unroll
-        for (int span = 0; span < SPANS; span++) {
-            key[span] = unpack(*(const uint4*)&chunk.keys[token][first_key(span)]);
-            query[span] = unpack(*(const uint4*)&chunk.queries[token][first_key(span)]);
+        for (int i = 0; i < SPANS * SPAN; i++) {
+            float& cell = cells[i / SPAN][i % SPAN];
+            cell = fmaf(key[i / SPAN][i % SPAN], correction, cell * decay);
         }
-        const float decay = chunk.decay[token];
-        float output[2];
-#pragma unroll
-        for (int side = 0; side < 2; side++) {
-            Span(&column)[SPANS] = columns[side];
-            float recalled = dot(column, key);
-#pragma unroll
-            for (int lanes = 1; lanes < TEAM; lanes *= 2) recalled += shuffle_xor(recalled, lanes);
-            const float value = widen(chunk.values[token][first_column() + side]);
-            const float correction = (value - decay * recalled) * chunk.strength[token];
-#pragma unroll
-            for (int i = 0; i < SPANS * SPAN; i++) {
-                float& cell = column[i / SPAN][i % SPAN];
-                cell = cell * decay + key[i / SPAN][i % SPAN] * correction;
-            }
-            output[side] = dot(column, query);
-        }
-        const bool odd = threadIdx.x % 2;
-        float sum = (odd ? output[1] : output[0]) + shuffle_xor(odd ? output[0] : output[1], 1);
-#pragma unroll
-        for (int lanes = 2; lanes < TEAM; lanes *= 2) sum += shuffle_xor(sum, lanes);
-        return sum;
     }
 
-    // Four short chains of sums, since the next token waits for the result.
-    static INLINE float dot(const Span (&left)[SPANS], const Span (&right)[SPANS]) {
+    INLINE float read(const Chunk& chunk, int token) const {
+        Span query[SPANS];
+        fetch(query, chunk.queries[token]);
+        return recall(query);
+    }
+
+    static INLINE void fetch(Span (&spans)[SPANS], const Narrow (&row)[KEY_SIZE]) {
+#pragma unroll
+        for (int span = 0; span < SPANS; span++) spans[span] = unpack(*(const uint4*)&row[first_key(span)]);
+    }
+
+    // The whole column's product with a key or a query, in four short chains, since the next token waits for it.
+    INLINE float recall(const Span (&vector)[SPANS]) const {
         float sums[4] = {};
 #pragma unroll
         for (int i = 0; i < SPANS * SPAN; i++)
-            sums[i % 4] += left[i / SPAN][i % SPAN] * right[i / SPAN][i % SPAN];
-        return (sums[0] + sums[1]) + (sums[2] + sums[3]);
+            sums[i % 4] = fmaf(cells[i / SPAN][i % SPAN], vector[i / SPAN][i % SPAN], sums[i % 4]);
+        float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+#pragma unroll
+        for (int lanes = 1; lanes < TEAM; lanes *= 2) sum += shuffle_xor(sum, lanes);
+        return sum;
     }
 };
 
@@ -131,19 +137,21 @@ struct State {
 KERNEL(delta_rule, delta::THREADS, Delta) {
     using namespace delta;
     __shared__ Chunk chunk;
-    const int first_piece = arguments.walks[blockIdx.z], end_piece = arguments.walks[blockIdx.z + 1];
-    const int end_row = arguments.pieces[end_piece - 1].first_row + arguments.pieces[end_piece - 1].length;
-    const int column = blockIdx.x * COLUMNS + State::first_column() + threadIdx.x % 2;
-    const bool writes = threadIdx.x % TEAM < 2 && column < arguments.value_size;
+    const int first_step = arguments.walks[blockIdx.z], end_step = arguments.walks[blockIdx.z + 1];
+    const Piece last = arguments.pieces[arguments.steps[end_step - 1].piece];
+    const int end_row = last.first_row + last.length;
+    const int out_column = blockIdx.y * arguments.value_size + State::column();
+    const bool writes = threadIdx.x % TEAM == 0 && State::column() < arguments.value_size;
 
     State state = {};
     int chunk_start = 0, chunk_end = 0;
-    for (int index = first_piece; index < end_piece; index++) {
-        const Piece piece = arguments.pieces[index];
+    for (int index = first_step; index < end_step; index++) {
+        const Step step = arguments.steps[index];
+        const Piece piece = arguments.pieces[step.piece];
         if (piece.parent < 0) {
-            state.restore(arguments, arguments.before ? arguments.before[index] : View{}, 0);
-        } else if (piece.restore_slot >= 0) {
-            state.restore(arguments, arguments.slots, piece.restore_slot);
+            state.restore(arguments, arguments.before ? arguments.before[step.piece] : View{}, 0);
+        } else if (step.restore_slot >= 0) {
+            state.restore(arguments, arguments.slots, step.restore_slot);
         }
 
         for (int row = piece.first_row, piece_end = row + piece.length; row < piece_end;) {
@@ -156,15 +164,21 @@ KERNEL(delta_rule, delta::THREADS, Delta) {
                 __syncthreads();
             }
             const int stop = min(piece_end, chunk_end);
+            if (step.is_replay) {
+#pragma unroll 2
+                for (; row < stop; row++) state.write(chunk, row - chunk_start);
+                continue;
+            }
 #pragma unroll 2
             for (; row < stop; row++) {
-                const Narrow output = narrow(state.advance(chunk, row - chunk_start));
-                if (writes)
-                    *arguments.out.at<Narrow>(row, blockIdx.y * arguments.value_size + column, 1) = output;
+                state.write(chunk, row - chunk_start);
+                const Narrow output = narrow(state.read(chunk, row - chunk_start));
+                if (writes) *arguments.out.at<Narrow>(row, out_column, 1) = output;
             }
         }
 
-        if (piece.save_slot >= 0) state.save(arguments, arguments.slots, piece.save_slot);
-        if (arguments.after && arguments.after[index].data) state.save(arguments, arguments.after[index], 0);
+        if (step.save_slot >= 0) state.save(arguments, arguments.slots, step.save_slot);
+        if (!step.is_replay && arguments.after && arguments.after[step.piece].data)
+            state.save(arguments, arguments.after[step.piece], 0);
     }
 }

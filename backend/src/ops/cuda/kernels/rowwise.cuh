@@ -29,7 +29,7 @@ KERNEL(add, Place::THREADS, Add) {
     place.write(arguments.out, sum);
 }
 
-enum Activation : int { SILU, GELU, SIGMOID };
+enum Activation : int { SILU, GELU, SIGMOID, EXACT_GELU, RELU };
 
 struct Gate {
     View out, gate, value;
@@ -37,6 +37,8 @@ struct Gate {
 };
 
 INLINE float activate(float x, Activation activation) {
+    if (activation == RELU) return x < 0 ? 0 : x;
+    if (activation == EXACT_GELU) return 0.5f * x * (1 + erff(0.70710678f * x));
     // GELU's (1 + tanh u) / 2 is the sigmoid of 2u.
     const float opening = sigmoid(activation == GELU ? 1.59576912f * x * (1 + 0.044715f * x * x) : x);
     return activation == SIGMOID ? opening : x * opening;
@@ -52,52 +54,69 @@ KERNEL(gate, Place::THREADS, Gate) {
     place.write(arguments.out, value);
 }
 
-// Without `weight` there is no norm, and without `cos` no rotation.
+// Without `weight` there is no norm, and without `cos` no rotation. `bias` and `gate` may be absent too.
 struct Heads {
-    View out, x, weight, cos, sin;
+    View out, x, weight, bias, gate, cos, sin;
     int head_size;
     // Threads that share a head: a power of two, up to a warp.
     int team;
     float epsilon;
+    int centered;
 };
 
-constexpr int HEADS_THREADS = 128;
+struct Statistics {
+    float mean, scale;
+};
 
-INLINE Span normalized(const Heads& heads, int row, int start, int column, int count, float scale) {
-    Span x = load(heads.x, row, start + column, count);
+// Threads outside the matrix must call this too: a shuffle takes the whole warp.
+INLINE Statistics measure(const Heads& heads, const Seat& seat) {
+    float total = 0;
+    if (heads.centered) {
+        for (int column = seat.first; column < seat.length; column += seat.step) {
+            const Span x = seat.read(heads.x, seat.row, column);
+#pragma unroll
+            for (int i = 0; i < SPAN; i++) total += x[i];
+        }
+        total = team_sum(total, heads.team);
+    }
+    const float mean = total / heads.head_size;
+    float squares = 0;
+    for (int column = seat.first; column < seat.length; column += seat.step) {
+        const Span x = seat.read(heads.x, seat.row, column);
+#pragma unroll
+        for (int i = 0; i < SPAN; i++)
+            if (column + i < seat.length) squares = fmaf(x[i] - mean, x[i] - mean, squares);
+    }
+    return {mean, rsqrtf(team_sum(squares, heads.team) / heads.head_size + heads.epsilon)};
+}
+
+INLINE Span normalized(const Heads& heads, const Seat& seat, int column, int count, Statistics statistics) {
+    Span x = load(heads.x, seat.row, seat.start + column, count);
     if (heads.weight.data) {
         const Span weight = load(heads.weight, 0, column, count);
+        const Span bias = heads.bias.data ? load(heads.bias, 0, column, count) : Span{};
 #pragma unroll
-        for (int i = 0; i < SPAN; i++) x[i] = x[i] * scale * weight[i];
+        for (int i = 0; i < SPAN; i++) x[i] = fmaf((x[i] - statistics.mean) * statistics.scale, weight[i], bias[i]);
+    }
+    if (heads.gate.data) {
+        const Span gate = load(heads.gate, seat.row, seat.start + column, count);
+#pragma unroll
+        for (int i = 0; i < SPAN; i++) x[i] *= activate(gate[i], SILU);
     }
     return x;
 }
 
-KERNEL(heads, HEADS_THREADS, Heads) {
-    const int size = arguments.head_size, team = arguments.team, per_row = arguments.out.width / size;
-    const int head = blockIdx.x * (HEADS_THREADS / team) + threadIdx.x / team;
-    const int row = head / per_row, start = head % per_row * size;
-    const int first = threadIdx.x % team * SPAN, step = team * SPAN;
-    const bool inside = row < arguments.out.height;
+KERNEL(heads, Seat::THREADS, Heads) {
+    const Seat seat(arguments.out, arguments.head_size, arguments.team);
+    const Statistics statistics = arguments.weight.data ? measure(arguments, seat) : Statistics{};
+    if (seat.length == 0) return;
 
-    float squares = 0;
-    if (arguments.weight.data) {
-        for (int column = first; inside && column < size; column += step) {
-            const Span x = load(arguments.x, row, start + column, size - column);
-#pragma unroll
-            for (int i = 0; i < SPAN; i++) squares += x[i] * x[i];
-        }
-        // Threads outside the matrix are still needed here: a shuffle takes the whole warp.
-        for (int lanes = team / 2; lanes > 0; lanes /= 2) squares += shuffle_xor(squares, lanes);
-    }
-    if (!inside) return;
-    const float scale = rsqrtf(squares / size + arguments.epsilon);
-
+    const int row = seat.row, start = seat.start, size = seat.length, first = seat.first, step = seat.step;
     const int pairs = arguments.cos.width;
     for (int column = first; column < pairs; column += step) {
         const int count = pairs - column;
-        Span left = normalized(arguments, row, start, column, count, scale);
-        Span right = normalized(arguments, row, start, pairs + column, count, scale);
+        Span left = normalized(arguments, seat, column, count, statistics);
+        Span right = normalized(arguments, seat, pairs + column, count, statistics);
         const Span cos = load(arguments.cos, row, column, count),
                    sin = load(arguments.sin, row, column, count);
 #pragma unroll
@@ -112,6 +131,6 @@ KERNEL(heads, HEADS_THREADS, Heads) {
     for (int column = 2 * pairs + first; column < size; column += step) {
         const int count = size - column;
         store(arguments.out, row, start + column, count,
-              normalized(arguments, row, start, column, count, scale));
+              normalized(arguments, seat, column, count, statistics));
     }
 }
