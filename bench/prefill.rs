@@ -37,7 +37,7 @@ fn main() -> Result<()> {
     let Family { blueprint, weights, .. } = &family;
     let started = Instant::now();
     let part =
-        Part::load(device.ops_for(blueprint, precision), &family, Footprint::of(blueprint, &device.profile))?;
+        Part::load(device.ops_for(blueprint, precision), &family, Footprint::of(&family, &device.profile))?;
     println!("{}; weights loaded in {:.2} s", device.name, started.elapsed().as_secs_f64());
     let mut engine = Engine::new(vec![part], EngineLimits::unbounded(device.profile.pass_tokens));
 

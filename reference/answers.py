@@ -18,6 +18,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+import form_layouts
 import layouts
 from layouts import Json, Layout, Reading
 
@@ -66,6 +67,10 @@ VARIANTS: dict[str, tuple[type[Layout], str, Json]] = {
         {"decision_config.json": PLAIN_D3 | {"attention_mode": "noncausal_full_attention"}},
     ),
     "d3-causal": (layouts.D3, "d3", {"decision_config.json": PLAIN_D3 | {"attention_mode": "causal"}}),
+    "laya": (form_layouts.Laya, "laya", {}),
+    "kev": (form_layouts.Kev, "kev", {}),
+    "kev-full": (form_layouts.Kev, "kev-full", {}),
+    "clef": (form_layouts.Clef, "clef", {}),
 }
 
 
@@ -86,7 +91,7 @@ def summary(reading: Reading) -> Json:
         return [float(f"{value:.5g}") for value in values]
 
     return {
-        "input_tokens": shared + sum(len(prompt) - shared for prompt in prompts),
+        "input_tokens": reading.input_tokens or shared + sum(len(prompt) - shared for prompt in prompts),
         "longest_prompt": max(map(len, prompts)),
         "probabilities": [rounded(values) for values in reading.probabilities],
         "level_fit": {name: rounded(values) for name, values in reading.level_fit.items()},

@@ -3,7 +3,7 @@
 import json
 import re
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import torch
 from safetensors.torch import load_file
@@ -12,9 +12,16 @@ from transformers import AutoConfig, AutoModelForCausalLM
 import fp8
 
 
+class Field(TypedDict):
+    kind: str
+    question: tuple[int, int]
+    options: list[tuple[int, int]]
+
+
 class Read(TypedDict):
     position: int
     labels: list[int]
+    fields: NotRequired[list[Field]]
 
 
 class Row(TypedDict):

@@ -38,6 +38,8 @@ class Reading:
     # One list for each question; false then true for a noul.
     probabilities: list[list[float]] = field(default_factory=list)
     level_fit: dict[str, list[float]] = field(default_factory=dict)
+    # Unless the makers count otherwise, it is what the rows share, once, and the rest of each.
+    input_tokens: int | None = None
 
 
 class Layout:

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::cases::{Checkpoint, LAYOUTS};
+use crate::cases::{Checkpoint, FORM_LAYOUTS, LAYOUTS};
 use crate::harness::{Reply, Server, about, assert_contains, assert_same_answers, batch_about, example};
 
 fn batch(server: &Server, states: &[Value]) -> Reply {
@@ -23,7 +23,7 @@ fn each_state_of_a_batch_gets_the_bits_that_it_gets_alone_in_every_layout() {
         json!([{"role": "user", "content": "Where is it?"}]),
         json!(""),
     ];
-    for layout in LAYOUTS {
+    for layout in LAYOUTS.into_iter().chain(FORM_LAYOUTS) {
         let checkpoint = Checkpoint::variant(layout);
         let server = checkpoint.serve().start();
         let together = batch(&server, &states).ok();
@@ -71,7 +71,7 @@ fn a_batch_takes_one_to_64_states_and_names_a_bad_one() {
 
 #[test]
 fn a_count_is_what_the_answer_reports_and_computes_nothing() {
-    for layout in LAYOUTS {
+    for layout in LAYOUTS.into_iter().chain(FORM_LAYOUTS) {
         let checkpoint = Checkpoint::variant(layout);
         let server = checkpoint.serve().start();
         let counted = count(&server, &example());

@@ -13,8 +13,14 @@ use tempfile::TempDir;
 
 use crate::harness::{self, Launch, Server, repository};
 
-/// One variant for each layout.
+/// One variant for each layout that reads labels.
 pub const LAYOUTS: [&str; 6] = ["decider", "decider-chat", "instruct", "intern", "knowline", "d3-header"];
+
+/// The same for those that read forms.
+pub const FORM_LAYOUTS: [&str; 3] = ["laya", "kev-full", "clef"];
+
+/// Where the `kev` fixture keeps its base, which has its tokenizer.
+const KEV_BASE: &str = "acme/base";
 
 /// A copy of a fixture that a test may change.
 pub struct Checkpoint(TempDir);
@@ -37,9 +43,7 @@ pub struct Expected {
 
 impl Checkpoint {
     pub fn fixture(name: &str) -> Self {
-        let copy = TempDir::new().unwrap();
-        copy_files(&harness::fixture(name), copy.path());
-        Self(copy)
+        Self(harness::copy_of(name))
     }
 
     /// The checkpoint that a file of tests/fixtures/answers was made with.
@@ -84,11 +88,13 @@ impl Checkpoint {
     }
 
     pub fn prompter(&self) -> Prompter {
-        Prompter::load(&Folder::new(self.path()), &Options::default(), usize::MAX).unwrap()
+        let [base, own] = [self.path().join(KEV_BASE), self.path().into()].map(Folder::new);
+        Prompter::load_over(&base, &own, &Options::default(), usize::MAX).unwrap()
     }
 
     pub fn tokenizer(&self) -> tokenizers::Tokenizer {
-        tokenizers::Tokenizer::from_file(self.path().join("tokenizer.json")).unwrap()
+        let places = ["", "tokenizer", KEV_BASE].map(|place| self.path().join(place).join("tokenizer.json"));
+        tokenizers::Tokenizer::from_file(places.iter().find(|file| file.exists()).unwrap()).unwrap()
     }
 
     /// The text of each prompt that a request becomes.
@@ -119,7 +125,8 @@ pub fn cases(variant: &str) -> Vec<Case> {
 pub fn rows(prompter: &Prompter, body: &str) -> Result<Vec<Row>, Error> {
     let request = Request::parse(Route::SystemOne, body.as_bytes(), usize::MAX)?;
     let mut rows = Vec::new();
-    let allowance = Allowance { bytes: u64::MAX, max_tokens: usize::MAX };
+    let max_tokens = prompter.surface().default_max_tokens.unwrap_or(usize::MAX);
+    let allowance = Allowance { bytes: u64::MAX, max_tokens };
     let written = prompter.write(&request, &[], &allowance, &mut |row| {
         rows.push(row);
         Ok(())
@@ -130,7 +137,7 @@ pub fn rows(prompter: &Prompter, body: &str) -> Result<Vec<Row>, Error> {
         Err(PromptError::NeedsMemory) => panic!("an unlimited allowance was not enough"),
     }
     assert_eq!(prompter.count_rows(&request, &[]), Ok(rows.len()));
-    Ok(rows)
+    rows.iter().find_map(|row| row.excess.clone()).map_or(Ok(rows), Err)
 }
 
 /// A reply's probabilities, one list for each question.

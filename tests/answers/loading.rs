@@ -113,7 +113,11 @@ fn a_temperature_is_never_guessed() {
 #[test]
 fn a_layout_that_does_not_fit_the_checkpoint_says_why() {
     let qwen = || Checkpoint::fixture("qwen3");
-    check(qwen(), Some("decidr"), "choose from decider-chat, decider, d3, intern, knowline, instruct");
+    check(
+        qwen(),
+        Some("decidr"),
+        "choose from laya, clef, decider-chat, decider, d3, intern, knowline, kev, instruct",
+    );
     check(qwen(), Some("intern"), "no `<decision>` token");
     check(qwen(), Some("d3"), "decision_config.json is missing");
     check(qwen().without("chat_template.jinja"), None, "no chat template");

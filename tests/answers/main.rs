@@ -5,6 +5,7 @@ mod batches;
 mod cases;
 mod decide;
 mod ensembles;
+mod forms;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod hosted;

@@ -22,7 +22,7 @@ fn log_probabilities_are_averaged_by_name_over_the_distinct_orders() {
         (3, &["abcde", "edcba", "cdeab"]),
         (16, &["abc", "cba", "bca", "acb", "cab", "bac"]),
     ];
-    for variant in LAYOUTS {
+    for variant in LAYOUTS.into_iter().chain(["laya", "kev"]) {
         let checkpoint = Checkpoint::variant(variant);
         let server = checkpoint.serve().start();
         for (orderings, orders) in cases {

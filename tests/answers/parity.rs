@@ -2,7 +2,9 @@
 
 use serde_json::json;
 
-use crate::cases::{Checkpoint, LAYOUTS, assert_close, cases, normalised, numbers, probabilities};
+use crate::cases::{
+    Checkpoint, FORM_LAYOUTS, LAYOUTS, assert_close, cases, normalised, numbers, probabilities,
+};
 use crate::harness::{Call, Server, example};
 
 /// In a log-probability. The expected values have five digits.
@@ -12,7 +14,9 @@ fn check_server(server: &Server, variant: &str) {
     for case in cases(variant) {
         let reply = server.post("/v1/systemone", case.body);
         let Some(expected) = case.expected else {
-            reply.error(422, "invalid_request");
+            // Laya's makers cut what is too long, which the record counts as a refusal.
+            let is_too_long = variant == "laya" && reply.text.contains("max_tokens_exceeded");
+            reply.error(422, if is_too_long { "too_long" } else { "invalid_request" });
             continue;
         };
         let reply = reply.ok();
@@ -75,6 +79,21 @@ fn d3_answers_as_transformers_does_in_every_attention_mode() {
 }
 
 #[test]
+fn laya_answers_as_its_own_code_does() {
+    check(&["laya"]);
+}
+
+#[test]
+fn kev_answers_as_its_own_code_does_with_an_adapter_and_with_whole_weights() {
+    check(&["kev", "kev-full"]);
+}
+
+#[test]
+fn clef_answers_as_its_own_code_does() {
+    check(&["clef"]);
+}
+
+#[test]
 fn a_bf16_readout_moves_d3s_answer_by_its_rounding_alone() {
     let answer = |dtype| {
         let checkpoint =
@@ -102,11 +121,11 @@ fn the_temperature_flag_replaces_the_checkpoints_for_its_type_alone() {
 
 #[test]
 fn an_answer_has_the_same_bits_alone_in_a_crowd_and_after_a_restart() {
-    for variant in LAYOUTS {
+    for variant in LAYOUTS.into_iter().chain(FORM_LAYOUTS) {
         let checkpoint = Checkpoint::variant(variant);
         let server = checkpoint.serve().start();
-        let calls: Vec<_> =
-            cases(variant).into_iter().take(11).map(|case| Call::post("/v1/systemone", case.body)).collect();
+        let answered = cases(variant).into_iter().filter(|case| case.expected.is_some());
+        let calls: Vec<_> = answered.take(11).map(|case| Call::post("/v1/systemone", case.body)).collect();
         let alone = || calls.iter().map(|call| server.call(call).ok()).collect::<Vec<_>>();
         let first = alone();
         let crowd: Vec<_> = calls.iter().map(|call| server.begin(call)).collect();

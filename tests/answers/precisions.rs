@@ -6,7 +6,7 @@ use gavel_kernels::InstructionSet;
 use gavel_protocol::link::Precision;
 use serde_json::Value;
 
-use crate::cases::{Checkpoint, LAYOUTS, probabilities};
+use crate::cases::{Checkpoint, FORM_LAYOUTS, LAYOUTS, probabilities};
 use crate::harness::{Launch, Server, about, assert_contains, assert_same_answers, example};
 
 const VARIABLE: &str = "GAVEL_INSTRUCTION_SET";
@@ -41,7 +41,7 @@ fn spoil(checkpoint: &Checkpoint, tensor: &str, row: usize) {
 /// The tiny checkpoints have large random weights, so rounding moves their answers far more than a trained model's.
 #[test]
 fn every_layout_s_answers_move_by_the_precision_s_rounding_alone() {
-    for variant in LAYOUTS {
+    for variant in LAYOUTS.into_iter().chain(FORM_LAYOUTS) {
         let checkpoint = Checkpoint::variant(variant);
         let [full, int16, int8, fp8] =
             Precision::ALL.map(|precision| serve(&checkpoint, precision).start().ask(&example()).ok());

@@ -102,6 +102,8 @@ fn no_text_in_any_field_adds_or_removes_a_control_token() {
         "knowline-qwen",
         "knowline-alternating",
         "knowline-header",
+        "kev",
+        "clef",
     ]) {
         let checkpoint = Checkpoint::variant(variant);
         let prompter = checkpoint.prompter();

@@ -2,10 +2,12 @@
 
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
+use std::ops::Range;
 use std::sync::Arc;
 
 use flate2::read::GzDecoder;
-use gavel_backend::row::Row;
+use gavel_backend::row::{Read, Row, Target};
+use gavel_protocol::QuestionType;
 use serde::Deserialize;
 use tokenizers::Tokenizer;
 
@@ -24,14 +26,42 @@ struct Recorded {
 struct RecordedRead {
     position: usize,
     labels: Vec<u32>,
+    #[serde(default)]
+    fields: Vec<RecordedField>,
+}
+
+#[derive(Debug, Deserialize)]
+struct RecordedField {
+    kind: QuestionType,
+    question: Range<usize>,
+    options: Vec<Range<usize>>,
+}
+
+impl From<Read> for RecordedRead {
+    fn from(Read { position, target }: Read) -> Self {
+        match target {
+            Target::Labels(labels) => Self { position, labels, fields: Vec::new() },
+            Target::Form(form) => {
+                let fields = form.fields.into_iter();
+                let fields = fields.map(|field| RecordedField {
+                    kind: field.kind,
+                    question: field.question,
+                    options: field.options,
+                });
+                Self { position, labels: Vec::new(), fields: fields.collect() }
+            }
+        }
+    }
 }
 
 impl From<Row> for Recorded {
     fn from(row: Row) -> Self {
         let tokens = row.tokens().collect();
-        let reads =
-            row.reads.into_iter().map(|read| RecordedRead { position: read.position, labels: read.labels });
-        Self { tokens, block_ends: row.block_ends, reads: reads.collect() }
+        Self {
+            tokens,
+            block_ends: row.block_ends,
+            reads: row.reads.into_iter().map(RecordedRead::from).collect(),
+        }
     }
 }
 
@@ -67,8 +97,11 @@ fn as_tokens(rows: Option<&[Recorded]>, tokenizer: &Tokenizer) -> String {
         for &token in &row.tokens {
             text += &format!("{token} {:?}\n", tokenizer.id_to_token(token).unwrap_or_default());
         }
-        for RecordedRead { position, labels } in &row.reads {
+        for RecordedRead { position, labels, fields } in &row.reads {
             text += &format!("read at {position} for the labels {labels:?}\n");
+            for RecordedField { kind, question, options } in fields {
+                text += &format!("a {kind:?} at {question:?} with options at {options:?}\n");
+            }
         }
     }
     text
@@ -104,7 +137,8 @@ fn the_rows_of_a_request_hold_one_copy_of_its_state() {
     let mut request = example();
     request["state"] = "A parcel arrived late.".into();
     // Two orderings give even Intern-Decision a second row, but they give d3 a second header.
-    for variant in variants() {
+    // Laya's rows end with their state, and Clef has only one.
+    for variant in variants().into_iter().filter(|variant| variant != "laya" && variant != "clef") {
         request["orderings"] = if variant == "intern" { 2 } else { 1 }.into();
         let checkpoint = Checkpoint::variant(&variant);
         let rows = rows(&checkpoint.prompter(), &request.to_string()).unwrap();

@@ -5,6 +5,7 @@ mod folders;
 mod harness;
 mod memory;
 mod planning;
+mod profile;
 mod stalls;
 
 use harness::{Server, changed_fixture};

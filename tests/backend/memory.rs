@@ -77,7 +77,7 @@ fn sixteen_requests_of_a_thousand_whole_blocks_each_wait_under_the_smallest_cap(
 #[test]
 fn seeded_hostile_and_valid_requests_kill_nothing_under_any_cap_that_is_accepted() {
     let mut rng = TestRng::from_seed(RngAlgorithm::ChaCha, &[10; 32]);
-    for model in ["decider", "decider-chat", "llama", "intern", "knowline", "d3"] {
+    for model in ["decider", "decider-chat", "llama", "intern", "knowline", "d3", "kev"] {
         for extra in [0, rng.random_range(1 << 20..200 << 20)] {
             let server = under_smallest_cap(&fixture(model), "--max-tokens 4096", extra);
             let mut requests = Vec::new();

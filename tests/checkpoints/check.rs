@@ -40,7 +40,7 @@ fn assert_fails_as_a_start_does(model: &Path, flags: &str, cause: &str) {
 
 #[test]
 fn it_finds_the_layout_and_the_limits_that_the_server_then_has() {
-    for checkpoint in ["decider", "llama", "d3"] {
+    for checkpoint in ["decider", "llama", "d3", "laya", "kev", "clef"] {
         let flags = "--max-tokens 512 --max-rows 7";
         let found = findings(&fixture(checkpoint), flags);
         let health = Server::real(checkpoint).flags(flags).start().get("/health").ok();

@@ -3,6 +3,7 @@
 mod caches;
 mod check;
 mod folders;
+mod forms;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod hub;
@@ -12,23 +13,8 @@ mod mock_hub;
 use std::fs;
 use std::path::Path;
 
-use harness::{assert_contains, fixture};
+use harness::{assert_contains, copy_of, files_of};
 use sha2::{Digest, Sha256};
-use tempfile::TempDir;
-
-/// Each file's name and contents.
-fn files_of(checkpoint: &str) -> Vec<(String, Vec<u8>)> {
-    let read = |file: fs::DirEntry| (file.file_name().into_string().unwrap(), fs::read(file.path()).unwrap());
-    fs::read_dir(fixture(checkpoint)).unwrap().map(|file| read(file.unwrap())).collect()
-}
-
-fn copy_of(checkpoint: &str) -> TempDir {
-    let folder = tempfile::tempdir().unwrap();
-    for (name, bytes) in files_of(checkpoint) {
-        fs::write(folder.path().join(name), bytes).unwrap();
-    }
-    folder
-}
 
 fn sha256(bytes: &[u8]) -> String {
     hex(&Sha256::digest(bytes))

@@ -1,4 +1,4 @@
-//! A Hugging Face hub on loopback, with one repository.
+//! A Hugging Face hub on loopback, with the repository acme/tiny, and acme/base for it to name.
 
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
@@ -41,6 +41,7 @@ pub struct State {
     /// What `main` is.
     pub commit: &'static str,
     pub files: Vec<(String, Vec<u8>)>,
+    pub base_files: Vec<(String, Vec<u8>)>,
     /// Each request's path, and the first byte that it asked for.
     pub requests: Vec<(String, usize)>,
     /// Downloads need this token.
@@ -148,8 +149,12 @@ impl State {
         if token.is_some() && token == self.expired {
             return ("401 Unauthorized", Vec::new());
         }
-        let name = path.strip_prefix(&format!("/acme/tiny/resolve/{}/", self.commit));
-        if let Some((name, bytes)) = self.files.iter().find(|(file, _)| Some(file.as_str()) == name) {
+        let is_base =
+            !self.base_files.is_empty() && path.trim_start_matches("/api/models").starts_with("/acme/base/");
+        let (repository, files) =
+            if is_base { ("acme/base", &self.base_files) } else { ("acme/tiny", &self.files) };
+        let name = path.strip_prefix(&format!("/{repository}/resolve/{}/", self.commit));
+        if let Some((name, bytes)) = files.iter().find(|(file, _)| Some(file.as_str()) == name) {
             if self.gate.is_some() && self.gate != token {
                 return ("401 Unauthorized\r\nx-error-code: GatedRepo", Vec::new());
             }
@@ -161,12 +166,15 @@ impl State {
             let large = name.ends_with(".safetensors").then(|| json!({"oid": sha256(bytes)}));
             json!({"type": "file", "path": name, "size": bytes.len(), "oid": git_hash(bytes), "lfs": large})
         };
-        let body = match path.strip_prefix("/api/models/acme/tiny/").and_then(|rest| rest.split_once('/')) {
+        let body = match path
+            .strip_prefix(&format!("/api/models/{repository}/"))
+            .and_then(|rest| rest.split_once('/'))
+        {
             Some(("revision", revision)) if ["main", self.commit].contains(&revision) => {
                 json!({"sha": self.commit})
             }
             Some(("revision", _)) => return ("404 Not Found\r\nx-error-code: RevisionNotFound", Vec::new()),
-            Some(("tree", _)) => self.files.iter().map(listed).collect(),
+            Some(("tree", _)) => files.iter().map(listed).collect(),
             _ => return ("401 Unauthorized", Vec::new()),
         };
         ("200 OK", body.to_string().into())

@@ -6,15 +6,32 @@ use std::path::Path;
 use bytesize::ByteSize;
 use serde_json::Value;
 use tempfile::TempDir;
+use walkdir::WalkDir;
 
 use super::{Server, fixture};
 
+/// The path of each file of a fixture from its folder, and its contents.
+pub fn files_of(name: &str) -> Vec<(String, Vec<u8>)> {
+    let root = fixture(name);
+    let files =
+        WalkDir::new(&root).into_iter().map(Result::unwrap).filter(|entry| entry.file_type().is_file());
+    let name_of = |path: &Path| path.strip_prefix(&root).unwrap().to_str().unwrap().to_owned();
+    files.map(|file| (name_of(file.path()), fs::read(file.path()).unwrap())).collect()
+}
+
+pub fn copy_of(name: &str) -> TempDir {
+    let copy = TempDir::new().unwrap();
+    for (file, bytes) in files_of(name) {
+        let path = copy.path().join(file);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, bytes).unwrap();
+    }
+    copy
+}
+
 /// A copy of a fixture, with some top-level settings of one JSON file replaced.
 pub fn changed_fixture(name: &str, file: &str, settings: Value) -> TempDir {
-    let copy = TempDir::new().unwrap();
-    for entry in fs::read_dir(fixture(name)).unwrap().map(Result::unwrap) {
-        fs::copy(entry.path(), copy.path().join(entry.file_name())).unwrap();
-    }
+    let copy = copy_of(name);
     let path = copy.path().join(file);
     let mut json: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
     json.as_object_mut().unwrap().extend(settings.as_object().unwrap().clone());

@@ -25,7 +25,7 @@ const MAX_CACHED_BYTES: u64 = 3 * MIB / 2;
 const DEFAULT_MAX_TOKENS: usize = 36_864;
 
 /// Every layout, with every kind of tokenizer and template among the fixtures.
-const CHECKPOINTS: [(&str, &str); 8] = [
+const CHECKPOINTS: [(&str, &str); 11] = [
     ("decider", "decider"),
     ("gemma4-shared", "decider-chat"),
     ("llama", "instruct"),
@@ -34,6 +34,9 @@ const CHECKPOINTS: [(&str, &str); 8] = [
     ("qwen3", "knowline"),
     ("llama3", "knowline"),
     ("d3", "d3"),
+    ("laya", "laya"),
+    ("kev-full", "kev"),
+    ("clef", "clef"),
 ];
 
 /// What one call of `write` did.
@@ -149,9 +152,12 @@ fn ordinary_requests_fit_the_tightest_allowances() {
 #[test]
 fn a_state_that_is_too_costly_to_count_is_still_called_too_long() {
     for (checkpoint, prompter) in prompters() {
-        for (state, max_tokens) in
-            [(json!(vec![json!({}); 42_000]), 2048), (json!("7".repeat(250_000)), DEFAULT_MAX_TOKENS)]
-        {
+        let mut states = vec![(json!("7".repeat(250_000)), DEFAULT_MAX_TOKENS)];
+        // As Clef's compact JSON this is cheap enough to count.
+        if prompter.surface().layout != "clef" {
+            states.push((json!(vec![json!({}); 42_000]), 2048));
+        }
+        for (state, max_tokens) in states {
             let written = write(&prompter, &request(&about(state)), 40 * MIB, max_tokens);
             assert!(written.peak <= 40 * MIB, "{checkpoint}: took {}", written.peak);
             let Err(PromptError::Refused(error)) = written.result else {

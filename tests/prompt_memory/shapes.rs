@@ -62,7 +62,10 @@ impl Shapes {
                 about(json!([{"role": "user", "content": "", "x": vec![json!({"": 0}); items]}])),
             ),
             ("long instructions", asking(json!({"type": "noul", "instructions": [mixed]}), 1, 1)),
-            ("long levels", asking(json!({"type": "score", "criteria": [[mixed], "low"]}), 1, 1)),
+            (
+                "long levels",
+                asking(json!({"type": "score", "instructions": "How?", "criteria": [[mixed], "low"]}), 1, 1),
+            ),
             ("many options", asking(choice(62), 4, 4)),
         ];
         bodies.extend(named.map(|(name, body)| (name.to_owned(), body)));

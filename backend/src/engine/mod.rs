@@ -5,11 +5,13 @@
 
 mod cache;
 mod prefixes;
+mod reading;
 mod reuse;
 mod scheduler;
 mod task;
 #[cfg(test)]
 mod tests;
+mod trail;
 mod walk;
 
 use std::collections::VecDeque;

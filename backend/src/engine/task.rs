@@ -4,14 +4,16 @@ use candle_core::Result;
 
 use super::Part;
 use super::cache::Entry;
+use super::reading::{self, States};
 use super::reuse::Reuse;
-use super::walk::{PlacedRead, Walk};
+use super::trail::Trail;
+use super::walk::{Visit, Walk};
 use crate::memory::JobMemory;
-use crate::model::{Forward, Past, Query};
+use crate::model::{Forward, Past};
 use crate::ops::Pass;
 use crate::tree::Tree;
 
-/// For each read of a tree, one logit a label. A read with no labels has its hidden state instead.
+/// The results of a tree's reads.
 pub type Logits = Vec<Vec<f32>>;
 
 pub struct Task {
@@ -19,6 +21,7 @@ pub struct Task {
     pub memory: JobMemory,
     pub has_begun: bool,
     pub past: Past,
+    pub trail: Trail,
     pub logits: Logits,
     /// `None` if it has nothing to do with the prefix cache.
     pub reuse: Option<Reuse>,
@@ -32,8 +35,8 @@ struct Underway {
     forward: Forward,
     tokens: usize,
     /// By task.
-    reads: Vec<Vec<PlacedRead>>,
-    /// The tokens that are read, each once and in rising order.
+    visits: Vec<Vec<Visit>>,
+    /// The tokens that reads see, in rising order.
     wanted: Vec<usize>,
 }
 
@@ -43,7 +46,8 @@ impl Task {
             memory: part.footprint.job(tree.extent()),
             has_begun: false,
             past: Past::for_one_pass(),
-            logits: vec![Vec::new(); tree.read_count],
+            trail: Trail::default(),
+            logits: vec![Vec::new(); tree.result_count],
             reuse,
             walk: Walk::new(&tree),
             block: None,
@@ -138,40 +142,27 @@ pub fn run_together(part: &Part, tasks: &mut [&mut Task], shares: &[usize]) -> R
 impl Underway {
     fn begin(part: &Part, tasks: &mut [&mut Task], shares: &[usize]) -> Result<Self> {
         let mut pass = Pass::default();
-        let mut reads = Vec::new();
+        let mut visits = Vec::new();
+        let mut wanted = Vec::new();
         for (number, (task, &share)) in tasks.iter_mut().zip(shares).enumerate() {
             let stride = task.walk.advance(&task.tree, number, share, &mut pass);
             task.past.expect_forks(stride.forks);
             task.past.keep_points(number, &mut pass);
-            reads.push(stride.reads);
+            for visit in &stride.visits {
+                wanted.extend(visit.seen(&task.tree).map(|position| visit.token(position)));
+            }
+            visits.push(stride.visits);
         }
-        let mut wanted: Vec<_> = reads.iter().flatten().map(|read| read.token).collect();
-        wanted.sort_unstable();
-        wanted.dedup();
         let tokens = pass.tokens().len();
-        Ok(Self { forward: Forward::new(&part.model, pass, wanted.clone())?, tokens, reads, wanted })
+        Ok(Self { forward: Forward::new(&part.model, pass, wanted.clone())?, tokens, visits, wanted })
     }
 
-    /// Gives each read of the pass its logits.
+    /// Gives each read of the pass its results.
     fn finish(self, part: &Part, tasks: &mut [&mut Task]) -> Result<()> {
-        let Some(states) = self.forward.hidden_states(&part.model)? else {
-            // With nothing to fetch, a device would go on computing behind a report that the pass is over.
-            return part.model.synchronize();
-        };
-        let mut queries = Vec::new();
-        let mut destinations = Vec::new();
-        for (owner, (task, reads)) in tasks.iter().zip(&self.reads).enumerate() {
-            for placed in reads {
-                let read = &task.tree.segments[placed.segment].reads[placed.index];
-                let state = self.wanted.partition_point(|&token| token < placed.token);
-                queries.push(Query { state, labels: &read.labels });
-                destinations.push((owner, read.number));
-            }
-        }
-        let logits = part.head.logits(&states, &queries)?;
-        for ((owner, number), logits) in destinations.into_iter().zip(logits) {
-            tasks[owner].logits[number] = logits;
-        }
-        Ok(())
+        let rows = self.forward.hidden_states(&part.model)?;
+        let states = States { tokens: &self.wanted, rows: rows.as_ref(), pass_tokens: self.tokens };
+        reading::answer(&part.head, tasks, &self.visits, &states)?;
+        // With nothing to fetch, a device would go on computing behind a report that the pass is over.
+        part.model.synchronize()
     }
 }

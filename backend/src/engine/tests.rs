@@ -1,6 +1,7 @@
 //! The engine on the tiny checkpoints: against transformers, against the plain ops, and against itself.
 
 mod cuda;
+mod forms;
 mod fp8;
 mod prefixes;
 
@@ -21,7 +22,6 @@ use crate::folder::Folder;
 use crate::ops::cpu::Cpu;
 use crate::ops::{Pass, Plain};
 use crate::row::{Read, Row};
-use crate::tree::TreeBuilder;
 
 const CHECKPOINTS: [&str; 15] = [
     "decider",
@@ -73,7 +73,7 @@ fn family_at(precision: Precision, name: &str) -> &'static Family {
 fn engine_with(ops: impl Ops + 'static, family: &Family, pass_tokens: usize) -> Engine {
     let profile =
         Profile::of(&Options { id: Some(gavel_protocol::link::DeviceId::Cpu), ..Options::default() });
-    let part = Part::load(Rc::new(ops), family, Footprint::of(&family.blueprint, &profile)).unwrap();
+    let part = Part::load(Rc::new(ops), family, Footprint::of(family, &profile)).unwrap();
     Engine::new(vec![part], EngineLimits::unbounded(pass_tokens))
 }
 
@@ -97,11 +97,7 @@ fn shim(name: &str, pass_tokens: usize) -> (Engine, f32) {
 }
 
 fn tree(rows: &[Row]) -> Tree {
-    let mut builder = TreeBuilder::default();
-    for row in rows {
-        builder.insert(row.clone());
-    }
-    builder.finish()
+    rows.iter().cloned().collect()
 }
 
 fn read_at_end(tokens: Vec<u32>, labels: Vec<u32>) -> Row {
@@ -182,7 +178,7 @@ fn label_logits_are_those_of_transformers() {
             fixture(name).json::<Expected>("logits.json").unwrap().rows
         {
             expected.extend(reads.iter().map(|read| read.logits.clone()));
-            let reads = reads.into_iter().map(|read| Read { position: read.position, labels: read.labels });
+            let reads = reads.into_iter().map(|read| Read::labels(read.position, read.labels));
             rows.push(Row { suffix: tokens, block_ends, reads: reads.collect(), ..Row::default() });
         }
         assert!(!expected.is_empty());
@@ -207,7 +203,7 @@ fn causal_rows() -> impl Strategy<Value = Vec<Row>> {
                     parent.tokens().take(1 + cut.index(parent.token_count())).collect()
                 };
                 let mut row = Row::read_at_end(prefix, tail, vec![3, 250, 17]);
-                row.reads.push(Read { position: read.index(row.token_count()), labels: vec![5, 9] });
+                row.reads.push(Read::labels(read.index(row.token_count()), vec![5, 9]));
                 rows.push(row);
             }
             rows

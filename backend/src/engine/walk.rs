@@ -1,6 +1,9 @@
 //! One job's way through its tree, a pass at a time.
 
+use std::ops::Range;
+
 use crate::ops::{Later, Origin, Pass};
+use crate::row::overlap;
 use crate::tree::{Segment, Tree};
 
 #[derive(Debug)]
@@ -13,17 +16,30 @@ pub struct Walk {
 
 /// What one job has in a pass, besides its pieces.
 pub struct Stride {
-    pub reads: Vec<PlacedRead>,
+    pub visits: Vec<Visit>,
     /// The positions at which later passes resume.
     pub forks: Vec<usize>,
 }
 
-/// Read number `index` of a segment, and its token's place in the pass.
-#[derive(Clone, Copy, Debug)]
-pub struct PlacedRead {
+/// The positions of one segment that are in a pass.
+#[derive(Clone, Debug)]
+pub struct Visit {
     pub segment: usize,
-    pub index: usize,
-    pub token: usize,
+    pub positions: Range<usize>,
+    /// The place of its first token in the pass.
+    first_token: usize,
+}
+
+impl Visit {
+    /// Those of its positions that reads see, in rising order.
+    pub fn seen(&self, tree: &Tree) -> impl Iterator<Item = usize> {
+        tree.segments[self.segment].seen.iter().flat_map(|seen| overlap(seen, &self.positions))
+    }
+
+    /// The place in the pass of the token at one of its positions.
+    pub fn token(&self, position: usize) -> usize {
+        self.first_token + position - self.positions.start
+    }
 }
 
 impl Walk {
@@ -56,7 +72,7 @@ impl Walk {
         let first_piece = pass.pieces().len();
         let piece_of =
             |segment: usize| segment.checked_sub(first_segment).map(|distance| first_piece + distance);
-        let mut reads = Vec::new();
+        let mut visits = Vec::new();
         while room > 0
             && let Some(segment) = self.next_segment(tree)
         {
@@ -66,12 +82,8 @@ impl Walk {
             }
             let count = if segment.bidirectional { left } else { left.min(room) };
             let position = segment.position + self.offset;
-            for (index, read) in segment.reads.iter().enumerate() {
-                if (position..position + count).contains(&read.position) {
-                    let token = pass.tokens().len() + read.position - position;
-                    reads.push(PlacedRead { segment: self.segment, index, token });
-                }
-            }
+            let first_token = pass.tokens().len();
+            visits.push(Visit { segment: self.segment, positions: position..position + count, first_token });
             let origin =
                 segment.parent.and_then(piece_of).map_or(Origin::Root { job, position }, Origin::After);
             pass.push(origin, segment.tokens(self.offset..self.offset + count), segment.bidirectional);
@@ -92,7 +104,7 @@ impl Walk {
                 pass.keep(piece, if fork.is_some() { Later::Resume } else { Later::Attend });
             }
         }
-        Stride { reads, forks }
+        Stride { visits, forks }
     }
 
     /// All that is left hangs from the path to the next token. Gives that path's segments, as far as they are

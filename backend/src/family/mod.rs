@@ -3,25 +3,28 @@
 //! Nothing here touches a device or the weights' data. It comes in two steps, so that an unsupported or
 //! truncated checkpoint is told so before the wait for its download, its hash or its tokenizer.
 
+mod packaging;
+
 use std::time::UNIX_EPOCH;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use gavel_protocol::link::Precision;
 
+pub use packaging::{part_folders, small_files};
+
 use crate::folder::Folder;
-use crate::layout::{self, Prompter, Surface};
-use crate::model::{self, Blueprint, HeadSpec};
+use crate::layout::{self, HeadKind, LAYA_CONFIG, Prompter, Surface};
+use crate::model::{Blueprint, FormSpec, HeadSpec, Model};
 use crate::progress::Progress;
-use crate::weights::{self, Weights, weight_files};
+use crate::weights::{self, Base, Stored, Weights, weight_files};
 
 const DEFAULT_MAX_TOKENS: usize = 36_864;
-/// The folders of an ensemble that ships as one checkpoint.
-const PART_FOLDERS: [&str; 2] = ["part-g/", "part-q/"];
-const READOUT: &str = "readout.safetensors";
 
 /// What `config.json` and the weights' index say.
 pub struct Outline {
     folder: Folder,
+    /// The folder of an adapter to these weights. It is then the checkpoint that is served, and this its base.
+    adapter: Option<Folder>,
     blueprint: Blueprint,
     pub weight_files: Vec<String>,
 }
@@ -39,20 +42,19 @@ pub struct Family {
     pub release_date: String,
 }
 
-/// The folder of each part of a checkpoint, as it is put before a file's name.
-pub fn part_folders(has_file: impl Fn(&str) -> bool) -> Vec<String> {
-    let is_ensemble = PART_FOLDERS.iter().any(|folder| has_file(&format!("{folder}{}", model::CONFIG)));
-    if is_ensemble { PART_FOLDERS.map(String::from).into() } else { vec![String::new()] }
-}
-
-/// Every file that may matter to an answer, other than the weights. A revision is a hash of them in this order.
-pub fn small_files() -> impl Iterator<Item = &'static str> {
-    [model::CONFIG, weights::INDEX, READOUT].into_iter().chain(layout::FILES.iter().copied())
-}
-
 impl Outline {
     pub fn read(folder: Folder) -> Result<Self> {
-        Ok(Self { blueprint: Blueprint::read(&folder)?, weight_files: weight_files(&folder)?, folder })
+        let blueprint = Blueprint::read(&folder, packaging::config_file(|file| folder.has(file)))?;
+        ensure!(
+            !blueprint.is_encoder || folder.has(LAYA_CONFIG),
+            "the architecture `{}` is an encoder, which answers only with Laya's head, and {LAYA_CONFIG} is missing",
+            blueprint.architecture
+        );
+        Ok(Self { blueprint, weight_files: weight_files(&folder)?, folder, adapter: None })
+    }
+
+    pub fn adapted_by(self, adapter: Folder) -> Self {
+        Self { adapter: Some(adapter), ..self }
     }
 
     pub fn open_weights(&self, progress: &Progress) -> Result<Weights> {
@@ -63,18 +65,22 @@ impl Outline {
 impl Family {
     pub fn read(
         outline: Outline,
-        weights: Weights,
+        mut weights: Weights,
         options: &layout::Options,
         progress: &Progress,
     ) -> Result<Self> {
-        let Outline { folder, blueprint, .. } = outline;
-        let prompter = Prompter::load(&folder, options, blueprint.vocabulary)?;
+        let Outline { folder: base, adapter, blueprint, .. } = outline;
+        if let Some(adapter) = &adapter {
+            weights.merge_adapter(adapter)?;
+        }
+        let folder = adapter.as_ref().unwrap_or(&base);
+        let prompter = Prompter::load_over(&base, folder, options, blueprint.vocabulary)?;
         progress.tick();
         let surface = prompter.surface();
         Ok(Self {
-            head: head(&folder, &blueprint, &weights, surface, progress)?,
+            head: head(folder, &blueprint, &mut weights, surface, progress)?,
             max_tokens: max_tokens(&blueprint, surface, options.max_tokens)?,
-            release_date: surface.release_date.clone().unwrap_or_else(|| day_written(&folder)),
+            release_date: surface.release_date.clone().unwrap_or_else(|| day_written(&base)),
             blueprint,
             weights,
             precision: Precision::Full,
@@ -85,7 +91,13 @@ impl Family {
     /// Takes both steps, for a folder that is already here.
     pub fn read_folder(folder: Folder, options: &layout::Options) -> Result<Self> {
         let progress = Progress::default();
-        let outline = Outline::read(folder)?;
+        let outline = match Base::of(&folder)? {
+            Some(base) => {
+                let path = base.folder(&folder).context("its base is not a folder")?;
+                Outline::read(Folder::new(path))?.adapted_by(folder)
+            }
+            None => Outline::read(folder)?,
+        };
         let weights = outline.open_weights(&progress)?;
         Self::read(outline, weights, options, &progress)
     }
@@ -97,6 +109,12 @@ impl Family {
         Self { precision, ..self }
     }
 
+    /// Finds every fault that loading would find in the tensors' names, shapes and types. It reads no matrix.
+    pub fn check(&self) -> Result<()> {
+        Model::check(&self.blueprint, &self.weights)?;
+        self.head.forms.as_ref().map_or(Ok(()), FormSpec::check)
+    }
+
     /// How many labels the head has a row for.
     pub fn label_count(&self) -> usize {
         self.head.weight.as_ref().map_or(self.blueprint.vocabulary, |weight| weight.height())
@@ -106,21 +124,40 @@ impl Family {
 fn head(
     folder: &Folder,
     blueprint: &Blueprint,
-    weights: &Weights,
+    weights: &mut Weights,
     surface: &Surface,
     progress: &Progress,
 ) -> Result<HeadSpec> {
-    let weight = if let Some(file) = surface.readout_head {
-        let readout = Weights::open(folder, &[file.into()], progress)?;
-        ensure!(readout.names().eq(["weight"]), "{file} must hold one tensor, `weight`");
-        Some(readout.get("weight", &[surface.max_options, blueprint.hidden])?)
-    } else if let Some(name) = weights.names().find(|name| weights::is_language_head(name)) {
-        Some(weights.get(name, &[blueprint.vocabulary, blueprint.hidden])?)
-    } else {
-        ensure!(blueprint.tied, "the weights have no `lm_head.weight`, and it is not tied");
-        None
+    ensure!(
+        blueprint.is_encoder == (surface.head == HeadKind::Laya),
+        "a {} model cannot be read in the `{}` layout",
+        blueprint.architecture,
+        surface.layout
+    );
+    let hidden = blueprint.hidden;
+    let (weight, forms) = match surface.head {
+        HeadKind::Language => (language_head(blueprint, weights)?, None),
+        HeadKind::Readout(file) => {
+            let readout = Weights::open(folder, &[file.into()], progress)?;
+            ensure!(readout.names().eq(["weight"]), "{file} must hold one tensor, `weight`");
+            (Some(readout.get("weight", &[surface.max_options, hidden])?), None)
+        }
+        HeadKind::Laya => (None, Some(FormSpec::laya(folder, weights, hidden)?)),
+        HeadKind::Kev => (None, Some(FormSpec::kev(folder, hidden)?)),
+        HeadKind::Clef => {
+            (language_head(blueprint, weights)?, Some(FormSpec::clef(folder, hidden, progress)?))
+        }
     };
-    Ok(HeadSpec { weight, round_to_bf16: surface.round_readout_to_bf16, softcap: blueprint.softcap })
+    Ok(HeadSpec { weight, round_to_bf16: surface.round_readout_to_bf16, softcap: blueprint.softcap, forms })
+}
+
+/// `None` if it is the embedding.
+fn language_head(blueprint: &Blueprint, weights: &Weights) -> Result<Option<Stored>> {
+    let Some(name) = weights.names().find(|name| weights::is_language_head(name)) else {
+        ensure!(blueprint.tied, "the weights have no `lm_head.weight`, and it is not tied");
+        return Ok(None);
+    };
+    weights.get(name, &[blueprint.vocabulary, blueprint.hidden]).map(Some)
 }
 
 fn max_tokens(blueprint: &Blueprint, surface: &Surface, asked: Option<usize>) -> Result<usize> {
@@ -134,7 +171,8 @@ fn max_tokens(blueprint: &Blueprint, surface: &Surface, asked: Option<usize>) ->
 }
 
 fn day_written(folder: &Folder) -> String {
-    let written = folder.path().join(model::CONFIG).metadata().and_then(|file| file.modified());
+    let config = packaging::config_file(|file| folder.has(file));
+    let written = folder.path().join(config).metadata().and_then(|file| file.modified());
     let written = written.unwrap_or(UNIX_EPOCH).max(UNIX_EPOCH);
     humantime::format_rfc3339_seconds(written).to_string()[.."YYYY-MM-DD".len()].into()
 }

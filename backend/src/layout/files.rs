@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 
 use anyhow::Result;
 
-use super::{d3, decider, intern, knowline, settings, template, tokenizer};
+use super::{d3, decider, intern, knowline, laya, settings, template, tokenizer};
 use crate::folder::Folder;
 
 /// The small files that a layout or a tokenizer reads, or is recognised by. A folder's revision is a hash of them,
@@ -31,17 +31,27 @@ pub struct Files<'a> {
     pub folder: &'a Folder,
     /// The number of tokens in the model's embedding table.
     pub vocabulary: usize,
+    pub tokenizer_folder: Folder,
     pub tokenizer_config: tokenizer::Config,
     decider_config: OnceCell<decider::Config>,
     template_source: OnceCell<Option<String>>,
 }
 
 impl<'a> Files<'a> {
-    pub fn open(folder: &'a Folder, vocabulary: usize) -> Result<Self> {
+    pub fn open(folder: &'a Folder, base: &Folder, vocabulary: usize) -> Result<Self> {
+        let tokenizer_folder = if folder.has(laya::CONFIG) {
+            Folder::new(folder.path().join("tokenizer"))
+        } else if folder.has(tokenizer::FILE) {
+            folder.clone()
+        } else {
+            base.clone()
+        };
         Ok(Self {
             folder,
             vocabulary,
-            tokenizer_config: settings::read_optional(folder, tokenizer::CONFIG)?.unwrap_or_default(),
+            tokenizer_config: settings::read_optional(&tokenizer_folder, tokenizer::CONFIG)?
+                .unwrap_or_default(),
+            tokenizer_folder,
             decider_config: OnceCell::new(),
             template_source: OnceCell::new(),
         })

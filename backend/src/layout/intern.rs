@@ -92,7 +92,7 @@ impl Layout for Intern {
                     if shown.is_read {
                         let labels = self.symbols[..shown.question.criteria.option_count()].to_vec();
                         // The token before the marker predicts the symbol that would stand in its place.
-                        reads.push(Read { position: prefix.len() + marker_at - 1, labels });
+                        reads.push(Read::labels(prefix.len() + marker_at - 1, labels));
                         meanings.push(shown.options());
                     }
                 }

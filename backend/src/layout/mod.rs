@@ -4,14 +4,17 @@
 //! A new layout is a module that defines a [`Format`], and its line in [`FORMATS`].
 
 mod chat_state;
+mod clef;
 mod d3;
 mod decider;
 mod error;
 mod files;
 mod instruct;
 mod intern;
+mod kev;
 mod knowline;
 mod landmarks;
+mod laya;
 mod memory;
 mod orderings;
 mod python;
@@ -28,11 +31,14 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use gavel_protocol::{Content, Error, MAX_OPTIONS, MOST_QUESTIONS, Question, QuestionType, Request, Route};
 
+use crate::tree::Usage;
 use crate::{folder::Folder, row::Row};
+pub use clef::{CONFIG as CLEF_CONFIG, WEIGHTS as CLEF_WEIGHTS};
 pub use error::PromptError;
 use files::Files;
 pub use files::{FILES, FURTHER_FILES};
 use landmarks::FixedText;
+pub use laya::CONFIG as LAYA_CONFIG;
 pub use memory::{Allowance, parsing_bytes};
 pub use readout::{Readout, average};
 use sink::RowSink;
@@ -40,8 +46,17 @@ use temperature::{Rule, Temperatures};
 use tokenizer::{Encoder, Tokenizer};
 
 /// The first that recognises a checkpoint reads it.
-const FORMATS: &[Format] =
-    &[decider::CHAT, decider::PLAIN, d3::FORMAT, intern::FORMAT, knowline::FORMAT, instruct::FORMAT];
+const FORMATS: &[Format] = &[
+    laya::FORMAT,
+    clef::FORMAT,
+    decider::CHAT,
+    decider::PLAIN,
+    d3::FORMAT,
+    intern::FORMAT,
+    knowline::FORMAT,
+    kev::FORMAT,
+    instruct::FORMAT,
+];
 
 /// The layout of a chat model that no family claims.
 pub const GENERAL: &str = instruct::FORMAT.name;
@@ -79,13 +94,26 @@ pub struct Surface {
     pub token_ceiling: Option<usize>,
     /// Replaces the default of `--max-tokens`.
     pub default_max_tokens: Option<usize>,
-    /// The file of a head that labels index, in place of the language model's own.
-    pub readout_head: Option<&'static str>,
+    pub usage: Usage,
+    pub head: HeadKind,
     pub round_readout_to_bf16: bool,
     /// Whether rows have `block_ends`.
     pub bidirectional: bool,
     /// YYYY-MM-DD.
     pub release_date: Option<String>,
+}
+
+/// What turns the hidden states of a layout's rows into logits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum HeadKind {
+    /// The language model's own, whose labels are tokens.
+    Language,
+    /// A matrix in this file, whose labels are its rows.
+    Readout(&'static str),
+    /// These three score forms.
+    Laya,
+    Kev,
+    Clef,
 }
 
 /// A layout by name, before it has met a checkpoint.
@@ -141,9 +169,15 @@ type AddRow<'a> = &'a mut dyn FnMut(Row) -> Result<(), PromptError>;
 impl Prompter {
     /// `vocabulary` is the number of tokens in the model's embedding table.
     pub fn load(folder: &Folder, options: &Options, vocabulary: usize) -> Result<Self> {
+        Self::load_over(folder, folder, options, vocabulary)
+    }
+
+    /// The same for an adapter, which may leave its tokenizer to its `base`.
+    pub fn load_over(base: &Folder, folder: &Folder, options: &Options, vocabulary: usize) -> Result<Self> {
         let named = options.layout.as_deref().map(named_format).transpose()?;
-        let files = Files::open(folder, vocabulary)?;
-        let mut tokenizer = Tokenizer::load(folder, &files.tokenizer_config, options.max_tokens)?;
+        let files = Files::open(folder, base, vocabulary)?;
+        let mut tokenizer =
+            Tokenizer::load(&files.tokenizer_folder, &files.tokenizer_config, options.max_tokens)?;
         let format = match named {
             Some(format) => format,
             None => recognised_format(&files, &tokenizer)?,
@@ -268,7 +302,8 @@ impl Default for Surface {
             temperatures: serde_json::Value::Null,
             token_ceiling: None,
             default_max_tokens: None,
-            readout_head: None,
+            usage: Usage::CommonStartOnce,
+            head: HeadKind::Language,
             round_readout_to_bf16: false,
             bidirectional: false,
             release_date: None,

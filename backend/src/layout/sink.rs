@@ -6,7 +6,7 @@ use super::PromptError;
 use super::orderings::Shown;
 use super::readout::{Meaning, Readout};
 use super::temperature::Temperatures;
-use crate::row::Row;
+use crate::row::{Read, Row};
 
 pub struct RowSink<'a> {
     request: &'a Request,
@@ -32,15 +32,16 @@ impl<'a> RowSink<'a> {
         shown.is_read && self.is_bare.get(shown.index) != Some(&true)
     }
 
-    /// Adds a row, with a meaning for each of its reads.
+    /// Adds a row, with a meaning for each result of its reads.
     pub fn add(&mut self, row: Row, meanings: Vec<Meaning>) -> Result<(), PromptError> {
-        debug_assert_eq!(row.reads.len(), meanings.len());
+        let logit_counts: Vec<_> = row.reads.iter().flat_map(Read::logit_counts).collect();
+        debug_assert_eq!(logit_counts.len(), meanings.len());
+        debug_assert!(row.reads.iter().all(|read| read.position < row.token_count()));
         let questions = &self.request.questions;
-        for (read, meaning) in row.reads.iter().zip(meanings) {
-            debug_assert!(read.position < row.token_count());
+        for (logits, meaning) in logit_counts.into_iter().zip(meanings) {
             let (Meaning::Options { question, .. } | Meaning::Level { question }) = meaning;
             let kind = questions[question].criteria.question_type();
-            self.reads.push((meaning, self.temperatures.of(kind, read.labels.len(), questions.len())));
+            self.reads.push((meaning, self.temperatures.of(kind, logits, questions.len())));
         }
         (self.pass_on)(row)
     }

@@ -24,7 +24,12 @@ pub struct Temperature(f64);
 #[serde(try_from = "BTreeMap<String, Temperature>")]
 pub struct ByTypeSetting(pub ByType);
 
+/// Laya's classes of questions: each one's name, and the most options in it.
+pub const BUCKETS: [(&str, usize); 4] = [("2", 2), ("3-5", 5), ("6-10", 10), ("11+", usize::MAX)];
+
 pub enum Rule {
+    /// For every type, a value for each of [`BUCKETS`].
+    ByBuckets(BTreeMap<QuestionType, [f64; BUCKETS.len()]>),
     PerType {
         by_type: ByType,
         otherwise: f64,
@@ -57,6 +62,7 @@ impl Temperatures {
         }
         match &self.rule {
             Rule::PerType { by_type, otherwise } => *by_type.get(&kind).unwrap_or(otherwise),
+            Rule::ByBuckets(values) => values[&kind][BUCKETS.partition_point(|&(_, most)| most < labels)],
             Rule::ByOptions { a, b, min } => (a + b * (labels as f64).ln()).max(*min),
             Rule::ByQuestions { bounds, values } => {
                 debug_assert_eq!(values.len(), bounds.len() + 1);
@@ -70,6 +76,13 @@ impl Temperatures {
         let described = |kind| match &self.rule {
             _ if self.overrides.contains_key(&kind) => json!(self.overrides[&kind]),
             Rule::PerType { by_type, otherwise } => json!(by_type.get(&kind).unwrap_or(otherwise)),
+            Rule::ByBuckets(values) => match values[&kind] {
+                [first, rest @ ..] if rest.iter().all(|&other| other == first) => json!(first),
+                values => {
+                    let by_name: Value = BUCKETS.iter().map(|&(name, _)| name).zip(values).collect();
+                    json!({"by_option_count": by_name})
+                }
+            },
             Rule::ByOptions { a, b, min } => json!({"by_options": {"a": a, "b": b, "min": min}}),
             Rule::ByQuestions { bounds, values } => {
                 json!({"by_questions": {"max_questions": bounds, "temperature": values}})

@@ -31,6 +31,9 @@ pub struct Footprint {
     /// The layers that keep every position, and those that can resume only at a point. Each keeps two tensors.
     global_layers: u64,
     point_layers: u64,
+    /// For each state that a head of forms sees, and the most that it sees of one form.
+    form_state_bytes: u64,
+    form_states: usize,
 }
 
 /// What a job that spans passes holds, and how.
@@ -41,7 +44,20 @@ pub struct JobMemory {
 }
 
 impl Footprint {
-    pub fn of(blueprint: &Blueprint, profile: &Profile) -> Self {
+    pub fn of(family: &Family, profile: &Profile) -> Self {
+        let layers = Self::of_layers(&family.blueprint, profile);
+        let Some(forms) = &family.head.forms else { return layers };
+        let form_state_bytes = forms.floats_per_state as u64 * F32_BYTES;
+        Self {
+            // The head runs when the layers' buffers are free, on no more states than the pass had tokens.
+            token_bytes: layers.token_bytes.max(form_state_bytes),
+            form_state_bytes,
+            form_states: forms.most_states.unwrap_or(usize::MAX),
+            ..layers
+        }
+    }
+
+    pub(super) fn of_layers(blueprint: &Blueprint, profile: &Profile) -> Self {
         let value_bytes = if profile.is_narrow() { NARROW_BYTES } else { F32_BYTES };
         let mut footprint = Self::default();
         // The most activations that one token has at once, in any layer.
@@ -52,7 +68,8 @@ impl Footprint {
             match layer.mixer {
                 MixerSpec::Attention(AttentionSpec { shape, key_source, .. }) => {
                     widest = widest.max(6 * (shape.heads + shape.kv_heads) * shape.head_size);
-                    if matches!(key_source, KeySource::Layer(_)) {
+                    // No pass of an encoder looks back on another.
+                    if blueprint.is_encoder || matches!(key_source, KeySource::Layer(_)) {
                         continue;
                     }
                     let position_bytes = 2 * (shape.kv_heads * shape.head_size) as u64 * value_bytes;
@@ -96,10 +113,12 @@ impl Footprint {
         let as_windows =
             forks * (self.window as u64 * self.sliding_position_bytes + self.doubled_window_bytes);
         let by_position = positions * self.sliding_position_bytes;
+        let block = extent.largest_block as u64 * self.token_bytes;
+        let form = extent.longest_row.min(self.form_states) as u64 * self.form_state_bytes;
         let bytes = positions * self.global_position_bytes
             + as_windows.min(by_position)
             + forks * (self.recurrence_bytes + self.doubled_recurrence_bytes)
-            + extent.largest_block as u64 * self.token_bytes;
+            + block.max(form);
         JobMemory {
             bytes,
             sliding: if as_windows < by_position { Sliding::Windows } else { Sliding::ByPosition },
@@ -127,8 +146,9 @@ impl Footprint {
 pub fn weight_bytes(family: &Family, profile: &Profile) -> u64 {
     let mut total = 0;
     // The language head is counted below, and only if it is the head in use.
-    for (name, size) in family.weights.sizes().filter(|(name, _)| !is_language_head(name)) {
-        let usage = if name.ends_with("embed_tokens.weight") { Use::Table } else { Use::Product };
+    let forms = family.head.forms.iter().flat_map(|forms| forms.weights.sizes());
+    for (name, size) in family.weights.sizes().filter(|(name, _)| !is_language_head(name)).chain(forms) {
+        let usage = if name.ends_with(family.blueprint.embedding_name()) { Use::Table } else { Use::Product };
         total += profile.tensor_bytes(size, usage, family.precision);
     }
     if let Some(head) = &family.head.weight {
@@ -163,7 +183,7 @@ pub fn scratch_bytes(family: &Family, profile: &Profile) -> u64 {
     let pass_tokens = profile.pass_tokens;
     // The head holds states, weights, rounded weights and products. It runs when the pass's buffers are free.
     let head = (4 * LOGITS_AT_ONCE * blueprint.hidden) as u64 * F32_BYTES;
-    let mut most = head.saturating_sub(pass_tokens as u64 * Footprint::of(blueprint, profile).token_bytes);
+    let mut most = head.saturating_sub(pass_tokens as u64 * Footprint::of(family, profile).token_bytes);
     for layer in &blueprint.layers {
         let values = match layer.mixer {
             // Keys and values are copied for every query head, and each step of softmax is a new tensor.

@@ -73,8 +73,7 @@ pub enum Verdict {
 impl Plan {
     pub fn new(families: &[&Family], profile: &Profile, room: Room, options: Options) -> Self {
         let Options { max_rows, prefix_cache } = options;
-        let footprints: Vec<_> =
-            families.iter().map(|family| Footprint::of(&family.blueprint, profile)).collect();
+        let footprints: Vec<_> = families.iter().map(|family| Footprint::of(family, profile)).collect();
         let is_on_host = profile.id == DeviceId::Cpu;
         let mut needs = Needs {
             committed: room.committed,

@@ -33,7 +33,7 @@ fn gemma_31b() -> Blueprint {
     });
     let folder = tempfile::tempdir().unwrap();
     std::fs::write(folder.path().join("config.json"), config.to_string()).unwrap();
-    Blueprint::read(&Folder::new(folder.path())).unwrap()
+    Blueprint::read(&Folder::new(folder.path()), "config.json").unwrap()
 }
 
 #[test]
@@ -77,7 +77,7 @@ fn the_prefix_cache_has_its_default_or_half_of_what_is_spare_and_the_largest_job
 #[test]
 fn sliding_layers_of_a_long_prompt_cost_their_window_in_the_devices_own_type() {
     let extent = Extent { longest_row: 36_864, leaves: 1, largest_block: 0 };
-    let job = |id| Footprint::of(&gemma_31b(), &profile(id)).job(extent);
+    let job = |id| Footprint::of_layers(&gemma_31b(), &profile(id)).job(extent);
     // Ten global layers keep every position. Fifty keep one window, and one of those keeps it twice.
     let values = 10 * 36_864 * 2 * 4 * 512 + 51 * 1024 * 2 * 16 * 256;
     assert_eq!(job(DeviceId::Cuda(0)), JobMemory { bytes: 2 * values, sliding: Sliding::Windows });
@@ -87,7 +87,7 @@ fn sliding_layers_of_a_long_prompt_cost_their_window_in_the_devices_own_type() {
 #[test]
 fn a_short_prompt_with_many_forks_is_kept_by_position() {
     let extent = Extent { longest_row: 2048, leaves: 64, largest_block: 0 };
-    let job = Footprint::of(&gemma_31b(), &profile(DeviceId::Cuda(0))).job(extent);
+    let job = Footprint::of_layers(&gemma_31b(), &profile(DeviceId::Cuda(0))).job(extent);
     let values = 2048 * (10 * 2 * 4 * 512 + 50 * 2 * 16 * 256);
     assert_eq!(job, JobMemory { bytes: 2 * values, sliding: Sliding::ByPosition });
 }

@@ -3,15 +3,20 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::config::{Config, Identity};
-use super::{gemma4, llama, quantization, qwen3_5};
+use super::{gemma4, llama, modernbert, quantization, qwen3_5};
 use crate::folder::Folder;
 use crate::ops::{Activation, AttentionShape, DeltaShape};
 
 pub const CONFIG: &str = "config.json";
+pub(super) const EMBEDDING: &str = "embed_tokens.weight";
 
 #[derive(Clone, Debug)]
 pub struct Blueprint {
     pub architecture: &'static str,
+    /// It reads each prompt as one bidirectional block. Its norms are layer norms, and its embedding has one.
+    pub is_encoder: bool,
+    /// The tensors that its checkpoints name otherwise than Llama's do.
+    pub aliases: &'static [Alias],
     pub vocabulary: usize,
     pub hidden: usize,
     pub context: usize,
@@ -29,6 +34,16 @@ pub struct Blueprint {
     /// Radians a position, for each pair of columns, for each distinct setting.
     pub rotaries: Vec<Vec<f32>>,
     pub layers: Vec<LayerSpec>,
+}
+
+/// Where a checkpoint keeps a tensor. Both names are the last parts of whole ones.
+#[derive(Clone, Copy, Debug)]
+pub struct Alias {
+    pub usual: &'static str,
+    pub stored: &'static str,
+    /// The stored tensor is `parts` of equal height, and this is the one at `part`.
+    pub part: usize,
+    pub parts: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -67,8 +82,8 @@ pub enum KeySource {
 }
 
 impl Blueprint {
-    pub fn read(folder: &Folder) -> Result<Self> {
-        Self::from_config(&Config::new(folder.json(CONFIG)?)?).context(CONFIG)
+    pub fn read(folder: &Folder, file: &'static str) -> Result<Self> {
+        Self::from_config(&Config::new(folder.json(file)?)?).context(file)
     }
 
     fn from_config(config: &Config) -> Result<Self> {
@@ -85,6 +100,7 @@ impl Blueprint {
             "qwen3_5" | "qwen3_5_text" => qwen3_5::blueprint(config),
             "gemma4" | "gemma4_text" => gemma4::blueprint(config, gemma4::Variant::Original),
             "gemma4_unified" | "gemma4_unified_text" => gemma4::blueprint(config, gemma4::Variant::Unified),
+            "modernbert" => modernbert::blueprint(config),
             other => bail!(
                 "the architecture `{other}` is not supported; use a dense llama, mistral, smollm3, qwen2, qwen3, \
                  qwen3_5 or gemma4"
@@ -92,6 +108,11 @@ impl Blueprint {
         }?;
         blueprint.check()?;
         Ok(blueprint)
+    }
+
+    /// How the name of the embedding table ends in a checkpoint.
+    pub fn embedding_name(&self) -> &'static str {
+        self.aliases.iter().find(|alias| alias.usual == EMBEDDING).map_or(EMBEDDING, |alias| alias.stored)
     }
 
     /// Whether later layers attend with this one's keys and values.

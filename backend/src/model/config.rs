@@ -131,6 +131,7 @@ impl TryFrom<String> for NamedActivation {
     fn try_from(name: String) -> Result<Self> {
         match name.as_str() {
             "silu" | "swish" => Ok(Self(Activation::Silu)),
+            "gelu" => Ok(Self(Activation::ExactGelu)),
             "gelu_pytorch_tanh" => Ok(Self(Activation::Gelu)),
             _ => bail!("`{name}` is not supported"),
         }

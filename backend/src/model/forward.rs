@@ -6,7 +6,7 @@
 
 use std::rc::Rc;
 
-use candle_core::{Result, Tensor};
+use candle_core::{DType, Result, Tensor};
 
 use super::attention::Lent;
 use super::layer::{Mixing, normalize};
@@ -52,6 +52,9 @@ impl Forward {
         let mut x = ops.rows(&model.embedding, pass.tokens())?;
         if model.embedding_scale != 1.0 {
             x = (x * f64::from(model.embedding_scale))?;
+        }
+        if let Some(norm) = &model.embedding_norm {
+            x = normalize(ops, &x, norm)?.to_dtype(DType::F32)?;
         }
         let pass = Rc::new(pass);
         let mixers = ops.prepare(pass.clone())?;

@@ -1,4 +1,4 @@
-//! One decoder layer: a mixer across tokens, then an MLP on each.
+//! One layer: a mixer across tokens, then an MLP on each.
 
 use std::ops::Range;
 
@@ -12,7 +12,8 @@ use super::loader::Loader;
 use crate::ops::{Activation, Matrix, Norm, Ops};
 
 pub struct Layer {
-    input_norm: Norm,
+    /// An encoder's first layer has none, since the embedding has one.
+    input_norm: Option<Norm>,
     mixer: Mixer,
     mixer_output: Matrix,
     mixer_output_norm: Option<Norm>,
@@ -59,7 +60,7 @@ impl Layer {
         let gate = mlp.projection("gate_proj", spec.intermediate)?;
         let up = mlp.projection("up_proj", spec.intermediate)?;
         Ok(Self {
-            input_norm: norm("input_layernorm")?,
+            input_norm: (index > 0 || !blueprint.is_encoder).then(|| norm("input_layernorm")).transpose()?,
             mixer,
             mixer_output,
             mixer_output_norm: sandwich_norm("post_attention_layernorm")?,
@@ -78,7 +79,10 @@ impl Layer {
 
     /// The step that needs all the tokens of the pass at once.
     pub fn begin(&self, context: &mut Context, x: &Tensor) -> Result<Mixing> {
-        let x = normalize(context.ops, x, &self.input_norm)?;
+        let x = match &self.input_norm {
+            Some(norm) => normalize(context.ops, x, norm)?,
+            None => context.ops.as_activations(x)?,
+        };
         match &self.mixer {
             Mixer::Attention(attention) => attention.begin(context, &x).map(Mixing::Attending),
             Mixer::DeltaNet(delta_net) => delta_net.forward(context, &x).map(Mixing::Mixed),

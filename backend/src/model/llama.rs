@@ -38,7 +38,7 @@ pub struct Decoder {
 /// The settings of one attention layer.
 #[derive(Clone, Copy, Deserialize)]
 pub struct Heads {
-    num_attention_heads: Size,
+    pub num_attention_heads: Size,
     pub num_key_value_heads: Option<Size>,
     pub head_dim: Option<Size>,
 }
@@ -140,6 +140,8 @@ impl Decoder {
     pub fn without_layers(&self, architecture: &'static str) -> Blueprint {
         Blueprint {
             architecture,
+            is_encoder: false,
+            aliases: &[],
             vocabulary: self.vocab_size.0,
             hidden: self.hidden_size.0,
             context: self.max_position_embeddings.0,

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail};
 use candle_core::{DType, Device, Tensor};
 
-use super::Blueprint;
+use super::blueprint::{Blueprint, EMBEDDING};
 use crate::ops::{Loading, Matrix, Norm};
 use crate::weights::{Stored, Weights};
 
@@ -41,8 +41,9 @@ impl<'a> Loader<'a> {
                 blueprint.architecture
             );
         }
-        let prefix = weights.names().find_map(|name| name.strip_suffix("embed_tokens.weight"));
-        let prefix = prefix.context("the weights have no `embed_tokens.weight`")?.to_owned();
+        let embedding = blueprint.embedding_name();
+        let prefix = weights.names().find_map(|name| name.strip_suffix(embedding));
+        let prefix = prefix.with_context(|| format!("the weights have no `{embedding}`"))?.to_owned();
         Ok(Self { ops, blueprint, weights, prefix })
     }
 
@@ -51,12 +52,23 @@ impl<'a> Loader<'a> {
     }
 
     pub fn stored(&self, name: &str, shape: &[usize]) -> Result<Stored> {
-        self.weights.get(&format!("{}{name}", self.prefix), shape)
+        let name = format!("{}{name}", self.prefix);
+        for alias in self.blueprint.aliases {
+            if let Some(start) = name.strip_suffix(alias.usual)
+                && (start.is_empty() || start.ends_with('.'))
+            {
+                let height = shape[0];
+                let whole_shape = [&[alias.parts * height], &shape[1..]].concat();
+                let whole = self.weights.get(&format!("{start}{}", alias.stored), &whole_shape)?;
+                return Ok(whole.rows(alias.part * height..(alias.part + 1) * height));
+            }
+        }
+        self.weights.get(&name, shape)
     }
 
     pub fn embedding(&self) -> Result<Matrix> {
         let shape = [self.blueprint.vocabulary, self.blueprint.hidden];
-        Ok(self.ops.table(&self.stored("embed_tokens.weight", &shape)?)?)
+        Ok(self.ops.table(&self.stored(EMBEDDING, &shape)?)?)
     }
 
     /// The weight of a module that maps the hidden state to `outputs` values.
@@ -81,7 +93,7 @@ impl<'a> Loader<'a> {
     pub fn norm(&self, module: &str, size: usize) -> Result<Norm> {
         let weight =
             (self.vector(&format!("{module}.weight"), size)? + f64::from(self.blueprint.norm_offset))?;
-        Ok(Norm::rms(weight, self.blueprint.epsilon))
+        Ok(Norm { centered: self.blueprint.is_encoder, ..Norm::rms(weight, self.blueprint.epsilon) })
     }
 
     /// An RMS norm that has no weights of its own.

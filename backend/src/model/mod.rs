@@ -1,4 +1,4 @@
-//! The decoder that every supported architecture is an instance of.
+//! The stack of layers that every supported architecture is an instance of.
 //!
 //! An architecture's file turns its `config.json` into a [`Blueprint`]. Loading and the forward pass are
 //! written once, over [`Ops`]. A pass gives hidden states, and a [`Head`] turns those into logits.
@@ -13,6 +13,7 @@ mod head;
 mod layer;
 mod llama;
 mod loader;
+mod modernbert;
 mod past;
 mod quantization;
 mod qwen3_5;
@@ -24,7 +25,7 @@ use anyhow::Result;
 
 pub use blueprint::{AttentionSpec, Blueprint, CONFIG, KeySource, MixerSpec};
 pub use forward::Forward;
-pub use head::{Head, HeadSpec, LOGITS_AT_ONCE, Query};
+pub use head::{FormQuery, FormSpec, Head, HeadSpec, LOGITS_AT_ONCE, Query};
 pub use past::{Past, Point, Positions, Sliding, TENSOR_OVERHEAD_BYTES};
 
 use crate::ops::{Matrix, Norm, Ops};
@@ -37,19 +38,29 @@ pub struct Model {
     ops: Rc<dyn Ops>,
     embedding: Rc<Matrix>,
     embedding_scale: f32,
+    embedding_norm: Option<Norm>,
     layers: Vec<Layer>,
     rotaries: Vec<Rotary>,
     norm: Norm,
 }
 
+struct Loaded {
+    layers: Vec<Layer>,
+    embedding: Matrix,
+    embedding_norm: Option<Norm>,
+    norm: Norm,
+}
+
 impl Model {
     pub fn load(ops: Rc<dyn Ops>, blueprint: &Blueprint, weights: &Weights) -> Result<Self> {
-        let (layers, embedding, norm) = load_weights(&Loader::new(&*ops, blueprint, weights)?)?;
+        let Loaded { layers, embedding, embedding_norm, norm } =
+            load_weights(&Loader::new(&*ops, blueprint, weights)?)?;
         let rotaries = blueprint.rotaries.iter().map(|rates| Rotary::new(rates, ops.device()));
         Ok(Self {
             layers,
             embedding: Rc::new(embedding),
             embedding_scale: blueprint.embedding_scale,
+            embedding_norm,
             rotaries: rotaries.collect::<candle_core::Result<_>>()?,
             norm,
             ops,
@@ -67,9 +78,15 @@ impl Model {
     }
 }
 
-fn load_weights(loader: &Loader) -> Result<(Vec<Layer>, Matrix, Norm)> {
+fn load_weights(loader: &Loader) -> Result<Loaded> {
     let blueprint = loader.blueprint;
     let layers =
         (0..blueprint.layers.len()).map(|index| Layer::load(loader, index)).collect::<Result<_>>()?;
-    Ok((layers, loader.embedding()?, loader.norm("norm", blueprint.hidden)?))
+    let norm = |module| loader.norm(module, blueprint.hidden);
+    Ok(Loaded {
+        layers,
+        embedding: loader.embedding()?,
+        embedding_norm: blueprint.is_encoder.then(|| norm("embedding_norm")).transpose()?,
+        norm: norm("norm")?,
+    })
 }

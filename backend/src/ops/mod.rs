@@ -55,6 +55,11 @@ pub trait Ops: Loading {
     /// The given rows of a matrix, in f32.
     fn rows(&self, matrix: &Matrix, rows: &[u32]) -> Result<Tensor>;
 
+    /// `x` in the type of activations, which is what products and attention take.
+    fn as_activations(&self, x: &Tensor) -> Result<Tensor> {
+        Ok(x.clone())
+    }
+
     /// `x · matrixᵀ`.
     fn linear(&self, x: &Tensor, matrix: &Matrix) -> Result<Tensor>;
 

@@ -118,6 +118,10 @@ impl Ops for Timed<Rc<dyn Ops>> {
         self.profiler.time("rows", || self.inner.rows(matrix, rows))
     }
 
+    fn as_activations(&self, x: &Tensor) -> Result<Tensor> {
+        self.inner.as_activations(x)
+    }
+
     fn linear(&self, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
         self.profiler.time("linear", || self.inner.linear(x, matrix))
     }

@@ -33,7 +33,7 @@ pub(super) enum Shape {
 pub(super) struct StateKey {
     /// These two are by part.
     pub readouts: Vec<Readout>,
-    pub read_counts: Vec<usize>,
+    pub result_counts: Vec<usize>,
     pub input_tokens: usize,
 }
 
@@ -58,7 +58,7 @@ impl AnswerKey {
         let mut unused: Vec<_> = reads.into_iter().map(Vec::into_iter).collect();
         let mut outcomes = self.states.iter().map(|state| {
             let mut own = vec![Vec::new(); state.readouts.len()];
-            for ((own, unused), &count) in own.iter_mut().zip(&mut unused).zip(&state.read_counts) {
+            for ((own, unused), &count) in own.iter_mut().zip(&mut unused).zip(&state.result_counts) {
                 own.extend(unused.take(count));
             }
             self.outcome_of(state, own, &mut extras.features)

@@ -60,8 +60,8 @@ impl<'a> Draft<'a> {
             let builder = &mut self.builders[index];
             let mut tally = Tally::default();
             let readout = part.prompter.write(request, &self.is_bare, &allowance, &mut |row| {
-                check_length(row.token_count(), allowance.max_tokens)?;
                 tally.add(&row);
+                check_length(&tally, allowance.max_tokens)?;
                 builder.insert(row);
                 if other_bytes + builder.heap_bytes() > self.tree_bytes {
                     return Err(PromptError::NeedsMemory);
@@ -69,8 +69,8 @@ impl<'a> Draft<'a> {
                 (self.after_row)()
             })?;
             key.readouts.push(readout);
-            key.read_counts.push(tally.reads);
-            key.input_tokens += tally.input_tokens();
+            key.result_counts.push(tally.results);
+            key.input_tokens += tally.input_tokens(part.prompter.surface().usage);
         }
         if let BareReads::ToHeads(heads) = &self.bare {
             for (index, (question, head)) in request.questions.iter().zip(heads).enumerate() {
@@ -87,7 +87,7 @@ impl<'a> Draft<'a> {
     /// Refuses what [`Self::add`] would refuse for its length, and adds nothing.
     pub fn check_lengths(&self, request: &Request, scratch_bytes: u64) -> Result<(), PromptError> {
         for (tally, &max_tokens) in self.tallies(request, scratch_bytes)?.iter().zip(&self.max_tokens) {
-            check_length(tally.longest_row, max_tokens)?;
+            check_length(tally, max_tokens)?;
         }
         Ok(())
     }
@@ -96,11 +96,11 @@ impl<'a> Draft<'a> {
         let mut count = Count::default();
         count.fits = true;
         count.max_tokens = self.max_tokens.iter().copied().min().unwrap_or(0);
-        for (tally, &max_tokens) in self.tallies(request, scratch_bytes)?.iter().zip(&self.max_tokens) {
-            count.input_tokens += tally.input_tokens();
+        for (index, tally) in self.tallies(request, scratch_bytes)?.iter().enumerate() {
+            count.input_tokens += tally.input_tokens(self.model.parts[index].prompter.surface().usage);
             count.prompts += tally.rows;
             count.longest_prompt = count.longest_prompt.max(tally.longest_row);
-            count.fits &= tally.longest_row <= max_tokens;
+            count.fits &= check_length(tally, self.max_tokens[index]).is_ok();
         }
         Ok(count)
     }
@@ -147,7 +147,11 @@ impl<'a> Draft<'a> {
     }
 }
 
-fn check_length(tokens: usize, limit: usize) -> Result<(), Error> {
+fn check_length(tally: &Tally, limit: usize) -> Result<(), Error> {
+    if let Some(excess) = &tally.excess {
+        return Err(excess.clone());
+    }
+    let tokens = tally.longest_row;
     if tokens > limit {
         return Err(Error::too_many_tokens(&format!(
             "a prompt of this request has {tokens} tokens, over the maximum context length of {limit}; shorten \

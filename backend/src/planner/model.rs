@@ -7,6 +7,7 @@ use super::Heads;
 use super::answer_key::BareReads;
 use crate::family::Family;
 use crate::layout::Prompter;
+use crate::row::Target;
 use crate::tree::Tree;
 
 pub struct ModelPlanner {
@@ -66,7 +67,10 @@ impl Part {
     pub fn check_covers(&self, tree: &Tree) -> Result<(), Error> {
         for segment in &tree.segments {
             let mut tokens = segment.tokens(0..segment.token_count());
-            let mut labels = segment.reads.iter().flat_map(|read| &read.labels);
+            let mut labels = segment.reads.iter().flat_map(|numbered| match &numbered.read.target {
+                Target::Labels(labels) => &labels[..],
+                Target::Form(_) => &[],
+            });
             if tokens.any(|token| token as usize >= self.vocabulary)
                 || labels.any(|&label| label as usize >= self.label_count)
             {

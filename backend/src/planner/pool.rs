@@ -224,7 +224,8 @@ mod tests {
                 while line == "slow" && opened.recv_timeout(Duration::from_millis(1)).is_err() {
                     after_row()?;
                 }
-                let tree = Tree::largest(Extent { longest_row: 8, leaves: 1, largest_block: 0 });
+                let tree =
+                    Tree::from_iter(Extent { longest_row: 8, leaves: 1, largest_block: 0 }.largest_rows());
                 Ok(Planned { trees: vec![tree], heap_bytes: 1, ..Planned::default() })
             };
             let deliver = move |ticket: Ticket, verdict| drop(delivered.send((ticket.id, verdict)));

@@ -75,6 +75,12 @@ impl<'a> Source<'a> {
         if path.exists() {
             bail!("it is a file; give the folder that holds config.json and the safetensors");
         }
+        Self::open_on_hub(model, reporter, take)
+    }
+
+    /// The same for a name that must not be taken for a folder.
+    pub fn open_on_hub<T>(model: &str, reporter: &Reporter, take: impl Fn(Source) -> Result<T>) -> Result<T> {
+        reporter.enter(Phase::Resolving);
         let repository = hub::Repository::parse(model, reporter)?;
         repository.open(|snapshot| {
             let commit = Some(snapshot.commit.clone());
@@ -145,6 +151,10 @@ impl<'a> Source<'a> {
 impl Verified {
     pub fn root(&self) -> &Path {
         &self.place.root
+    }
+
+    pub fn is_from_the_hub(&self) -> bool {
+        self.place.commit.is_some()
     }
 
     pub fn digest(&self) -> Option<&str> {

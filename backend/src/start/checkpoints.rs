@@ -8,7 +8,6 @@ use gavel_protocol::sha256_hex;
 use super::files::{Fetched, Files, failure_of};
 use crate::family::Family;
 use crate::layout;
-use crate::model::Model;
 use crate::planner::{self, Heads};
 use crate::report::Reporter;
 use crate::source::Verified;
@@ -40,7 +39,8 @@ impl Checkpoints {
         max_questions: usize,
         reporter: &Reporter,
     ) -> Result<Self> {
-        let digests: String = files.verified.iter().filter_map(Verified::digest).collect();
+        let digests: String =
+            files.verified.iter().chain(&files.bases).filter_map(Verified::digest).collect();
         let further_digests: String = files.verified.iter().map(Verified::further_digest).collect();
         let names = files.names();
         let model = names.join("+");
@@ -88,7 +88,7 @@ fn read_families(settings: &ModelSettings, files: Files, reporter: &Reporter) ->
         let failure = || failure_of(settings, &name);
         let family = Family::read(outline, weights, &options, &reporter.progress).with_context(failure)?;
         let family = family.at_precision(settings.precision);
-        Model::check(&family.blueprint, &family.weights).with_context(failure)?;
+        family.check().with_context(failure)?;
         if family.prompter.surface().layout == layout::GENERAL && options.layout.is_none() {
             reporter.log(Level::Warn, not_a_decision_model(&name));
         }

@@ -3,22 +3,27 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use gavel_protocol::excerpt;
 use gavel_protocol::link::{Level, ModelSettings, Pin, Purpose, Settings};
 
 use crate::family::{self, Outline};
+use crate::folder::Folder;
 use crate::layout;
 use crate::report::Reporter;
 use crate::source::{Hashing, Source, Used, Verified};
-use crate::weights::Weights;
+use crate::weights::{Base, KEV_FILE, Weights};
 
 /// What each source was found to be. A pin is this as JSON.
 type Found = BTreeMap<String, Verified>;
 
 /// The files of one model.
+#[derive(Default)]
 pub struct Files {
     /// One for each source.
     pub verified: Vec<Verified>,
+    /// One for each part that is an adapter.
+    pub bases: Vec<Verified>,
     /// Each part of an ensemble, with the index of its source.
     pub parts: Vec<(usize, Fetched)>,
 }
@@ -28,6 +33,34 @@ pub struct Fetched {
     pub subfolder: String,
     pub outline: Outline,
     pub weights: Weights,
+}
+
+/// What a part's small files say that it is.
+enum Described {
+    Whole(Box<Outline>),
+    Adapter(Base),
+}
+
+/// One part, as far as its own source has it.
+enum Own {
+    Whole(Box<Fetched>),
+    Adapter { subfolder: String, folder: Folder, base: Base },
+}
+
+/// What one start knows of its sources.
+struct Fetcher<'a> {
+    pinned: Found,
+    found: Found,
+    hashing: Hashing,
+    accept_changes: bool,
+    reporter: &'a Reporter,
+}
+
+/// Where a name may lead.
+#[derive(Clone, Copy)]
+enum Reach {
+    Anywhere,
+    HubOnly,
 }
 
 impl Files {
@@ -43,28 +76,38 @@ impl Files {
         let needs_digest = will_serve || settings.models.iter().any(|model| !model.fitted.is_empty());
         let hashing = if needs_digest { Hashing::Everything } else { Hashing::WhatCanBeChecked };
 
-        let mut found = Found::new();
+        let accept_changes = settings.accept_changes;
+        let mut fetcher = Fetcher { pinned, found: Found::new(), hashing, accept_changes, reporter };
         let mut all = Vec::new();
         for model in &settings.models {
-            let mut files = Self { verified: Vec::new(), parts: Vec::new() };
+            let mut files = Self::default();
             ensure!(!model.sources.is_empty(), "no model was given; pass --model");
-            for (index, source) in model.sources.iter().enumerate() {
-                let take = |source: Source| fetch(source, hashing, reporter);
-                // Models that share a source share its revision, and its files are hashed once.
-                let taken = match found.get(source).or(pinned.get(source)) {
-                    Some(earlier) => {
-                        Source::reopen(earlier.clone(), settings.accept_changes, reporter).and_then(take)
-                    }
-                    None => Source::open(source, reporter, take),
-                };
-                let (verified, fetched) = taken.with_context(|| failure_of(model, source))?;
-                files.parts.extend(fetched.into_iter().map(|part| (index, part)));
-                files.verified.push(verified.clone());
-                found.insert(source.clone(), verified);
+            for source in &model.sources {
+                files.add(source, &mut fetcher).with_context(|| failure_of(model, source))?;
             }
             all.push(files);
         }
-        Ok((all, Pin(serde_json::to_value(found).context("the model's path is not valid UTF-8")?)))
+        Ok((all, Pin(serde_json::to_value(fetcher.found).context("the model's path is not valid UTF-8")?)))
+    }
+
+    fn add(&mut self, source: &str, fetcher: &mut Fetcher) -> Result<()> {
+        let (verified, parts) = fetcher.fetch(source, Reach::Anywhere)?;
+        for part in parts {
+            let fetched = match part {
+                Own::Whole(fetched) => *fetched,
+                Own::Adapter { subfolder, folder, base } => {
+                    let (base_files, Fetched { outline, weights, .. }) =
+                        fetcher.fetch_base(&base, &folder, &verified).with_context(|| {
+                            format!("its base `{}`, named in {KEV_FILE}", excerpt(&base.name))
+                        })?;
+                    self.bases.push(base_files);
+                    Fetched { subfolder, outline: outline.adapted_by(folder), weights }
+                }
+            };
+            self.parts.push((self.verified.len(), fetched));
+        }
+        self.verified.push(verified);
+        Ok(())
     }
 
     pub fn names(&self) -> Vec<String> {
@@ -73,7 +116,43 @@ impl Files {
 
     pub fn folders(&self) -> Vec<PathBuf> {
         // The link carries only UTF-8.
-        self.verified.iter().map(|model| model.root().to_string_lossy().into_owned().into()).collect()
+        let all = self.verified.iter().chain(&self.bases);
+        all.map(|model| model.root().to_string_lossy().into_owned().into()).collect()
+    }
+}
+
+impl Fetcher<'_> {
+    fn fetch(&mut self, name: &str, reach: Reach) -> Result<(Verified, Vec<Own>)> {
+        let take = |source: Source| fetch(source, self.hashing, self.reporter);
+        let key = match reach {
+            Reach::Anywhere => name.to_owned(),
+            Reach::HubOnly => format!("hub:{name}"),
+        };
+        // Models that share a source share its revision, and its files are hashed once.
+        let (verified, parts) = match (self.found.get(&key).or(self.pinned.get(&key)), reach) {
+            (Some(earlier), _) => take(Source::reopen(earlier.clone(), self.accept_changes, self.reporter)?),
+            (None, Reach::Anywhere) => Source::open(name, self.reporter, take),
+            (None, Reach::HubOnly) => Source::open_on_hub(name, self.reporter, take),
+        }?;
+        self.found.insert(key, verified.clone());
+        Ok((verified, parts))
+    }
+
+    fn fetch_base(
+        &mut self,
+        base: &Base,
+        folder: &Folder,
+        adapter: &Verified,
+    ) -> Result<(Verified, Fetched)> {
+        // A stranger's file must not choose what is read from this machine's disk.
+        let (verified, mut parts) = match base.folder(folder).filter(|_| !adapter.is_from_the_hub()) {
+            Some(path) => self.fetch(&path.to_string_lossy(), Reach::Anywhere)?,
+            None => self.fetch(&base.repository(), Reach::HubOnly)?,
+        };
+        match (parts.pop(), parts.is_empty()) {
+            (Some(Own::Whole(fetched)), true) => Ok((verified, *fetched)),
+            _ => bail!("it is itself an adapter or an ensemble"),
+        }
     }
 }
 
@@ -84,39 +163,53 @@ pub fn failure_of(model: &ModelSettings, checkpoint: &str) -> String {
     }
 }
 
-fn fetch(source: Source, hashing: Hashing, reporter: &Reporter) -> Result<(Verified, Vec<Fetched>)> {
+fn fetch(source: Source, hashing: Hashing, reporter: &Reporter) -> Result<(Verified, Vec<Own>)> {
     let subfolders = family::part_folders(|file| source.offers(file));
     // Weights come last, so a snapshot that has them has everything, and an unsupported model costs little.
     let mut outlines = Vec::new();
     for subfolder in &subfolders {
         fetch_small_files(&source, subfolder, reporter)?;
-        let outline = Outline::read(source.folder(subfolder))?;
-        for name in outline.weight_files.iter().filter(|_| source.is_on_the_hub()) {
-            let is_offered = source.offers(&format!("{subfolder}{name}"));
-            ensure!(is_offered, "the repository has no {name}; Gavel needs its weights as safetensors");
-        }
-        outlines.push(outline);
+        outlines.push(read_outline(&source, subfolder)?);
     }
 
     let mut used = Used::default();
     let mut parts = Vec::new();
-    for (subfolder, outline) in subfolders.iter().zip(outlines) {
-        let folder = source.folder(subfolder);
+    for (subfolder, outline) in subfolders.iter().cloned().zip(outlines) {
+        let folder = source.folder(&subfolder);
         let present = |name: &str| folder.has(name).then(|| format!("{subfolder}{name}"));
-        used.revision.extend(family::small_files().filter_map(present));
+        used.revision.extend(family::small_files(|name| folder.has(name)).into_iter().filter_map(present));
         used.further.extend(layout::FURTHER_FILES.iter().copied().filter_map(present));
-        for file in outline.weight_files.iter().map(|name| format!("{subfolder}{name}")) {
-            source.fetch(&file)?;
-            used.revision.push(file);
-        }
-        let weights = outline.open_weights(&reporter.progress)?;
-        parts.push(Fetched { subfolder: subfolder.clone(), outline, weights });
+        parts.push(match outline {
+            Described::Adapter(base) => Own::Adapter { subfolder, folder, base },
+            Described::Whole(outline) => {
+                for file in outline.weight_files.iter().map(|name| format!("{subfolder}{name}")) {
+                    source.fetch(&file)?;
+                    used.revision.push(file);
+                }
+                let weights = outline.open_weights(&reporter.progress)?;
+                Own::Whole(Box::new(Fetched { subfolder, outline: *outline, weights }))
+            }
+        });
     }
     Ok((source.verify(&used, &subfolders, hashing)?, parts))
 }
 
+fn read_outline(source: &Source, subfolder: &str) -> Result<Described> {
+    let folder = source.folder(subfolder);
+    if let Some(base) = Base::of(&folder)? {
+        return Ok(Described::Adapter(base));
+    }
+    let outline = Outline::read(folder)?;
+    for name in outline.weight_files.iter().filter(|_| source.is_on_the_hub()) {
+        let is_offered = source.offers(&format!("{subfolder}{name}"));
+        ensure!(is_offered, "the repository has no {name}; Gavel needs its weights as safetensors");
+    }
+    Ok(Described::Whole(Box::new(outline)))
+}
+
 fn fetch_small_files(source: &Source, subfolder: &str, reporter: &Reporter) -> Result<()> {
-    for name in family::small_files().chain(layout::FURTHER_FILES.iter().copied()) {
+    let small_files = family::small_files(|name| source.offers(&format!("{subfolder}{name}")));
+    for name in small_files.into_iter().chain(layout::FURTHER_FILES.iter().copied()) {
         let file = format!("{subfolder}{name}");
         if !source.offers(&file) || source.fetch(&file)? {
             continue;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use gavel_protocol::link::{Level, Settings};
-use gavel_protocol::{Request, Route};
+use gavel_protocol::{MAX_OPTIONS, QuestionType, Request, Route};
 
 use crate::device::Device;
 use crate::engine::{Engine, Logits};
@@ -11,6 +11,7 @@ use crate::family::Family;
 use crate::memory::largest_extent;
 use crate::planner::Planner;
 use crate::report::Reporter;
+use crate::row::{Field, Form, Row};
 use crate::tree::Tree;
 
 /// Takes the device memory that the largest request needs, so that too little of it shows now. The first start
@@ -25,8 +26,9 @@ pub fn claim_peak(
     if let Some(peak) = settings.proven_peak {
         return device.reserve(peak);
     }
-    let extents = families.iter().map(|family| largest_extent(family, settings.max_rows));
-    run_alone(engine, 0, extents.map(Tree::largest).collect())
+    let trees =
+        families.iter().map(|family| largest_tree(family, settings.max_rows, device.profile.pass_tokens));
+    run_alone(engine, 0, trees.collect())
         .context("a trial request as large as --max-tokens and --max-rows allow failed")?;
     let memory = device.memory();
     let peak = ByteSize(memory.peak);
@@ -35,6 +37,23 @@ pub fn claim_peak(
     }
     reporter.log(Level::Info, format!("the largest request peaks at {peak} of device memory"));
     Ok(())
+}
+
+fn largest_tree(family: &Family, max_rows: usize, pass_tokens: usize) -> Tree {
+    let length = family.max_tokens;
+    let with_form = |token: u32| {
+        let options = (0..length.min(MAX_OPTIONS)).map(|at| at..at + 1).collect();
+        let field = Field { kind: QuestionType::Choice, question: length - 1..length, options };
+        let sees_every_token = family.head.forms.as_ref().is_some_and(|forms| forms.most_states.is_none());
+        Row::with_form([].into(), vec![token; length], Form { fields: vec![field], sees_every_token })
+    };
+    if family.blueprint.is_encoder {
+        // Its rows share nothing, so more than fill a pass take no more.
+        let tokens = (0..family.blueprint.vocabulary as u32).take(pass_tokens.div_ceil(length));
+        return tokens.map(|token| Row { block_ends: vec![length], ..with_form(token) }).collect();
+    }
+    let form = family.head.forms.is_some().then(|| with_form(0));
+    largest_extent(family, max_rows).largest_rows().chain(form).collect()
 }
 
 /// Has a model answer one small request, which proves the whole path from text to probabilities.

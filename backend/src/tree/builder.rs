@@ -4,16 +4,18 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::{NumberedRead, Segment, Tally, Tree, Trunk};
-use crate::row::{Row, shared_length};
+use crate::row::{Row, Target, merged, overlap, shared_length};
 
 const ROOT: usize = 0;
 const TOKEN_BYTES: u64 = size_of::<u32>() as u64;
 /// A node, with the room that growing lists leave spare, and the segment that it becomes.
 const NODE_BYTES: u64 = 4 * size_of::<Node>() as u64;
-/// A read's place in its segment and among the results.
-const READ_BYTES: u64 = 320;
+/// A result, its field if it has one, and its read's place in a segment.
+const RESULT_BYTES: u64 = 480;
 /// A label and its logit.
 const LABEL_BYTES: u64 = 8;
+/// An option of a form, its logit, and its place among the positions that are seen.
+const OPTION_BYTES: u64 = 96;
 
 pub struct TreeBuilder {
     /// The root is empty. A segment's `parent` is a node here, until `finish` numbers the segments.
@@ -22,7 +24,7 @@ pub struct TreeBuilder {
     /// The node that ends where the latest prefix does, once a causal row has gone that way.
     latest_prefix_end: Option<usize>,
     tally: Tally,
-    read_count: usize,
+    result_count: usize,
     heap_bytes: u64,
 }
 
@@ -39,7 +41,7 @@ impl Default for TreeBuilder {
             latest_prefix: Arc::default(),
             latest_prefix_end: None,
             tally: Tally::default(),
-            read_count: 0,
+            result_count: 0,
             heap_bytes: 0,
         }
     }
@@ -62,10 +64,12 @@ impl TreeBuilder {
             while read.position < self.nodes[holder].segment.position {
                 holder = self.parent_of(holder);
             }
-            self.heap_bytes += READ_BYTES + LABEL_BYTES * read.labels.len() as u64;
-            let read = NumberedRead { number: self.read_count, position: read.position, labels: read.labels };
-            self.nodes[holder].segment.reads.push(read);
-            self.read_count += 1;
+            let logit_counts = read.logit_counts();
+            let logit_bytes = if matches!(read.target, Target::Form(_)) { OPTION_BYTES } else { LABEL_BYTES };
+            self.heap_bytes +=
+                logit_counts.iter().map(|&count| RESULT_BYTES + logit_bytes * count as u64).sum::<u64>();
+            self.nodes[holder].segment.reads.push(NumberedRead { number: self.result_count, read });
+            self.result_count += logit_counts.len();
         }
     }
 
@@ -88,12 +92,12 @@ impl TreeBuilder {
             segments.push(Segment { parent, ..segment });
             pending.extend(children.into_iter().rev().map(|child| (child, Some(index))));
         }
+        mark_what_is_seen(&mut segments);
         Tree {
             row_tokens: self.tally.row_tokens,
-            input_tokens: self.tally.input_tokens(),
             trunk: Trunk::of(&segments, self.tally.first_row.unwrap_or_default()),
             segments,
-            read_count: self.read_count,
+            result_count: self.result_count,
             heap_bytes: self.heap_bytes,
         }
     }
@@ -178,7 +182,8 @@ impl TreeBuilder {
         let lower = &mut self.nodes[node].segment;
         let position = lower.position;
         let own = lower.own.drain(..length).collect();
-        let reads = lower.reads.extract_if(.., |read| read.position < position + length).collect();
+        let reads =
+            lower.reads.extract_if(.., |numbered| numbered.read.position < position + length).collect();
         lower.own.shrink_to_fit();
         lower.position += length;
         lower.parent = Some(upper);
@@ -200,6 +205,24 @@ impl TreeBuilder {
         for &node in parents_first.iter().rev() {
             leaves[node] = self.nodes[node].children.iter().map(|&child| leaves[child]).sum::<usize>().max(1);
             self.nodes[node].children.sort_by_key(|&child| leaves[child]);
+        }
+    }
+}
+
+/// Children come after their parents, so each segment is done before it hands on what lies above it.
+fn mark_what_is_seen(segments: &mut [Segment]) {
+    for index in (0..segments.len()).rev() {
+        let segment = &mut segments[index];
+        let mut seen = std::mem::take(&mut segment.seen);
+        seen.extend(segment.reads.iter().flat_map(|numbered| numbered.read.seen()));
+        let seen = merged(seen);
+        let within = |positions: Range<usize>| {
+            seen.iter().map(move |seen| overlap(seen, &positions)).filter(|part| !part.is_empty())
+        };
+        let (position, parent) = (segment.position, segment.parent);
+        segment.seen = within(position..segment.end()).collect();
+        if let Some(parent) = parent {
+            segments[parent].seen.extend(within(0..position));
         }
     }
 }

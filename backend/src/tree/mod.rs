@@ -8,10 +8,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 pub use builder::TreeBuilder;
-pub use tally::Tally;
+pub use tally::{Tally, Usage};
 pub use trunk::Trunk;
 
-use crate::row::Row;
+use crate::row::{Read, Row};
 
 /// Segments in depth-first order.
 ///
@@ -21,11 +21,9 @@ use crate::row::Row;
 pub struct Tree {
     pub segments: Vec<Segment>,
     pub trunk: Trunk,
-    pub read_count: usize,
+    pub result_count: usize,
     /// Tokens of all rows, each counted in full.
     pub row_tokens: usize,
-    /// The same, but with the prefix common to all rows counted once.
-    pub input_tokens: usize,
     /// An upper bound on the memory of this tree and of its reads' logits.
     pub heap_bytes: u64,
 }
@@ -44,14 +42,15 @@ pub struct Segment {
     /// A block whose tokens all see each other: it is shared, and computed, only whole.
     pub bidirectional: bool,
     pub reads: Vec<NumberedRead>,
+    /// The rising positions in it whose hidden states are seen by reads, its own or its descendants'.
+    pub seen: Vec<Range<usize>>,
 }
 
 #[derive(Debug)]
 pub struct NumberedRead {
-    /// Its place among the request's reads.
+    /// The place of its first result among the request's.
     pub number: usize,
-    pub position: usize,
-    pub labels: Vec<u32>,
+    pub read: Read,
 }
 
 /// What decides the memory that a tree takes while it runs.
@@ -63,22 +62,39 @@ pub struct Extent {
     pub largest_block: usize,
 }
 
-impl Tree {
-    /// A tree of this extent whose rows share a long start and then fork evenly, which keeps most places
-    /// waiting to be resumed.
-    pub fn largest(extent: Extent) -> Self {
+impl Extent {
+    /// Rows that share a long start and then fork evenly, which keeps most places waiting to be resumed.
+    pub fn largest_rows(self) -> impl Iterator<Item = Row> {
         // Each row has enough tokens of its own for passes to end among the forks.
         const OWN_TOKENS: usize = 24;
-        let shared = extent.longest_row.saturating_sub(OWN_TOKENS);
+        let shared = self.longest_row.saturating_sub(OWN_TOKENS);
         let prefix: Arc<[u32]> = vec![0; shared].into();
-        let block_ends = if extent.largest_block > 0 { vec![shared, extent.longest_row] } else { Vec::new() };
-        let mut builder = TreeBuilder::default();
-        for number in 0..extent.leaves {
-            let bits = (0..extent.longest_row - shared).map(|bit| (number >> bit) as u32 & 1);
+        let block_ends = if self.largest_block > 0 { vec![shared, self.longest_row] } else { Vec::new() };
+        (0..self.leaves).map(move |number| {
+            let bits = (0..self.longest_row - shared).map(|bit| (number >> bit) as u32 & 1);
             let row = Row::read_at_end(prefix.clone(), bits.collect(), vec![0, 1]);
-            builder.insert(Row { block_ends: block_ends.clone(), ..row });
+            Row { block_ends: block_ends.clone(), ..row }
+        })
+    }
+}
+
+impl FromIterator<Row> for Tree {
+    fn from_iter<I: IntoIterator<Item = Row>>(rows: I) -> Self {
+        let mut builder = TreeBuilder::default();
+        for row in rows {
+            builder.insert(row);
         }
         builder.finish()
+    }
+}
+
+impl Tree {
+    /// The tokens at these positions of the rows that go through `segment`.
+    pub fn tokens(&self, segment: usize, positions: Range<usize>) -> Vec<u32> {
+        let path = std::iter::successors(Some(segment), |&index| self.segments[index].parent);
+        let path: Vec<_> = path.map(|index| &self.segments[index]).collect();
+        let tokens = path.into_iter().rev().flat_map(|segment| segment.tokens(0..segment.token_count()));
+        tokens.skip(positions.start).take(positions.len()).collect()
     }
 
     pub fn token_count(&self) -> usize {
@@ -114,19 +130,11 @@ impl Segment {
 mod tests {
     use super::*;
 
-    fn tree_of(rows: impl IntoIterator<Item = Row>) -> Tree {
-        let mut builder = TreeBuilder::default();
-        for row in rows {
-            builder.insert(row);
-        }
-        builder.finish()
-    }
-
     #[test]
     fn the_largest_tree_reaches_both_limits() {
         for (longest_row, leaves, largest_block) in [(1000, 100, 0), (1000, 100, 976), (8, 3, 0), (8, 3, 8)] {
             let extent = Extent { longest_row, leaves, largest_block };
-            assert_eq!(Tree::largest(extent).extent(), extent);
+            assert_eq!(Tree::from_iter(extent.largest_rows()).extent(), extent);
         }
     }
 
@@ -135,8 +143,15 @@ mod tests {
         for divide in 0..=3 {
             let row =
                 |tokens: &[u32]| Row::read_at_end(tokens[..divide].into(), tokens[divide..].into(), vec![0]);
-            let tree = tree_of([row(&[1, 2, 3, 4]), row(&[1, 2, 3, 5]), row(&[1, 2, 6])]);
-            assert_eq!((tree.row_tokens, tree.input_tokens, tree.token_count()), (11, 7, 6));
+            let rows = [row(&[1, 2, 3, 4]), row(&[1, 2, 3, 5]), row(&[1, 2, 6])];
+            let mut tally = Tally::default();
+            for row in &rows {
+                tally.add(row);
+            }
+            assert_eq!(tally.input_tokens(Usage::CommonStartOnce), 7);
+            assert_eq!(tally.input_tokens(Usage::PrefixOnce), 11 - 2 * divide.min(2));
+            let tree = Tree::from_iter(rows);
+            assert_eq!((tree.row_tokens, tree.token_count()), (11, 6));
         }
     }
 
@@ -145,7 +160,7 @@ mod tests {
         let prefix: Arc<[u32]> = [1, 2, 3, 4].into();
         let row =
             |last| Row { block_ends: vec![3, 5], ..Row::read_at_end(prefix.clone(), vec![last], vec![0]) };
-        assert_eq!(tree_of([row(5), row(6)]).token_count(), 3 + 2 + 2);
+        assert_eq!(Tree::from_iter([row(5), row(6)]).token_count(), 3 + 2 + 2);
     }
 
     #[test]
@@ -153,7 +168,7 @@ mod tests {
         let prefix: Arc<[u32]> = vec![7; 30_000].into();
         let row =
             |last| Row { block_ends: vec![30_001], ..Row::read_at_end(prefix.clone(), vec![last], vec![0]) };
-        let tree = tree_of((0..100).map(row));
+        let tree = Tree::from_iter((0..100).map(row));
         assert_eq!(tree.token_count(), 100 * 30_001);
         assert!(tree.heap_bytes < 3 * 4 * 30_000, "{}", tree.heap_bytes);
     }

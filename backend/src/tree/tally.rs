@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use gavel_protocol::Error;
+
 use crate::row::{Row, shared_length};
 
 #[derive(Default)]
@@ -12,7 +14,18 @@ pub struct Tally {
     pub rows: usize,
     pub row_tokens: usize,
     pub longest_row: usize,
-    pub reads: usize,
+    pub results: usize,
+    /// That of the first row that has any.
+    pub excess: Option<Error>,
+}
+
+/// How a layout's makers count the tokens of a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Usage {
+    /// What all rows begin with, once, and the rest of each.
+    CommonStartOnce,
+    /// The rows' prefix once, and every suffix whole.
+    PrefixOnce,
 }
 
 impl Tally {
@@ -20,7 +33,8 @@ impl Tally {
         self.rows += 1;
         self.row_tokens += row.token_count();
         self.longest_row = self.longest_row.max(row.token_count());
-        self.reads += row.reads.len();
+        self.results += row.reads.iter().map(|read| read.logit_counts().len()).sum::<usize>();
+        self.excess = self.excess.take().or_else(|| row.excess.clone());
         let Some(first) = &self.first_row else {
             self.common_length = row.token_count();
             self.first_row = Some(row.clone());
@@ -34,8 +48,12 @@ impl Tally {
         self.common_length = self.common_length.min(common);
     }
 
-    /// What all rows begin with, once, and the rest of each.
-    pub fn input_tokens(&self) -> usize {
-        self.row_tokens - self.common_length * self.rows.saturating_sub(1)
+    pub fn input_tokens(&self, usage: Usage) -> usize {
+        let Some(first) = &self.first_row else { return 0 };
+        let counted_once = match usage {
+            Usage::CommonStartOnce => self.common_length,
+            Usage::PrefixOnce => self.common_length.min(first.prefix.len()),
+        };
+        self.row_tokens - counted_once * (self.rows - 1)
     }
 }

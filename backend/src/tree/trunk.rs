@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::{Segment, Tree};
 use crate::row::{Landmarks, Row};
 
-/// The tokens of the rows' prefix that all rows share, up to the first that is read.
+/// The tokens of the rows' prefix that all rows share, up to the first that a read sees.
 #[derive(Clone, Debug, Default)]
 pub struct Trunk {
     prefix: Arc<[u32]>,
@@ -25,15 +25,15 @@ impl Trunk {
         }
         let root = &segments[0];
         if root.bidirectional {
-            let is_shareable = root.reads.is_empty() && root.end() <= prefix.len();
+            let is_shareable = root.seen.is_empty() && root.end() <= prefix.len();
             let length = if is_shareable { root.end() } else { 0 };
             return Self { prefix, length, is_block: true, landmarks };
         }
         let mut length = 0;
         for (index, segment) in segments.iter().enumerate() {
-            let first_read = segment.reads.iter().map(|read| read.position).min();
-            length = first_read.unwrap_or(segment.end());
-            if first_read.is_some() || segment.last_child != Some(index + 1) {
+            let first_seen = segment.seen.first().map(|seen| seen.start);
+            length = first_seen.unwrap_or(segment.end());
+            if first_seen.is_some() || segment.last_child != Some(index + 1) {
                 break;
             }
         }

@@ -1,8 +1,12 @@
-//! A checkpoint's safetensors files: which are needed, and where each tensor lies in them.
+//! A checkpoint's files of weights: which are needed, and where each tensor lies in them.
 
+mod adapter;
 mod fp8;
+mod kev;
+mod pickle;
 mod raw;
 mod stored;
+mod torch;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -16,15 +20,18 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
+pub use adapter::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
+pub use kev::{Base, KEV_FILE, KevFile};
 pub use stored::Stored;
 
 use crate::folder::Folder;
 use crate::progress::Progress;
+use adapter::Update;
 use fp8::Scales;
 use raw::Raw;
 
 pub const INDEX: &str = "model.safetensors.index.json";
-const SINGLE_FILE: &str = "model.safetensors";
+pub const SINGLE_FILE: &str = "model.safetensors";
 const MAX_HEADER_BYTES: u64 = 100 << 20;
 /// What a weight's name is followed by in the name of its scales, in each published format. Both are multipliers.
 const SCALE_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
@@ -53,6 +60,7 @@ struct Entry {
     offset: u64,
     dtype: Dtype,
     shape: Vec<usize>,
+    update: Option<Arc<Update>>,
 }
 
 /// The weight files that hold any of the text model.
@@ -99,10 +107,8 @@ impl Weights {
             })?;
             for (name, info) in header.tensors().into_iter().filter(|(name, _)| is_text_tensor(name)) {
                 let offset = start + info.data_offsets.0 as u64;
-                tensors.insert(
-                    name,
-                    Entry { file: file.clone(), offset, dtype: info.dtype, shape: info.shape.clone() },
-                );
+                let (dtype, shape) = (info.dtype, info.shape.clone());
+                tensors.insert(name, Entry { file: file.clone(), offset, dtype, shape, update: None });
             }
         }
         Ok(Self { tensors, quantizes: false, progress: progress.clone() })
@@ -111,6 +117,12 @@ impl Weights {
     /// From now on the layers' matrices are read as FP8. A checkpoint that is FP8 already stays as its makers left it.
     pub fn quantize_at_load(&mut self) {
         self.quantizes = self.tensors.values().all(|entry| entry.dtype != Dtype::F8_E4M3);
+    }
+
+    /// Takes out the tensors with these names.
+    pub fn split_off(&mut self, is_taken: impl Fn(&str) -> bool) -> Self {
+        let tensors = self.tensors.extract_if(.., |name, _| is_taken(name)).collect();
+        Self { tensors, quantizes: false, progress: self.progress.clone() }
     }
 
     pub fn names(&self) -> impl Iterator<Item = &str> {
@@ -122,7 +134,8 @@ impl Weights {
         let is_scales = |name: &str| SCALE_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
         self.tensors.iter().filter(move |(name, _)| !is_scales(name)).map(|(name, entry)| {
             let is_fp8 = entry.dtype == Dtype::F8_E4M3 || self.is_quantized_at_load(name, entry);
-            let float_bytes = if is_fp8 { size_of::<f32>() } else { entry.dtype.bitsize().div_ceil(8) };
+            let is_widened = is_fp8 || entry.update.is_some();
+            let float_bytes = if is_widened { size_of::<f32>() } else { entry.dtype.bitsize().div_ceil(8) };
             (name.as_str(), Size { height: entry.height(), width: entry.width(), float_bytes, is_fp8 })
         })
     }
@@ -181,6 +194,7 @@ impl Weights {
             dtype,
             height: entry.height(),
             width: entry.width(),
+            update: entry.update.clone(),
             progress: self.progress.clone(),
         })
     }

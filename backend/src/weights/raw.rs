@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use candle_core::{DType, Device, Result, Tensor};
 
+use super::adapter::Update;
 use crate::progress::Progress;
 
 /// Its trailing dimensions are flattened into `width`.
@@ -20,6 +21,8 @@ pub struct Raw {
     pub dtype: DType,
     pub height: usize,
     pub width: usize,
+    /// What an adapter adds. Only [`Self::floats`] includes it.
+    pub update: Option<Arc<Update>>,
     pub progress: Progress,
 }
 
@@ -46,7 +49,12 @@ impl Raw {
     }
 
     pub fn floats(&self, rows: Range<usize>) -> Result<Vec<f32>> {
-        self.tensor(rows, &Device::Cpu)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()
+        let mut values =
+            self.tensor(rows.clone(), &Device::Cpu)?.to_dtype(DType::F32)?.flatten_all()?.to_vec1()?;
+        if let Some(update) = &self.update {
+            update.add_to(&mut values, rows)?;
+        }
+        Ok(values)
     }
 
     fn row_bytes(&self) -> usize {

@@ -37,7 +37,7 @@ impl Stored {
 
     /// The narrowest float type that holds its values exactly.
     pub fn dtype(&self) -> DType {
-        if self.is_fp8() { DType::F32 } else { self.raw.dtype }
+        if self.is_computed() { DType::F32 } else { self.raw.dtype }
     }
 
     /// The same for every tensor of a stack.
@@ -73,7 +73,7 @@ impl Stored {
 
     /// `[height, width]`, in [`Self::dtype`].
     pub fn load(&self, device: &Device) -> Result<Tensor> {
-        if self.is_fp8() {
+        if self.is_computed() {
             return Tensor::from_vec(self.floats()?, (self.height(), self.width()), device);
         }
         self.raw.tensor(self.rows.clone(), device)
@@ -81,7 +81,7 @@ impl Stored {
 
     /// Fills `bytes` with the values in `dtype`, which is [`Self::dtype`] or f32.
     pub fn read_as(&self, dtype: DType, bytes: &mut [u8]) -> Result<()> {
-        if dtype == self.raw.dtype && !self.is_fp8() {
+        if dtype == self.raw.dtype && !self.is_computed() {
             return Ok(self.raw.read_into(self.rows.start, bytes)?);
         }
         bytes.copy_from_slice(bytemuck::cast_slice(&self.floats()?));
@@ -98,6 +98,11 @@ impl Stored {
             all.scales.extend(rows.scales);
         }
         Ok(all)
+    }
+
+    /// Whether its values are worked out from what is on disk.
+    fn is_computed(&self) -> bool {
+        self.is_fp8() || self.raw.update.is_some()
     }
 
     fn floats(&self) -> Result<Vec<f32>> {

@@ -236,7 +236,7 @@ fn load(files: &Files, tokenizer: &mut Tokenizer) -> Result<Loaded> {
     let surface = Surface {
         depends_on_siblings: has_header || config.temperature_by_questions.is_some(),
         token_ceiling: config.max_length.into_iter().chain(config.validated_length).min(),
-        readout_head: Some("readout.safetensors"),
+        head: super::HeadKind::Readout("readout.safetensors"),
         round_readout_to_bf16: config.readout_dtype == Some(ReadoutType::Bfloat16),
         bidirectional: attention != Attention::Causal,
         ..Surface::default()

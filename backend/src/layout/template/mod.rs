@@ -14,7 +14,9 @@ use minijinja::{Environment, Error, Value};
 
 use super::Files;
 use super::tokenizer::SLOT;
-pub use source::{JINJA_FILE, JSON_FILE, SPECIAL_TOKENS, SpecialToken, Templates, read_source};
+pub use source::{
+    JINJA_FILE, JSON_FILE, SPECIAL_TOKENS, SpecialToken, Templates, read_source, special_tokens,
+};
 
 const NAME: &str = "chat template";
 

@@ -41,6 +41,10 @@ impl<'a> Encoder<'a> {
         self.tokenizer
     }
 
+    pub fn max_tokens(&self) -> usize {
+        self.max_tokens
+    }
+
     /// The bytes that the next step may use, if it frees them again.
     pub fn room(&self) -> u64 {
         self.unclaimed.saturating_sub(LIST_BYTES_PER_TOKEN * self.longest_list as u64)

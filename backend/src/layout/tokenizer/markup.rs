@@ -52,6 +52,11 @@ impl Markers {
         blanks.map(|(text, token)| (text.clone(), token.id)).collect()
     }
 
+    /// The added tokens that are not marked special.
+    pub fn unmarked_tokens(&self) -> impl Iterator<Item = (String, u32)> {
+        self.added.iter().filter(|(_, token)| !token.special).map(|(text, token)| (text.clone(), token.id))
+    }
+
     pub fn join_into_control_token(&self, left: &str, right: &str) -> bool {
         left.starts_with(&self.first_characters[..])
             && self.added.get(&format!("{left}{right}")).is_some_and(|token| token.special)

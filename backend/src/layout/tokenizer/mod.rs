@@ -63,6 +63,13 @@ impl Tokenizer {
         Ok(())
     }
 
+    /// Lets text spell the added tokens that are not marked special, other than `controls`. It is for a vocabulary
+    /// in which they are words, such as `|||EMAIL_ADDRESS|||`, and not markers, such as Qwen's `<think>`.
+    pub fn read_unmarked_tokens_as_words(&mut self, controls: &[u32]) -> Result<()> {
+        self.pipeline
+            .add_whole_tokens(self.markers.unmarked_tokens().filter(|(_, id)| !controls.contains(id)))
+    }
+
     /// The id of an added token.
     pub fn marker(&self, marker: &str) -> Option<u32> {
         self.markers.id(marker)

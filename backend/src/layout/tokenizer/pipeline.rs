@@ -25,9 +25,9 @@ pub struct Pipeline {
     normalizer: Option<NormalizerWrapper>,
     pre_tokenizer: Option<PreTokenizerWrapper>,
     model: BPE,
-    /// Added tokens that are only white space. They are cut out of the text before any other step.
-    blanks: HashMap<String, u32>,
-    blank_pattern: Regex,
+    /// Added tokens that are ordinary text, such as runs of white space. They are cut out of the text before any other step.
+    whole_tokens: HashMap<String, u32>,
+    whole_pattern: Regex,
     /// The most bytes of words that one byte of text becomes.
     growth: usize,
 }
@@ -54,12 +54,18 @@ impl Pipeline {
         normalizer: Option<NormalizerWrapper>,
         pre_tokenizer: Option<PreTokenizerWrapper>,
         model: BPE,
-        blanks: HashMap<String, u32>,
+        whole_tokens: HashMap<String, u32>,
     ) -> Result<Self> {
-        let blank_pattern = any_of(blanks.keys().map(String::as_str).collect())?;
-        let mut pipeline = Self { normalizer, pre_tokenizer, model, blanks, blank_pattern, growth: 1 };
+        let whole_pattern = any_of(whole_tokens.keys().map(String::as_str).collect())?;
+        let mut pipeline = Self { normalizer, pre_tokenizer, model, whole_tokens, whole_pattern, growth: 1 };
         pipeline.measure_growth()?;
         Ok(pipeline)
+    }
+
+    pub fn add_whole_tokens(&mut self, tokens: impl Iterator<Item = (String, u32)>) -> Result<()> {
+        self.whole_tokens.extend(tokens);
+        self.whole_pattern = any_of(self.whole_tokens.keys().map(String::as_str).collect())?;
+        Ok(())
     }
 
     pub fn split_as_qwen2(&mut self) -> Result<()> {
@@ -90,12 +96,12 @@ impl Pipeline {
         let mut counts = Counts::default();
         let mut start = 0;
         loop {
-            let blank = self.blank_pattern.find_at(text, start);
-            let end = blank.map_or(text.len(), |blank| blank.start());
+            let whole = self.whole_pattern.find_at(text, start);
+            let end = whole.map_or(text.len(), |whole| whole.start());
             if start < end {
                 let mut emit_in_place = |token: Token| emit(Token { end: start + token.end, ..token });
                 let opens_prompt = opens_prompt && start == 0;
-                self.run_without_blanks(
+                self.run_between_whole_tokens(
                     &text[start..end],
                     opens_prompt,
                     cache,
@@ -104,14 +110,14 @@ impl Pipeline {
                 )
                 .map_err(failure)?;
             }
-            let Some(blank) = blank else { return Ok(counts) };
-            emit(Token { id: self.blanks[blank.as_str()], end: blank.end() });
+            let Some(whole) = whole else { return Ok(counts) };
+            emit(Token { id: self.whole_tokens[whole.as_str()], end: whole.end() });
             counts.tokens += 1;
-            start = blank.end();
+            start = whole.end();
         }
     }
 
-    fn run_without_blanks(
+    fn run_between_whole_tokens(
         &self,
         text: &str,
         opens_prompt: bool,

@@ -114,6 +114,10 @@ impl Ops for Cuda {
         rowwise::gather(self, dense(matrix)?, rows)
     }
 
+    fn as_activations(&self, x: &Tensor) -> Result<Tensor> {
+        if x.dtype() == self.gpu.narrow() { Ok(x.clone()) } else { self.heads(x, x.dim(1)?, None, None) }
+    }
+
     fn linear(&self, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
         self.product(x, matrix, self.gpu.narrow(), None)
     }

@@ -115,7 +115,9 @@ fn the_time_until_ready_counts_the_backoff_and_the_load_but_not_the_first_downlo
 
 #[test]
 fn a_driver_that_compiles_in_silence_is_no_stall_until_it_has_had_five_minutes() {
-    for (phase, patience) in [(Phase::Compiling, MIN_COMPILING_PATIENCE), (Phase::Loading, STALL)] {
+    for (phase, patience) in
+        [(Phase::Compiling, MIN_COMPILING_PATIENCE), (Phase::Loading, MIN_START_PATIENCE)]
+    {
         let mut world = World::new(0);
         world.backend_step();
         let began = world.now;
