@@ -4,6 +4,7 @@
 precisions  each precision against --baseline, with peak memory and death to ready (2B-shape stand-in)
 decider     latency against decider.serve (2B-shape stand-in)
 llama       int8 against llama.cpp's Q8_0 (SmolLM2)
+laya        each precision against the laya package (a stand-in at Laya's released shape)
 drift       how far int16, int8 and Q8_0 move the answers (SmolLM2)
 scaling     ten times the questions, and ten times the state (2B-shape stand-in)
 fairness    one question behind a 16k-token request (2B-shape stand-in)
@@ -18,6 +19,8 @@ import json
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -140,6 +143,32 @@ def against_llama(args: argparse.Namespace) -> None:
         report(timed, "int8", "llama.cpp Q8_0")
 
 
+def against_laya(args: argparse.Namespace) -> None:
+    model = args.standin.with_name("standin-laya")
+    if not (model / "tokenizer").exists():
+        writer = Path(__file__).parents[1] / "reference/form_checkpoints.py"
+        subprocess.run([sys.executable, writer, "--laya", model], check=True)
+    commands = {"laya": servers.laya(model)} | {name: uncached(args, model, name) for name in PRECISIONS}
+    with ExitStack() as stack:
+        contenders = {name: stack.enter_context(running(command)) for name, command in commands.items()}
+
+        def is_uncut(request: Request) -> bool:
+            return bool(contenders["full"].http.post("/v1/systemone/count", json=request).json()["fits"])
+
+        one_question = [request | {"questions": ONE_QUESTION["questions"]} for request in messages()]
+        for title, requests in {
+            "cases": cases(),
+            "messages": messages(),
+            "one question": one_question,
+        }.items():
+            timed = time_in_turn(contenders, list(filter(is_uncut, requests))[: args.cases])
+            print(
+                f"{title}: {median(reply['usage']['input_tokens'] for _, reply in timed['full']):.0f} tokens"
+            )
+            for precision in PRECISIONS:
+                report(timed, precision, "laya")
+
+
 def drifts(args: argparse.Namespace) -> None:
     for size in args.sizes:
         print(f"SmolLM2-{size}", flush=True)
@@ -222,6 +251,7 @@ MEASURES = {
     "precisions": precisions,
     "decider": against_decider,
     "llama": against_llama,
+    "laya": against_laya,
     "drift": drifts,
     "scaling": scaling,
     "fairness": fairness,

@@ -6,10 +6,8 @@ are the rows of `gavel serve --layout decider-chat`. The state is computed once 
 """
 
 import argparse
-import json
 import os
 import tempfile
-from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,8 @@ import numpy as np
 from decider import prompt, prompt_fast, systemone
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoTokenizer
+
+from peer_server import serve
 
 CONTEXT = 8192
 MAX_QUESTIONS = 64
@@ -127,22 +127,6 @@ def shared_length(rows: list[list[int]]) -> int:
     return next((at for at, column in enumerate(columns) if len(set(column)) > 1), len(columns))
 
 
-def serve(peer: Peer, port: int) -> None:
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self) -> None:
-            self.reply({"status": "ready"})
-
-        def do_POST(self) -> None:
-            self.reply(peer.answer(json.loads(self.rfile.read(int(self.headers["content-length"])))))
-
-        def reply(self, body: dict[str, Any]) -> None:
-            self.send_response(200)
-            self.end_headers()
-            self.wfile.write(json.dumps(body).encode())
-
-    HTTPServer(("127.0.0.1", port), Handler).serve_forever()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
@@ -152,7 +136,7 @@ def main() -> None:
     with tempfile.NamedTemporaryFile(suffix=".gguf") as weights:
         write_gguf(args.folder, Path(weights.name))
         peer = Peer(args.folder, Path(weights.name), args.batched)
-    serve(peer, args.port)
+    serve(peer.answer, args.port)
 
 
 if __name__ == "__main__":

@@ -58,9 +58,18 @@ def llama_cpp(model: Path, *flags: str) -> list[str]:
     return [sys.executable, str(Path(__file__).with_name("llama_peer.py")), str(model), *flags]
 
 
+def laya(model: Path) -> list[str]:
+    """With as many threads as Gavel takes. By itself PyTorch takes one for each physical core."""
+    threads = str(len(os.sched_getaffinity(0)))
+    return [sys.executable, str(Path(__file__).with_name("laya_peer.py")), str(model), "--threads", threads]
+
+
 @contextmanager
-def running(command: list[str], **variables: str) -> Iterator[Server]:
-    """Runs a server that takes `--port` and answers `/health` with 200 once it is ready."""
+def running(command: list[str], *, log_file: Path | None = None, **variables: Any) -> Iterator[Server]:
+    """Runs a server that takes `--port` and answers `/health` with 200 once it is ready.
+
+    What it prints is added to `log_file` when it has ended, however that comes about.
+    """
     with socket.create_server(("127.0.0.1", 0)) as spare:
         port = spare.getsockname()[1]
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("GAVEL_")}
@@ -75,7 +84,8 @@ def running(command: list[str], **variables: str) -> Iterator[Server]:
             while not is_ready(http):
                 if process.poll() is not None or time.perf_counter() - started > PATIENCE_S:
                     log.seek(0)
-                    raise SystemExit(f"{' '.join(command)} did not start:\n{log.read().decode()[-2000:]}")
+                    said = log.read().decode(errors="replace")[-2000:]
+                    raise SystemExit(f"{' '.join(command)} did not start:\n{said}")
                 time.sleep(0.05)
             yield Server(http, time.perf_counter() - started)
         finally:
@@ -84,6 +94,10 @@ def running(command: list[str], **variables: str) -> Iterator[Server]:
                 process.wait(10)
             process.kill()
             process.wait()
+            if log_file:
+                log.seek(0)
+                with log_file.open("ab") as kept:
+                    kept.write(f"\n$ {' '.join(command)}\n".encode() + log.read())
 
 
 def is_ready(http: httpx.Client) -> bool:
