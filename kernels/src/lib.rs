@@ -40,3 +40,4 @@ pub use packed::{Packed, Shape};
 pub use product::{Outputs, Sink, multiply};
 pub use quantize::largest_magnitude;
 pub use tasks::for_each_task;
+pub use tiles::prefetch;

@@ -21,8 +21,6 @@ use crate::widen::widen;
 const ROUND_TOKENS: usize = 48 * TILE_TOKENS;
 /// Panels that share one fetch of a block of inputs. Their sums must fit the second-level cache too.
 const MAX_TASK_PANELS: usize = 8;
-/// Processors with the widest strips have a larger cache.
-const MAX_WIDE_TASK_PANELS: usize = 16;
 
 // These are kept between products, since clearing new ones would cost a sweep of memory each time.
 thread_local! {
@@ -51,6 +49,9 @@ pub struct Outputs<'a, const MATRICES: usize> {
 /// Where a product's results go. Its methods are called from every thread.
 pub trait Sink<const MATRICES: usize>: Sync {
     fn take(&self, outputs: Outputs<MATRICES>);
+
+    /// Called a little before `take` is, so that the memory which it will touch can be asked for.
+    fn expect(&self, _tokens: Range<usize>, _columns: Range<usize>) {}
 
     /// Called after each finished share of the work.
     fn tick(&self) {}
@@ -117,12 +118,11 @@ pub(crate) fn multiply_with<const MATRICES: usize>(
 
 /// Tasks shrink towards the end, so that the threads finish together.
 fn share_out(panels: usize, strip_panels: usize, matrices: usize) -> Vec<Range<usize>> {
-    let most = if strip_panels == MAX_STRIP_PANELS { MAX_WIDE_TASK_PANELS } else { MAX_TASK_PANELS };
     let mut tasks = Vec::new();
     let mut first = 0;
     while first < panels {
         let fair = (panels - first) / (2 * rayon::current_num_threads());
-        let count = fair.clamp(1, most / matrices).next_multiple_of(strip_panels);
+        let count = fair.clamp(1, MAX_TASK_PANELS / matrices).next_multiple_of(strip_panels);
         tasks.push(first..first + count);
         first += count;
     }
@@ -196,6 +196,12 @@ impl<const MATRICES: usize> Round<'_, MATRICES> {
                 output_stride: token_sums,
                 is_first_block: step.block == 0,
             };
+            if is_last {
+                let (first_token, first_column) =
+                    (self.tokens.start + index * TILE_TOKENS, step.panel * PANEL_ROWS);
+                self.sink
+                    .expect(first_token..first_token + tile.tokens, first_column..first_column + strip_rows);
+            }
             // SAFETY: `sums` has a row of the strip for each token of the tile, and is borrowed by this task alone.
             unsafe { self.kernel.run(&tile) };
             if is_last {

@@ -84,7 +84,9 @@ impl Forward {
         let layer = &model.layers[self.layer];
         let is_last_layer = self.layer + 1 == model.layers.len();
         let count = self.pass.tokens().len();
-        let span = self.done..count.min(self.done.saturating_add(slice_tokens));
+        // Slices are of even size, since a few tokens by themselves would wait for the weights.
+        let left = count - self.done;
+        let span = self.done..self.done + left.div_ceil(left.div_ceil(slice_tokens));
         let mut context = Context {
             ops,
             pass: &self.pass,

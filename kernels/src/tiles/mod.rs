@@ -116,7 +116,7 @@ impl Kernel {
     }
 }
 
-/// Asks for a cache line ahead of its use.
+/// Asks for a line to be brought into the second-level cache.
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
@@ -131,5 +131,18 @@ pub fn prefetch<T>(address: *const T) {
         std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
     }
     #[cfg(not(any(target_arch = "x86_64", target_arch = "aarch64")))]
+    let _ = address;
+}
+
+/// The same for the first-level cache. Only on x86-64 is that known to help.
+#[inline(always)]
+fn prefetch_near<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as in `prefetch`.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
     let _ = address;
 }

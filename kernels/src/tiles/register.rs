@@ -1,7 +1,10 @@
 //! A tile, written once over any kind of register and any multiplying instruction.
 
-use super::{Group, STEP_WORDS, Tile};
-use crate::encoding::PANEL_ROWS;
+use super::{Group, STEP_WORDS, Tile, prefetch_near};
+use crate::encoding::{Line, PANEL_ROWS};
+
+/// How far ahead inputs are asked for, in groups. Tiles lie one after another, so this reaches into the next.
+const GROUPS_AHEAD: usize = 8;
 
 /// A loop of at most six rounds, written out. The compiler does not always unroll one by itself, and then it keeps
 /// the arrays that the loop indexes in memory.
@@ -194,6 +197,10 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
         });
 
         for (index, group) in inputs.iter().enumerate() {
+            // The weights' streams leave the processor's own prefetcher no time for this one.
+            let ahead = std::ptr::from_ref(group).wrapping_add(GROUPS_AHEAD).cast::<Line>();
+            prefetch_near(ahead);
+            prefetch_near(ahead.wrapping_add(1));
             let run_offsets = |token: usize| scales.run_offsets[token][index % scales.run_offsets[0].len()];
             D::add_group(&mut sums, lines, group, run_offsets);
             for line in &mut lines {

@@ -113,6 +113,12 @@ impl Output {
         Self { start: rows.as_mut_ptr().cast(), values, offset, height, width, stride }
     }
 
+    /// For a prefetch, so it need not lie inside.
+    #[inline(always)]
+    pub fn address(&self, row: usize, column: usize) -> *const f32 {
+        self.start.wrapping_add(row * self.stride + column)
+    }
+
     /// # Safety
     /// No other thread may write these columns of this row.
     #[inline(always)]

@@ -22,7 +22,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use candle_core::{Device, Result, Tensor, bail};
-use gavel_kernels::{InstructionSet, Outputs};
+use gavel_kernels::InstructionSet;
 use gavel_protocol::link::Precision;
 
 pub use choice::{Use, check_kernels, chosen_instruction_set, packed_bytes};
@@ -37,7 +37,7 @@ use super::{
 };
 use crate::progress::Progress;
 use crate::weights::Stored;
-use buffer::{Output, borrow_rows};
+use buffer::borrow_rows;
 
 #[derive(Default)]
 pub struct Cpu {
@@ -79,7 +79,7 @@ impl Cpu {
     }
 
     fn multiply(&self, x: &Tensor, matrix: &Packed) -> Result<Tensor> {
-        Packed::multiply(self.set, x, [matrix], Output::padded, &self.progress, |_| ())
+        Packed::multiply(self.set, x, [matrix], None, &self.progress, |_| ())
     }
 }
 
@@ -122,15 +122,8 @@ impl Ops for Cpu {
 
     fn add_linear(&self, residual: Tensor, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
         let [whole] = packed(matrix)? else { return self.add(&residual, &self.linear(x, matrix)?, 1.0) };
-        if residual.dims2()? != (x.dim(0)?, whole.shape().height) {
-            bail!("cannot add a product with {:?} to {:?}", whole.shape(), residual.shape());
-        }
         borrow_rows!(residual = &residual);
-        let set = self.set;
-        Packed::multiply(set, x, [whole], Output::new, &self.progress, |outputs| {
-            let Outputs { token, first_column, values: [update] } = outputs;
-            rowwise::add_in_place(set, update, &residual.row(*token)[*first_column..], 1.0);
-        })
+        Packed::multiply(self.set, x, [whole], Some(residual), &self.progress, |_| ())
     }
 
     fn gated_linear(&self, x: &Tensor, matrix: &Matrix, activation: Activation) -> Result<Tensor> {
@@ -139,7 +132,7 @@ impl Ops for Cpu {
             return self.gate(&self.multiply(x, gate)?, &self.multiply(x, value)?, activation);
         }
         let set = self.set;
-        Packed::multiply(set, x, [gate, value], Output::padded, &self.progress, |outputs| {
+        Packed::multiply(set, x, [gate, value], None, &self.progress, |outputs| {
             let [gate, value] = &mut outputs.values;
             rowwise::gate_in_place(set, gate, value, activation);
         })

@@ -3,12 +3,14 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
-use gavel_kernels::{Encoding, Inputs, InstructionSet, Line, Outputs, PANEL_ROWS, Shape, Sink};
+use gavel_kernels::{Encoding, Inputs, InstructionSet, Line, Outputs, PANEL_ROWS, Shape, Sink, prefetch};
 use memmap2::Mmap;
 use rayon::prelude::*;
 
-use super::buffer::{Output, borrow_rows};
+use super::buffer::{Output, Rows, borrow_rows};
 use super::choice::float;
+use super::lanes::LANES;
+use super::rowwise::add_in_place;
 use super::store::{WeightStore, Writer};
 use crate::progress::Progress;
 use crate::weights::Stored;
@@ -23,7 +25,9 @@ pub struct Packed {
 
 /// Makes one result of the matrices' outputs, in the place of the first's, and stores it.
 struct Finishing<'a, F> {
+    set: InstructionSet,
     combine: F,
+    residual: Option<Rows<'a>>,
     output: Output,
     progress: &'a Progress,
 }
@@ -45,12 +49,13 @@ impl Packed {
         self.shape
     }
 
-    /// `x · matrixᵀ` for matrices of one shape. `combine` leaves in the first one's outputs what goes to `output`.
+    /// `x · matrixᵀ` for matrices of one shape. `combine` leaves the result in the first one's outputs, and
+    /// any `residual` is added to that.
     pub fn multiply<const MATRICES: usize>(
         set: InstructionSet,
         x: &Tensor,
         matrices: [&Self; MATRICES],
-        new_output: fn(usize, usize) -> Output,
+        residual: Option<Rows>,
         progress: &Progress,
         combine: impl Fn(&mut Outputs<MATRICES>) + Sync,
     ) -> Result<Tensor> {
@@ -61,7 +66,16 @@ impl Packed {
         }
         borrow_rows!(x = x);
         let inputs = Inputs { values: x.values, stride: x.stride, tokens };
-        let sink = Finishing { combine, output: new_output(tokens, shape.height), progress };
+        let output = match residual {
+            None => Output::padded(tokens, shape.height),
+            Some(rows) if (rows.height, rows.width) == (tokens, shape.height) => {
+                Output::new(tokens, shape.height)
+            }
+            Some(rows) => {
+                bail!("cannot add a product with {shape:?} to {} rows of {}", rows.height, rows.width)
+            }
+        };
+        let sink = Finishing { set, combine, residual, output, progress };
         gavel_kernels::multiply(set, inputs, matrices.map(Self::weights), &sink);
         // SAFETY: a product gives its sink every output.
         unsafe { sink.output.finish() }
@@ -82,8 +96,27 @@ impl Packed {
 }
 
 impl<const MATRICES: usize, F: Fn(&mut Outputs<MATRICES>) + Sync> Sink<MATRICES> for Finishing<'_, F> {
+    fn expect(&self, tokens: Range<usize>, columns: Range<usize>) {
+        for token in tokens {
+            for column in columns.clone().step_by(LANES) {
+                prefetch(self.output.address(token, column));
+                if let Some(residual) = self.residual {
+                    prefetch(residual.values.as_ptr().wrapping_add(token * residual.stride + column));
+                }
+            }
+        }
+    }
+
     fn take(&self, mut outputs: Outputs<MATRICES>) {
         (self.combine)(&mut outputs);
+        if let Some(residual) = self.residual {
+            add_in_place(
+                self.set,
+                outputs.values[0],
+                &residual.row(outputs.token)[outputs.first_column..],
+                1.0,
+            );
+        }
         // SAFETY: a product gives its sink each output once.
         unsafe { self.output.write(outputs.token, outputs.first_column, outputs.values[0]) };
     }

@@ -8,7 +8,7 @@ use gavel_protocol::link::Phase;
 use super::world::{STALL, World};
 use crate::lifecycle::Event;
 use crate::lifecycle::blame::STRIKE_LIFETIME;
-use crate::lifecycle::life::{MIN_COMPILING_PATIENCE, REAP_TIMEOUT};
+use crate::lifecycle::life::{MIN_COMPILING_PATIENCE, MIN_START_PATIENCE, REAP_TIMEOUT};
 
 const SCHEDULES: u64 = 10_000;
 const STEPS: usize = 150;
