@@ -69,6 +69,7 @@ impl Arranged {
     }
 
     /// The groups of one block of one tile, with room for a whole block, and their scales.
+    #[inline(always)]
     pub fn tile(&self, block: usize, tile: usize) -> (&[Group], &Scales) {
         let index = block * self.tiles + tile;
         (&self.groups[index * self.tile_groups..][..self.tile_groups], &self.scales[index])

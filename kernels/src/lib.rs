@@ -20,6 +20,7 @@ pub mod fp8;
 mod inputs;
 mod instruction_set;
 mod int8;
+mod lookahead;
 mod packed;
 #[allow(unsafe_code)]
 mod product;

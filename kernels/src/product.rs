@@ -12,10 +12,10 @@ use bytemuck::{Pod, Zeroable};
 use crate::encoding::{BLOCK_COLUMNS, Line, PANEL_ROWS};
 use crate::inputs::{Arranged, Inputs};
 use crate::instruction_set::InstructionSet;
+use crate::lookahead::Lookahead;
 use crate::packed::{MAX_STRIP_PANELS, Packed};
 use crate::tasks::for_each_task;
-use crate::tiles::{Kernel, TILE_TOKENS, Tile, group_count, prefetch};
-use crate::widen::widen;
+use crate::tiles::{Kernel, TILE_TOKENS, Tile, group_count, widen_with};
 
 /// Tokens that go through the weights together. One block of their inputs fits the second-level cache.
 const ROUND_TOKENS: usize = 48 * TILE_TOKENS;
@@ -162,10 +162,7 @@ impl<const MATRICES: usize> Round<'_, MATRICES> {
         if !shape.encoding.is_integer() {
             for (offset, wide) in widened.chunks_exact_mut(BLOCK_COLUMNS).take(strip_panels).enumerate() {
                 let block = self.weights[step.matrix].block(step.panel + offset, step.block);
-                self.set.run(
-                    #[inline(always)]
-                    || widen(shape.encoding, block, wide),
-                );
+                widen_with(self.set, shape.encoding, block, wide);
             }
             weights = widened;
             panel_stride = BLOCK_COLUMNS;
@@ -175,16 +172,15 @@ impl<const MATRICES: usize> Round<'_, MATRICES> {
         let token_sums = MATRICES * strip_rows;
         let groups = group_count(shape.encoding, shape.columns(step.block).len());
         let is_last = step.matrix + 1 == MATRICES && step.block + 1 == shape.block_count();
-        // The next block arrives from memory a little with each tile.
-        let ahead = next.map_or(&[][..], stored);
-        let ahead_lines = next.map_or(0, |next| shape.lines(next.block).len());
-        let lines_per_tile = ahead_lines.div_ceil(self.tokens.len().div_ceil(TILE_TOKENS));
+        let lookahead = Lookahead {
+            lines: stored(next.unwrap_or(step)),
+            panel_stride: stored_stride,
+            panels: strip_panels,
+            block_lines: next.map_or(0, |next| shape.lines(next.block).len()),
+            tiles: self.tokens.len().div_ceil(TILE_TOKENS),
+            groups,
+        };
         for (index, sums) in sums.chunks_mut(TILE_TOKENS * token_sums).enumerate() {
-            for offset in 0..strip_panels {
-                for line in index * lines_per_tile..ahead_lines.min((index + 1) * lines_per_tile) {
-                    prefetch(ahead.as_ptr().wrapping_add(offset * stored_stride + line));
-                }
-            }
             let (inputs, scales) = self.inputs.tile(step.block, index);
             let tile = Tile {
                 weights,
@@ -195,6 +191,7 @@ impl<const MATRICES: usize> Round<'_, MATRICES> {
                 output: sums[step.matrix * strip_rows..].as_mut_ptr(),
                 output_stride: token_sums,
                 is_first_block: step.block == 0,
+                trickle: lookahead.for_tile(index),
             };
             if is_last {
                 let (first_token, first_column) =

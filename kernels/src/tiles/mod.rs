@@ -15,6 +15,7 @@ mod x86;
 use crate::encoding::{BLOCK_COLUMNS, Encoding, Line};
 use crate::instruction_set::{InstructionSet, Kind};
 use crate::quantize::COLUMN_STEP;
+use crate::widen::widen;
 
 /// With two AVX2 registers or four of AVX-512, this is as many sums as leave room for the operands.
 pub const TILE_TOKENS: usize = 6;
@@ -45,6 +46,14 @@ pub struct Tile<'a> {
     pub output_stride: usize,
     /// The first block writes the output, and the others add to it.
     pub is_first_block: bool,
+    pub trickle: Trickle,
+}
+
+/// Memory that a tile asks for on behalf of later ones, a little with each group. A burst would stall it.
+#[derive(Clone, Copy)]
+pub struct Trickle {
+    pub first: *const u8,
+    pub bytes_per_group: usize,
 }
 
 type TileFunction = unsafe fn(&Tile);
@@ -113,6 +122,21 @@ impl Kernel {
         // SAFETY: the CPU has this kernel's instructions, since an `InstructionSet` chose it. The weights are
         // checked above, and the output is the caller's promise.
         unsafe { (self.function)(tile) }
+    }
+}
+
+/// As [`widen`], with the set's own instruction where it has a faster one.
+pub fn widen_with(set: InstructionSet, encoding: Encoding, block: &[Line], wide: &mut [Line]) {
+    match (set.kind(), encoding) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the CPU has these instructions, since an `InstructionSet` says so.
+        (Kind::Avx512Vnni | Kind::Avx512, Encoding::Exact(crate::Float::F16)) => unsafe {
+            x86::avx512_widen_f16(block, wide)
+        },
+        _ => set.run(
+            #[inline(always)]
+            || widen(encoding, block, wide),
+        ),
     }
 }
 

@@ -1,6 +1,6 @@
 //! A tile, written once over any kind of register and any multiplying instruction.
 
-use super::{Group, STEP_WORDS, Tile, prefetch_near};
+use super::{Group, STEP_WORDS, Tile, prefetch, prefetch_near};
 use crate::encoding::{Line, PANEL_ROWS};
 
 /// How far ahead inputs are asked for, in groups. Tiles lie one after another, so this reaches into the next.
@@ -171,7 +171,7 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
     tile: &Tile,
     first_row: usize,
 ) {
-    let Tile { panel_stride, inputs, scales, output, output_stride, is_first_block, .. } = *tile;
+    let Tile { panel_stride, inputs, scales, output, output_stride, is_first_block, trickle, .. } = *tile;
     let first_word = tile.weights.as_ptr().cast::<u32>();
     let row = |register: usize| first_row.wrapping_add(register * D::Register::LANES);
     let output_at = |token: usize, register| {
@@ -201,6 +201,7 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
             let ahead = std::ptr::from_ref(group).wrapping_add(GROUPS_AHEAD).cast::<Line>();
             prefetch_near(ahead);
             prefetch_near(ahead.wrapping_add(1));
+            prefetch(trickle.first.wrapping_add(index * trickle.bytes_per_group));
             let run_offsets = |token: usize| scales.run_offsets[token][index % scales.run_offsets[0].len()];
             D::add_group(&mut sums, lines, group, run_offsets);
             for line in &mut lines {

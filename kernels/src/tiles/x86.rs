@@ -8,6 +8,7 @@ use std::arch::x86_64::*;
 use super::Tiles;
 use super::pairs::{avx2_int8, avx512_int8};
 use super::register::{register, tile_function};
+use crate::encoding::Line;
 
 pub const AVX2: Tiles = Tiles { strip_panels: 1, f32: avx2_f32, int16: avx2_int16, int8: avx2_int8 };
 pub const AVX512: Tiles = Tiles { strip_panels: 4, f32: avx512_f32, int16: avx512_int16, int8: avx512_int8 };
@@ -95,4 +96,15 @@ register! {
 register! {
     __m512, 16, _mm512_loadu_ps, _mm512_storeu_ps, _mm512_set1_ps,
     _mm512_castps_si512, _mm512_cvtepi32_ps, _mm512_mul_ps, _mm512_add_ps
+}
+
+/// Each line of pairs becomes a line of its first halves and a line of its second.
+#[target_feature(enable = "avx512f,avx512bw")]
+pub fn avx512_widen_f16(block: &[Line], wide: &mut [Line]) {
+    let apart: [u16; 32] = std::array::from_fn(|at| (at % 16 * 2 + at / 16) as u16);
+    for (line, [first, second]) in block.iter().zip(wide.as_chunks_mut().0) {
+        let halves = _mm512_permutexvar_epi16(pulp::cast(apart), pulp::cast(*line));
+        *first = pulp::cast(_mm512_cvtph_ps(_mm512_castsi512_si256(halves)));
+        *second = pulp::cast(_mm512_cvtph_ps(_mm512_extracti64x4_epi64::<1>(halves)));
+    }
 }
