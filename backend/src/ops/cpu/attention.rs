@@ -6,7 +6,7 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
-use gavel_kernels::{InstructionSet, for_each_task};
+use gavel_kernels::{InstructionSet, for_each_task, prefetch};
 use pulp::Simd;
 
 use super::buffer::{Borrowed, Output, Rows, borrow_rows};
@@ -19,6 +19,8 @@ use crate::progress::Progress;
 const KEY_BLOCK: usize = 48;
 /// Lines of queries that share one copy of a block.
 const MAX_LINES: usize = 8;
+/// How far ahead of a copy its rows are asked for.
+const ROWS_AHEAD: usize = 4;
 
 /// Consecutive positions, and the rows from `first_row` on that hold them.
 struct Source<'a> {
@@ -66,7 +68,7 @@ pub fn attention(
     let size = shape.head_size;
     // Every thread should get several tasks.
     let fair_lines = span.len() * shape.heads / LANES / (8 * rayon::current_num_threads());
-    let task_queries = LANES * fair_lines.clamp(1, MAX_LINES);
+    let task_queries = LANES * fair_lines.next_multiple_of(2).clamp(2, MAX_LINES);
     let mut sources = Vec::new();
     let mut tasks = Vec::new();
     for (index, piece) in pass.pieces().iter().enumerate() {
@@ -109,6 +111,12 @@ pub fn attention(
         }
         for (slot, number) in numbers.clone().enumerate() {
             let (row, head) = place(number);
+            // Rows are too far apart for the processor to see the pattern.
+            let (later_row, later_head) = place((number + ROWS_AHEAD).min(numbers.end - 1));
+            prefetch_all(queries.head(later_row, later_head, size));
+            for column in (0..size).step_by(LANES) {
+                prefetch(output.address(row - span.start, head * size + column));
+            }
             lines[slot / LANES].push(queries.head(row, head, size), shape.scale, visible(number));
         }
 
@@ -116,8 +124,8 @@ pub fn attention(
         let end = visible(numbers.end - 1).end;
         for first in (start - start % KEY_BLOCK..end).step_by(KEY_BLOCK) {
             block.fill(&sources[index], first.max(start)..end.min(first + KEY_BLOCK), kv_head, size);
-            for line in lines.iter_mut() {
-                vectorize!(set, |lanes| line.attend(lanes, block));
+            for neighbours in lines.chunks_mut(2) {
+                vectorize!(set, |lanes| attend_together(lanes, neighbours, block));
             }
         }
 
@@ -138,6 +146,12 @@ pub fn attention(
     unsafe { output.finish() }
 }
 
+fn prefetch_all(values: &[f32]) {
+    for line in values.chunks(LANES) {
+        prefetch(line.as_ptr());
+    }
+}
+
 impl Block {
     fn new(head_size: usize) -> Self {
         let stride = head_size + LANES;
@@ -156,6 +170,9 @@ impl Block {
                 source.positions.start.max(positions.start)..source.positions.end.min(positions.end)
             {
                 let row = source.first_row + position - source.positions.start;
+                let later = (row + ROWS_AHEAD).min(source.keys.height - 1);
+                prefetch_all(source.keys.head(later, head, size));
+                prefetch_all(source.values.head(later, head, size));
                 let at = (position - positions.start) * self.stride;
                 self.keys[at..at + size].copy_from_slice(source.keys.head(row, head, size));
                 self.values[at..at + size].copy_from_slice(source.values.head(row, head, size));
@@ -194,21 +211,17 @@ impl Queries {
         self.visible.push(visible);
     }
 
+    /// Turns a block's scores into weights, and brings the running sums to the same scale.
     #[inline(always)]
-    fn attend<S: Simd, const N: usize>(&mut self, lanes: Lanes<S, N>, block: &Block) {
-        let earliest = &self.visible[0];
-        let latest = &self.visible[self.visible.len() - 1];
-        let positions = block.positions.start..block.positions.end.min(latest.end);
-        if positions.is_empty() || positions.end <= earliest.start {
-            return;
-        }
-        let scores = &mut [Line::ZERO; KEY_BLOCK][..positions.len()];
-        let keys = Factors { values: &block.keys, row_stride: block.stride, depth_stride: 1 };
-        accumulate(lanes, keys, &self.columns, scores);
-        if positions.start < latest.start || positions.end > earliest.end {
+    fn weigh<S: Simd, const N: usize>(
+        &mut self,
+        lanes: Lanes<S, N>,
+        positions: &Range<usize>,
+        scores: &mut [Line],
+    ) {
+        if positions.start < self.latest().start || positions.end > self.visible[0].end {
             self.hide(positions.start, scores);
         }
-
         let mut largest = self.largest;
         for score in scores.iter() {
             largest = lanes.max(&largest, score);
@@ -234,17 +247,65 @@ impl Queries {
         }
         self.largest = largest;
         self.total = total;
-        let values = Factors { values: &block.values, row_stride: 1, depth_stride: block.stride };
-        accumulate(lanes, values, scores, &mut self.sums);
     }
 
+    fn latest(&self) -> &Range<usize> {
+        &self.visible[self.visible.len() - 1]
+    }
+
+    #[inline(always)]
     fn hide(&self, first_position: usize, scores: &mut [Line]) {
-        for (lane, visible) in self.visible.iter().enumerate() {
-            let [start, end] =
-                [visible.start, visible.end].map(|at| at.saturating_sub(first_position).min(scores.len()));
-            for key in (0..start).chain(end..scores.len()) {
-                scores[key][lane] = f32::NEG_INFINITY;
+        let mut starts = [0; LANES];
+        let mut ends = [KEY_BLOCK as u32; LANES];
+        let offset = |position: usize| position.saturating_sub(first_position).min(KEY_BLOCK) as u32;
+        for ((start, end), visible) in starts.iter_mut().zip(&mut ends).zip(&self.visible) {
+            (*start, *end) = (offset(visible.start), offset(visible.end));
+        }
+        for (key, score) in (0..).zip(scores) {
+            let mut line = *score;
+            for lane in 0..LANES {
+                line[lane] =
+                    if (starts[lane] <= key) & (key < ends[lane]) { line[lane] } else { f32::NEG_INFINITY };
+            }
+            *score = line;
+            // This keeps the compiler vectorising across lanes; across lines it would need gathers.
+            std::hint::black_box(());
+        }
+    }
+}
+
+/// Where there are registers for two lines of queries, each key and value is loaded once for both.
+#[inline(always)]
+fn attend_together<S: Simd, const N: usize>(lanes: Lanes<S, N>, lines: &mut [Queries], block: &Block) {
+    match lines {
+        [first, second] if N == 1 => attend(lanes, [first, second], block),
+        _ => {
+            for line in lines {
+                attend(lanes, [line], block);
             }
         }
     }
+}
+
+#[inline(always)]
+fn attend<S: Simd, const N: usize, const LINES: usize>(
+    lanes: Lanes<S, N>,
+    mut lines: [&mut Queries; LINES],
+    block: &Block,
+) {
+    let positions = block.positions.start..block.positions.end.min(lines[LINES - 1].latest().end);
+    if positions.is_empty() || positions.end <= lines[0].visible[0].start {
+        return;
+    }
+    let count = positions.len();
+    let mut scores = [[Line::ZERO; KEY_BLOCK]; LINES];
+    let keys = Factors { values: &block.keys, row_stride: block.stride, depth_stride: 1 };
+    let columns = lines.each_ref().map(|line| &line.columns[..]);
+    accumulate(lanes, keys, columns, scores.each_mut().map(|scores| &mut scores[..count]));
+    for (line, scores) in lines.iter_mut().zip(&mut scores) {
+        line.weigh(lanes, &positions, &mut scores[..count]);
+    }
+    let values = Factors { values: &block.values, row_stride: 1, depth_stride: block.stride };
+    let weights = scores.each_ref().map(|scores| &scores[..count]);
+    accumulate(lanes, values, weights, lines.map(|line| &mut line.sums[..]));
 }

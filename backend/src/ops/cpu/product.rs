@@ -1,4 +1,4 @@
-//! The inner kernel of attention: a few rows of scalars times a column of lines.
+//! The inner kernel of attention: a few rows of scalars times one or two columns of lines.
 
 use pulp::Simd;
 
@@ -12,54 +12,71 @@ pub struct Factors<'a> {
     pub depth_stride: usize,
 }
 
-/// `sums[row] += Σₖ factors(row, k) · lines[k]`, each a single chain in the order of `k`.
+/// `sums[row] += Σₖ factors(row, k) · lines[k]` in each column, each a single chain in the order of `k`.
 #[inline(always)]
-pub fn accumulate<S: Simd, const N: usize>(
+pub fn accumulate<S: Simd, const N: usize, const COLUMNS: usize>(
     lanes: Lanes<S, N>,
     factors: Factors,
-    lines: &[Line],
-    sums: &mut [Line],
+    lines: [&[Line]; COLUMNS],
+    mut sums: [&mut [Line]; COLUMNS],
 ) {
+    let height = sums[0].len();
+    let sums = &mut sums;
     let mut row = 0;
-    while row < sums.len() {
-        let factors = Factors { values: &factors.values[row * factors.row_stride..], ..factors };
-        let sums = &mut sums[row..];
-        row += match sums.len() {
-            12.. if lanes.tile_rows() == 12 => tile::<S, N, 12>(lanes, factors, lines, sums),
-            6.. => tile::<S, N, 6>(lanes, factors, lines, sums),
-            5 => tile::<S, N, 5>(lanes, factors, lines, sums),
-            4 => tile::<S, N, 4>(lanes, factors, lines, sums),
-            3 => tile::<S, N, 3>(lanes, factors, lines, sums),
-            2 => tile::<S, N, 2>(lanes, factors, lines, sums),
-            _ => tile::<S, N, 1>(lanes, factors, lines, sums),
+    while row < height {
+        row += match height - row {
+            12.. if lanes.tile_rows() == 12 => tile::<S, N, 12, COLUMNS>(lanes, factors, lines, sums, row),
+            6.. => tile::<S, N, 6, COLUMNS>(lanes, factors, lines, sums, row),
+            5 => tile::<S, N, 5, COLUMNS>(lanes, factors, lines, sums, row),
+            4 => tile::<S, N, 4, COLUMNS>(lanes, factors, lines, sums, row),
+            3 => tile::<S, N, 3, COLUMNS>(lanes, factors, lines, sums, row),
+            2 => tile::<S, N, 2, COLUMNS>(lanes, factors, lines, sums, row),
+            _ => tile::<S, N, 1, COLUMNS>(lanes, factors, lines, sums, row),
         };
     }
 }
 
-/// Does the first `ROWS` sums in registers, and returns `ROWS`.
+/// Does `ROWS` sums of each column in registers, and returns `ROWS`.
+#[allow(clippy::needless_range_loop)]
 #[inline(always)]
-fn tile<S: Simd, const N: usize, const ROWS: usize>(
+fn tile<S: Simd, const N: usize, const ROWS: usize, const COLUMNS: usize>(
     lanes: Lanes<S, N>,
     Factors { values, row_stride, depth_stride }: Factors,
-    lines: &[Line],
-    sums: &mut [Line],
+    lines: [&[Line]; COLUMNS],
+    sums: &mut [&mut [Line]; COLUMNS],
+    first_row: usize,
 ) -> usize {
-    let Some(last) = lines.len().checked_sub(1) else { return ROWS };
+    let depth = lines[0].len();
+    let Some(last) = depth.checked_sub(1) else { return ROWS };
+    let values = &values[first_row * row_stride..];
     assert!((ROWS - 1) * row_stride + last * depth_stride < values.len());
-    let mut registers = [lanes.load(&Line::ZERO); ROWS];
-    for (register, sum) in registers.iter_mut().zip(&sums[..ROWS]) {
-        *register = lanes.load(sum);
-    }
-    for (k, line) in lines.iter().enumerate() {
-        let line = lanes.load(line);
-        for (row, register) in registers.iter_mut().enumerate() {
-            // SAFETY: the largest index is checked above; a check here would halve the speed.
-            let factor = unsafe { *values.get_unchecked(row * row_stride + k * depth_stride) };
-            *register = lanes.mul_add(factor, line, *register);
+    assert!(lines.iter().all(|column| column.len() == depth));
+    let zeros = [lanes.load(&Line::ZERO); COLUMNS];
+    let mut registers = [zeros; ROWS];
+    for column in 0..COLUMNS {
+        let sums = &sums[column][first_row..][..ROWS];
+        for row in 0..ROWS {
+            registers[row][column] = lanes.load(&sums[row]);
         }
     }
-    for (sum, register) in sums[..ROWS].iter_mut().zip(registers) {
-        *sum = lanes.store(register);
+    for k in 0..depth {
+        let mut terms = zeros;
+        for column in 0..COLUMNS {
+            terms[column] = lanes.load(&lines[column][k]);
+        }
+        for row in 0..ROWS {
+            // SAFETY: the largest index is checked above; a check here would halve the speed.
+            let factor = unsafe { *values.get_unchecked(row * row_stride + k * depth_stride) };
+            for column in 0..COLUMNS {
+                registers[row][column] = lanes.mul_add(factor, terms[column], registers[row][column]);
+            }
+        }
+    }
+    for column in 0..COLUMNS {
+        let sums = &mut sums[column][first_row..][..ROWS];
+        for row in 0..ROWS {
+            sums[row] = lanes.store(registers[row][column]);
+        }
     }
     ROWS
 }
@@ -72,7 +89,7 @@ mod tests {
         let values: Vec<_> = (0..3 * rows).map(|value| value as f32).collect();
         let lines = [1.0, 10.0, 100.0].map(|scale| Line(std::array::from_fn(|lane| scale * lane as f32)));
         let mut sums = vec![Line([0.5; 16]); rows];
-        accumulate(lanes, Factors { values: &values, row_stride: 3, depth_stride: 1 }, &lines, &mut sums);
+        accumulate(lanes, Factors { values: &values, row_stride: 3, depth_stride: 1 }, [&lines], [&mut sums]);
         sums.iter().map(|line| line.0).collect()
     }
 
