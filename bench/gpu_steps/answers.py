@@ -20,6 +20,8 @@ MODES = [
     ("FP8", ["--precision", "fp8"], ["--precision", "fp8"], BOUND),
 ]
 SERVERS_AT_ONCE = 4
+# Each start on a GPU runs the largest request that its limits allow.
+SHORT_TRIAL = ("--max-tokens", "4096", "--max-rows", "64")
 CACHED_TOKENS = "gavel_tokens_cached_total"
 # Their heads see every token, and a prompt that is one block has no prefix.
 NEVER_CACHED = ("laya", "clef")
@@ -72,9 +74,9 @@ def of_fixture(rig: Rig, fixture: Path) -> list[Finding]:
 
 
 def compare(rig: Rig, fixture: Path, flags: list[str], expected: list[float], bound: float) -> Finding:
-    with rig.serve(*flags, "--prefix-cache", "0", model=fixture) as server:
+    with rig.serve(*flags, *SHORT_TRIAL, "--prefix-cache", "0", model=fixture) as server:
         results = {"alone": alone(server), "batched": batched(server)}
-    with rig.serve(*flags, model=fixture) as server:
+    with rig.serve(*flags, *SHORT_TRIAL, model=fixture) as server:
         alone(server)
         results["cached"] = alone(server)
         health, cached_tokens = server.http.get("/health").json(), server.metric(CACHED_TOKENS)

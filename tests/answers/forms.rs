@@ -91,6 +91,18 @@ fn clef_sorts_its_options_so_that_no_order_changes_an_answer() {
 }
 
 #[test]
+fn kev_and_clef_compose_characters_as_their_loaders_do_whatever_the_tokenizer_says() {
+    for name in ["kev-full", "clef"] {
+        let checkpoint = Checkpoint::fixture(name).with("tokenizer.json", json!({"normalizer": null}));
+        assert_eq!(
+            checkpoint.prompts(&about("cafe\u{301}")),
+            checkpoint.prompts(&about("caf\u{e9}")),
+            "{name}"
+        );
+    }
+}
+
+#[test]
 fn only_kev_uses_the_prefix_cache_and_it_changes_no_bit() {
     for (name, is_cached) in [("laya", false), ("kev", true), ("clef", false)] {
         let server = Server::real(name).start();

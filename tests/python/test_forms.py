@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import subprocess
 from contextlib import suppress
 
 import pytest
@@ -40,6 +41,22 @@ def compare(server, reference, requests):
     return compared, worst
 
 
+def hidden_states(folder, tokens):
+    """No route gives the state of every token."""
+    command = [
+        "cargo",
+        "run",
+        "--quiet",
+        "--locked",
+        "--example",
+        "hidden-states",
+        "--",
+        folder,
+        *map(str, tokens),
+    ]
+    return torch.tensor(json.loads(subprocess.check_output(command, cwd=answers.HERE.parent)))
+
+
 def test_laya_agrees_with_its_package_with_modernberts_tokenizer(serve, tmp_path):
     torch.manual_seed(1)
     shape = {"hidden_size": 128, "intermediate_size": 96, "num_hidden_layers": 4, "num_attention_heads": 4}
@@ -56,7 +73,7 @@ def test_laya_agrees_with_its_package_with_modernberts_tokenizer(serve, tmp_path
     assert compared >= 35 and worst < 3e-4
 
 
-def test_modernberts_hidden_state_is_within_a_thousandth_of_transformers(serve, tmp_path):
+def test_modernberts_hidden_states_are_within_a_thousandth_of_transformers(serve, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(MODERNBERT)
     encoder = AutoModel.from_pretrained(MODERNBERT, dtype=torch.float32).eval()
     form_checkpoints.write_laya(tmp_path, DecisionModel(encoder), torch.float32)
@@ -67,9 +84,13 @@ def test_modernberts_hidden_state_is_within_a_thousandth_of_transformers(serve, 
         for state in states:
             request = {"state": state, "questions": {"q": {"type": "noul", "instructions": "Is it urgent?"}}}
             features = server.post("/v1/features", json=request).json()["features"]["q"]
+            inputs = tokenizer("question: Is it urgent?", state, return_tensors="pt")
             with torch.no_grad():
-                hidden = encoder(**tokenizer("question: Is it urgent?", state, return_tensors="pt"))
-            assert features == pytest.approx(hidden.last_hidden_state[0, 0].tolist(), abs=1e-3)
+                [expected] = encoder(**inputs).last_hidden_state
+            assert features == pytest.approx(expected[0].tolist(), abs=1e-3)
+            gap = (hidden_states(tmp_path, inputs.input_ids[0].tolist()) - expected).abs().max()
+            print(f"{len(expected)} hidden states, within {gap:.1e}")
+            assert gap < 1e-3
         compared, worst = compare(server, form_layouts.Laya(tmp_path), answers.requests()[:4])
     assert compared == 4 and worst < 3e-4
 

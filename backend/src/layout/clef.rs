@@ -199,6 +199,7 @@ fn write_sorted(json: &mut String, value: &Content) {
 
 fn load(_: &Files, tokenizer: &mut Tokenizer) -> Result<Loaded> {
     tokenizer.require_markers(&["<|im_start|>", "<|im_end|>"])?;
+    tokenizer.normalize_as_qwen_does()?;
     let mut encoder = Encoder::unlimited(tokenizer);
     let layout = Clef { opening: encoder.markup(OPENING)?, closing: encoder.markup(CLOSING)? };
     let surface = Surface {

@@ -177,6 +177,7 @@ fn write_outline(outline: &mut String, value: &Content, depth: usize) {
 
 fn load(files: &Files, tokenizer: &mut Tokenizer) -> Result<Loaded> {
     let temperature = Temperature::try_from(KevFile::read(files.folder)?.temperature).context(KEV_FILE)?;
+    tokenizer.normalize_as_qwen_does()?;
     let marker =
         |text| tokenizer.marker(text).with_context(|| format!("its tokenizer has no `{text}` token"));
     let layout = Kev {

@@ -63,6 +63,11 @@ impl Tokenizer {
         Ok(())
     }
 
+    /// Composes characters where `tokenizer.json` has no normalizer, as transformers' `Qwen3_5Tokenizer` does.
+    pub fn normalize_as_qwen_does(&mut self) -> Result<()> {
+        self.pipeline.normalize_by_default()
+    }
+
     /// Lets text spell the added tokens that are not marked special, other than `controls`. It is for a vocabulary
     /// in which they are words, such as `|||EMAIL_ADDRESS|||`, and not markers, such as Qwen's `<think>`.
     pub fn read_unmarked_tokens_as_words(&mut self, controls: &[u32]) -> Result<()> {

@@ -7,6 +7,7 @@ use gavel_protocol::Error;
 use regex::Regex;
 use tokenizers::models::bpe::BPE;
 use tokenizers::normalizer::Range;
+use tokenizers::normalizers::NFC;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::pre_tokenizers::{byte_level::ByteLevel, sequence::Sequence};
 use tokenizers::{Model, NormalizedString, Normalizer, NormalizerWrapper, OffsetReferential, OffsetType};
@@ -66,6 +67,11 @@ impl Pipeline {
         self.whole_tokens.extend(tokens);
         self.whole_pattern = any_of(self.whole_tokens.keys().map(String::as_str).collect())?;
         Ok(())
+    }
+
+    pub fn normalize_by_default(&mut self) -> Result<()> {
+        self.normalizer.get_or_insert(NFC.into());
+        self.measure_growth()
     }
 
     pub fn split_as_qwen2(&mut self) -> Result<()> {
