@@ -47,7 +47,7 @@ pub struct Profile {
 /// A device's memory before any weights are loaded.
 #[derive(Clone, Copy, Debug)]
 pub struct Room {
-    /// What this process already counts against a cap.
+    /// What this process already counts against a cap, and what its threads will keep.
     pub committed: u64,
     /// The most that that could come to, given what else is running.
     pub available: u64,
@@ -255,7 +255,8 @@ impl Device {
         match &self.store {
             Store::Host { path, .. } => {
                 cpu::release_freed_memory();
-                let committed = host::allocated_bytes();
+                let scratch = rayon::current_num_threads() * gavel_kernels::THREAD_BYTES;
+                let committed = host::allocated_bytes() + scratch as u64;
                 let packed_already = path.as_deref().map_or(0, WeightStore::bytes_at);
                 Room {
                     committed,

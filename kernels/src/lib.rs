@@ -38,7 +38,7 @@ pub use encoding::{Encoding, Float, Line, PANEL_ROWS};
 pub use inputs::Inputs;
 pub use instruction_set::{InstructionSet, once};
 pub use packed::{Packed, Shape};
-pub use product::{Outputs, Sink, multiply};
+pub use product::{Outputs, Sink, THREAD_BYTES, multiply};
 pub use quantize::largest_magnitude;
 pub use tasks::for_each_task;
 pub use tiles::prefetch;

@@ -21,6 +21,9 @@ use crate::tiles::{Kernel, TILE_TOKENS, Tile, group_count, widen_with};
 const ROUND_TOKENS: usize = 48 * TILE_TOKENS;
 /// Panels that share one fetch of a block of inputs. Their sums must fit the second-level cache too.
 const MAX_TASK_PANELS: usize = 8;
+/// The most memory that a thread keeps from one product to the next.
+pub const THREAD_BYTES: usize =
+    (MAX_STRIP_PANELS * BLOCK_COLUMNS + MAX_TASK_PANELS * ROUND_TOKENS) * size_of::<Line>();
 
 // These are kept between products, since clearing new ones would cost a sweep of memory each time.
 thread_local! {
@@ -92,6 +95,7 @@ pub(crate) fn multiply_with<const MATRICES: usize>(
     weights: [Packed; MATRICES],
     sink: &dyn Sink<MATRICES>,
 ) {
+    const { assert!(MATRICES * MAX_STRIP_PANELS <= MAX_TASK_PANELS) };
     let shape = weights[0].shape();
     assert!(shape.width > 0 && weights.iter().all(|other| other.shape() == shape));
     let tasks = share_out(shape.panel_count(), kernel.strip_panels, MATRICES);
@@ -132,9 +136,8 @@ fn share_out(panels: usize, strip_panels: usize, matrices: usize) -> Vec<Range<u
 impl<const MATRICES: usize> Round<'_, MATRICES> {
     fn multiply_panels(&self, panels: Range<usize>, scratch: &mut Scratch) {
         let strip_panels = self.kernel.strip_panels;
-        let sum_lines = MATRICES * panels.len() * self.tokens.len();
         scratch.widened.resize(MAX_STRIP_PANELS * BLOCK_COLUMNS, AlignedLine::zeroed());
-        scratch.sums.resize(sum_lines.max(scratch.sums.len()), AlignedLine::zeroed());
+        scratch.sums.resize(MAX_TASK_PANELS * ROUND_TOKENS, AlignedLine::zeroed());
         let widened = bytemuck::cast_slice_mut(&mut scratch.widened);
         let sums: &mut [f32] = bytemuck::cast_slice_mut(&mut scratch.sums);
 

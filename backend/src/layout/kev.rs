@@ -22,7 +22,7 @@ use crate::tree::Usage;
 use crate::weights::{KEV_FILE, KevFile};
 
 pub const FORMAT: Format =
-    Format { name: "kev", recognises: |files, _| Ok(files.folder.has(KEV_FILE)), load };
+    Format { name: "kev", recognises: |files, _| Ok(KevFile::is_in(files.folder)), load };
 
 /// Its makers' limits: on a state with its marker, and on a prompt.
 const MAX_STATE_TOKENS: usize = 65_536;

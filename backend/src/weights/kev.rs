@@ -30,6 +30,15 @@ pub struct Base {
 }
 
 impl KevFile {
+    /// Other programs use the name too. A file that cannot be read counts, so that its damage is reported.
+    pub fn is_in(folder: &Folder) -> bool {
+        let is_anothers = |file: TorchFile| {
+            let keys = file.pickle.entries(file.pickle.root).unwrap_or_default();
+            !keys.is_empty() && !["base", "head", "head_dim"].iter().any(|key| keys.contains_key(key))
+        };
+        folder.has(KEV_FILE) && !TorchFile::open(&folder.path().join(KEV_FILE)).is_ok_and(is_anothers)
+    }
+
     pub fn read(folder: &Folder) -> Result<Self> {
         ensure!(folder.has(KEV_FILE), "{KEV_FILE} is missing; copy or download the whole checkpoint");
         let file = TorchFile::open(&folder.path().join(KEV_FILE)).and_then(|file| Self::of(&file));
@@ -83,7 +92,7 @@ impl Base {
     /// The base of the checkpoint in `folder`, if that is an adapter.
     pub fn of(folder: &Folder) -> Result<Option<Self>> {
         let may_be_adapter =
-            folder.has(KEV_FILE) && (folder.has(ADAPTER_CONFIG) || !folder.has("config.json"));
+            KevFile::is_in(folder) && (folder.has(ADAPTER_CONFIG) || !folder.has("config.json"));
         if may_be_adapter { Ok(KevFile::read(folder)?.base) } else { Ok(None) }
     }
 

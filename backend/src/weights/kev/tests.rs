@@ -72,6 +72,17 @@ fn the_settings_and_tensors_are_read_and_other_keys_are_stepped_over() {
 }
 
 #[test]
+fn another_programs_head_does_not_make_a_checkpoint_a_kev_but_a_damaged_one_does() {
+    let is_kevs = |bytes: &[u8]| {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join(KEV_FILE), bytes).unwrap();
+        KevFile::is_in(&Folder::new(folder.path()))
+    };
+    let state_dict = with_pickle(|pickle| *pickle = b"\x80\x02}X\x06\0\0\0weightNs.".to_vec());
+    assert_eq!([&sound()[..], &sound()[..100], &state_dict].map(is_kevs), [true, true, false]);
+}
+
+#[test]
 fn a_global_that_is_not_plain_data_is_refused_by_name() {
     assert_refused(&replacing(b"collections\nOrderedDict", b"builtins\nprint"), "`builtins.print`");
 }
