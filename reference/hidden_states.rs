@@ -17,8 +17,9 @@ fn main() -> Result<()> {
     let folder = Folder::new(arguments.next().context("give a checkpoint's folder")?);
     let tokens = arguments.map(|token| token.parse()).collect::<Result<Vec<u32>, _>>()?;
 
-    let device =
-        Device::open(&Options { id: Some(DeviceId::Cpu), ..Options::default() }, &Default::default())?;
+    let options =
+        Options { id: Some(DeviceId::Cpu), precisions: vec![Precision::Full], ..Options::default() };
+    let device = Device::open(&options, &Default::default())?;
     let family = Family::read_folder(folder, &Default::default())?;
     let ops = device.ops_for(&family.blueprint, Precision::Full);
     let part = Part::load(ops, &family, Footprint::of(&family, &device.profile))?;

@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 
 use crate::check::{pack, pack_fp8, product};
-use crate::encoding::f16_to_f32;
+use crate::encoding::{BLOCK_COLUMNS, f16_to_f32};
 use crate::tiles::Kernel;
 use crate::*;
 
@@ -94,7 +94,7 @@ fn tolerance(encoding: Encoding) -> f64 {
 }
 
 #[test]
-fn an_exact_product_is_one_chain_of_sums_in_the_order_of_the_columns() {
+fn an_exact_product_sums_each_block_in_the_order_of_its_columns_and_then_the_blocks() {
     for case in SIZES.map(Case::seeded) {
         for set in InstructionSet::available() {
             let step = |sum: f32, (input, &weight): (&f32, &f32)| {
@@ -104,8 +104,11 @@ fn an_exact_product_is_one_chain_of_sums_in_the_order_of_the_columns() {
                     input.mul_add(weight, sum)
                 }
             };
-            let chains: Vec<_> =
-                case.pairs().map(|(inputs, row)| inputs.iter().zip(row).fold(0.0, step)).collect();
+            let product = |(inputs, row): (&[f32], &[f32])| {
+                let blocks = inputs.chunks(BLOCK_COLUMNS).zip(row.chunks(BLOCK_COLUMNS));
+                blocks.map(|(inputs, row)| inputs.iter().zip(row).fold(0.0, step)).sum::<f32>()
+            };
+            let chains: Vec<_> = case.pairs().map(product).collect();
             for encoding in EXACT {
                 assert_eq!(case.product(set, encoding), chains, "{set:?}, {encoding:?}");
             }

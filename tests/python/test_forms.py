@@ -3,7 +3,7 @@
 import json
 import shutil
 import subprocess
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import pytest
 import torch
@@ -59,12 +59,16 @@ def hidden_states(folder, tokens):
 
 @torch.no_grad()
 def unsteadiness(encoder, inputs, expected):
-    """By token, how far transformers' own state moves when the embeddings change in their last bit.
+    """By token, how far transformers' own state moves when each layer's output changes in its last bit.
 
     With these weights a rare token magnifies any rounding many thousand times.
     """
     torch.manual_seed(0)
-    with encoder.embeddings.register_forward_hook(lambda _, __, x: x * (1 + 2e-7 * torch.randn_like(x))):
+    with ExitStack() as hooks:
+        for layer in encoder.layers:
+            hooks.enter_context(
+                layer.register_forward_hook(lambda _, __, x: x * (1 + 1e-7 * torch.randn_like(x)))
+            )
         nudged = torch.cat([encoder(**inputs).last_hidden_state for _ in range(3)])
     return (nudged - expected).abs().amax((0, 2))
 

@@ -165,7 +165,7 @@ pub unsafe fn multiply<D: Dot, const REGISTERS: usize>(tile: &Tile, first_row: u
     }
 }
 
-/// An f32 output is one chain of sums over all its blocks. An integer sum is scaled and added after each block.
+/// Each block is summed by itself and then added, which rounds less than one long chain. An integer sum is scaled first.
 #[inline(always)]
 unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
     tile: &Tile,
@@ -184,17 +184,12 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
 
     // SAFETY: `lines` stay inside the block and its line of scales, and `output_at` inside the tile's output.
     unsafe {
-        let zero = D::Register::splat(0);
-        let mut sums = [[D::start(zero); REGISTERS]; TOKENS];
-        unrolled!(for token in 0..TOKENS {
-            unrolled!(for register in 0..REGISTERS {
-                if D::IS_INTEGER {
-                    sums[token][register] = D::start(D::Register::splat(scales.offsets[token] as u32));
-                } else if !is_first_block {
-                    sums[token][register] = D::start(D::Register::load(output_at(token, register)));
-                }
+        let mut sums = [[D::start(D::Register::splat(0)); REGISTERS]; TOKENS];
+        if D::IS_INTEGER {
+            unrolled!(for token in 0..TOKENS {
+                sums[token] = [D::start(D::Register::splat(scales.offsets[token] as u32)); REGISTERS];
             });
-        });
+        }
 
         for (index, group) in inputs.iter().enumerate() {
             // The weights' streams leave the processor's own prefetcher no time for this one.
@@ -216,9 +211,9 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
                     let factor = D::Register::splat(scales.factors[token].to_bits());
                     result =
                         result.integers_to_floats().times(D::Register::load(lines[register])).times(factor);
-                    if !is_first_block {
-                        result = result.plus(D::Register::load(output_at(token, register)));
-                    }
+                }
+                if !is_first_block {
+                    result = result.plus(D::Register::load(output_at(token, register)));
                 }
                 result.store(output_at(token, register));
             });
