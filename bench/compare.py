@@ -153,10 +153,12 @@ def against_laya(args: argparse.Namespace) -> None:
         contenders = {name: stack.enter_context(running(command)) for name, command in commands.items()}
 
         def is_uncut(request: Request) -> bool:
-            return bool(contenders["full"].http.post("/v1/systemone/count", json=request).json()["fits"])
+            return bool(contenders["full"].http.post("/v1/systemone/count", json=request).json().get("fits"))
 
+        lines = (Path(__file__).parents[1] / "reference/requests.jsonl").read_bytes().splitlines()
         one_question = [request | {"questions": ONE_QUESTION["questions"]} for request in messages()]
         for title, requests in {
+            "reference requests": list(map(json.loads, lines)),
             "cases": cases(),
             "messages": messages(),
             "one question": one_question,
