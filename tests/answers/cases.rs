@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
+use gavel_backend::family::Package;
 use gavel_backend::layout::{Allowance, Options, PromptError, Prompter};
 use gavel_backend::{folder::Folder, row::Row};
 use gavel_protocol::{Error, Request, Route};
@@ -89,7 +90,7 @@ impl Checkpoint {
 
     pub fn prompter(&self) -> Prompter {
         let [base, own] = [self.path().join(KEV_BASE), self.path().into()].map(Folder::new);
-        Prompter::load_over(&base, &own, &Options::default(), usize::MAX).unwrap()
+        Package::open(own).over(base).prompter(&Options::default(), usize::MAX).unwrap()
     }
 
     pub fn tokenizer(&self) -> tokenizers::Tokenizer {
@@ -161,13 +162,6 @@ pub fn assert_close(actual: &[f64], expected: &[f64], tolerance: f64, what: &str
 pub fn normalised(weights: impl Iterator<Item = f64> + Clone) -> Vec<f64> {
     let total: f64 = weights.clone().sum();
     weights.map(|weight| weight / total).collect()
-}
-
-pub fn copy_files(from: &Path, to: &Path) {
-    fs::create_dir_all(to).unwrap();
-    for file in fs::read_dir(from).unwrap().map(Result::unwrap) {
-        fs::copy(file.path(), to.join(file.file_name())).unwrap();
-    }
 }
 
 fn answer_lines(variant: &str) -> Vec<String> {

@@ -3,8 +3,8 @@
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::cases::{assert_close, cases, copy_files, probabilities};
-use crate::harness::{Server, example, fixture};
+use crate::cases::{assert_close, cases, probabilities};
+use crate::harness::{Server, copy_to, example, fixture};
 
 fn check(server: &Server, [first, second]: [&str; 2], layout: &str) {
     let health = server.get("/health").ok();
@@ -42,8 +42,8 @@ fn two_models_are_averaged_and_held_to_the_narrower_limits() {
 #[test]
 fn a_folder_with_part_g_and_part_q_is_read_as_reax() {
     let folder = TempDir::new().unwrap();
-    copy_files(&fixture("knowline"), &folder.path().join("part-g"));
-    copy_files(&fixture("d3"), &folder.path().join("part-q"));
+    copy_to("knowline", &folder.path().join("part-g"));
+    copy_to("d3", &folder.path().join("part-q"));
     // The part's place says as much as these files, whose temperature is REAX's default.
     for file in ["part-g/temperatures.json", "part-g/knowline_layout.py"] {
         std::fs::remove_file(folder.path().join(file)).unwrap();

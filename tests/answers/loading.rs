@@ -1,7 +1,8 @@
 //! A setting that would change the answers, and cannot be honoured, stops the start by name.
 
+use gavel_backend::family::Package;
 use gavel_backend::folder::Folder;
-use gavel_backend::layout::{self, Options, Prompter};
+use gavel_backend::layout::{self, Options};
 use serde_json::{Value, json};
 
 use crate::cases::{Checkpoint, LAYOUTS};
@@ -10,7 +11,7 @@ use crate::harness::{assert_contains, example};
 #[track_caller]
 fn check(checkpoint: Checkpoint, layout: Option<&str>, words: &str) {
     let options = Options { layout: layout.map(String::from), ..Options::default() };
-    let Err(error) = Prompter::load(&Folder::new(checkpoint.path()), &options, usize::MAX) else {
+    let Err(error) = Package::open(Folder::new(checkpoint.path())).prompter(&options, usize::MAX) else {
         panic!("it loaded, and should have named {words}");
     };
     assert_contains(&format!("{error:#}"), words);
@@ -77,7 +78,7 @@ fn a_setting_that_is_not_used_may_hold_anything() {
         json!({"chat_template": 1, "add_bos_token": false, "pad_token": null}),
     );
     let options = Options { layout: Some("decider".into()), ..Options::default() };
-    let prompter = Prompter::load(&Folder::new(checkpoint.path()), &options, usize::MAX).unwrap();
+    let prompter = Package::open(Folder::new(checkpoint.path())).prompter(&options, usize::MAX).unwrap();
     assert_eq!(prompter.surface().temperatures["noul"], 2.0);
     assert_eq!(prompter.surface().release_date, None);
 }
@@ -140,7 +141,8 @@ fn a_layout_that_does_not_fit_the_checkpoint_says_why() {
 #[test]
 fn interns_marker_must_lie_inside_the_vocabulary() {
     let checkpoint = Checkpoint::fixture("intern");
-    let error = Prompter::load(&Folder::new(checkpoint.path()), &Options::default(), 100).err().unwrap();
+    let error =
+        Package::open(Folder::new(checkpoint.path())).prompter(&Options::default(), 100).err().unwrap();
     assert_contains(&format!("{error:#}"), "outside the embedding table");
 }
 

@@ -26,7 +26,7 @@ use serde_json::{Value, json};
 
 pub use http::{Call, Connection, Reply};
 pub use load::{heavy_bodies, percentile, send_at_once};
-pub use models::{changed_fixture, copy_of, files_of, under_smallest_cap};
+pub use models::{changed_fixture, copy_of, copy_to, files_of, under_smallest_cap};
 pub use server::{Launch, Server};
 
 /// Long enough for a loaded machine. Only a failing test waits this long.

@@ -21,12 +21,16 @@ pub fn files_of(name: &str) -> Vec<(String, Vec<u8>)> {
 
 pub fn copy_of(name: &str) -> TempDir {
     let copy = TempDir::new().unwrap();
+    copy_to(name, copy.path());
+    copy
+}
+
+pub fn copy_to(name: &str, folder: &Path) {
     for (file, bytes) in files_of(name) {
-        let path = copy.path().join(file);
+        let path = folder.join(file);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, bytes).unwrap();
     }
-    copy
 }
 
 /// A copy of a fixture, with some top-level settings of one JSON file replaced.

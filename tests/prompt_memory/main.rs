@@ -8,6 +8,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use allocation_counter::AllocationInfo;
+use gavel_backend::family::Package;
 use gavel_backend::folder::Folder;
 use gavel_backend::layout::{Allowance, Options, PromptError, Prompter, Readout, parsing_bytes};
 use gavel_protocol::{Api, Call, Code, MOST_QUESTIONS, Request, Rules};
@@ -53,7 +54,7 @@ fn fixture(name: &str) -> PathBuf {
 
 fn load(folder: &Path, layout: &str) -> Prompter {
     let options = Options { layout: Some(layout.into()), ..Options::default() };
-    Prompter::load(&Folder::new(folder), &options, usize::MAX).unwrap()
+    Package::open(Folder::new(folder)).prompter(&options, usize::MAX).unwrap()
 }
 
 /// SmolLM2 splits words in two steps, which costs more for each word than any fixture's tokenizer does.

@@ -10,21 +10,19 @@ use std::time::UNIX_EPOCH;
 use anyhow::{Context, Result, ensure};
 use gavel_protocol::link::Precision;
 
-pub use packaging::{part_folders, small_files};
+pub use packaging::{Package, part_folders, small_files};
 
 use crate::folder::Folder;
 use crate::layout::{self, HeadKind, LAYA_CONFIG, Prompter, Surface};
 use crate::model::{Blueprint, FormSpec, HeadSpec, Model};
 use crate::progress::Progress;
-use crate::weights::{self, Base, Stored, Weights, weight_files};
+use crate::weights::{self, ADAPTER_CONFIG, Stored, Weights, weight_files};
 
 const DEFAULT_MAX_TOKENS: usize = 36_864;
 
 /// What `config.json` and the weights' index say.
 pub struct Outline {
-    folder: Folder,
-    /// The folder of an adapter to these weights. It is then the checkpoint that is served, and this its base.
-    adapter: Option<Folder>,
+    package: Package,
     blueprint: Blueprint,
     pub weight_files: Vec<String>,
 }
@@ -43,22 +41,24 @@ pub struct Family {
 }
 
 impl Outline {
-    pub fn read(folder: Folder) -> Result<Self> {
-        let blueprint = Blueprint::read(&folder, packaging::config_file(|file| folder.has(file)))?;
+    pub fn read(package: Package) -> Result<Self> {
+        let folder = package.model_folder();
+        let blueprint = Blueprint::read(folder, package.config_file())?;
         ensure!(
             !blueprint.is_encoder || folder.has(LAYA_CONFIG),
             "the architecture `{}` is an encoder, which answers only with Laya's head, and {LAYA_CONFIG} is missing",
             blueprint.architecture
         );
-        Ok(Self { blueprint, weight_files: weight_files(&folder)?, folder, adapter: None })
+        Ok(Self { blueprint, weight_files: weight_files(folder)?, package })
     }
 
-    pub fn adapted_by(self, adapter: Folder) -> Self {
-        Self { adapter: Some(adapter), ..self }
+    /// The adapter becomes the checkpoint that is served, and this its base.
+    pub fn adapted_by(self, adapter: Package) -> Self {
+        Self { package: adapter.over(self.package.folder), ..self }
     }
 
     pub fn open_weights(&self, progress: &Progress) -> Result<Weights> {
-        Weights::open(&self.folder, &self.weight_files, progress)
+        Weights::open(self.package.model_folder(), &self.weight_files, progress)
     }
 }
 
@@ -69,18 +69,17 @@ impl Family {
         options: &layout::Options,
         progress: &Progress,
     ) -> Result<Self> {
-        let Outline { folder: base, adapter, blueprint, .. } = outline;
-        if let Some(adapter) = &adapter {
-            weights.merge_adapter(adapter)?;
+        let Outline { package, blueprint, .. } = outline;
+        if package.is_adapter() {
+            weights.merge_adapter(&package.folder)?;
         }
-        let folder = adapter.as_ref().unwrap_or(&base);
-        let prompter = Prompter::load_over(&base, folder, options, blueprint.vocabulary)?;
+        let prompter = package.prompter(options, blueprint.vocabulary)?;
         progress.tick();
         let surface = prompter.surface();
         Ok(Self {
-            head: head(folder, &blueprint, &mut weights, surface, progress)?,
+            head: head(&package, &blueprint, &mut weights, surface, progress)?,
             max_tokens: max_tokens(&blueprint, surface, options.max_tokens)?,
-            release_date: surface.release_date.clone().unwrap_or_else(|| day_written(&base)),
+            release_date: surface.release_date.clone().unwrap_or_else(|| day_written(&package)),
             blueprint,
             weights,
             precision: Precision::Full,
@@ -91,13 +90,12 @@ impl Family {
     /// Takes both steps, for a folder that is already here.
     pub fn read_folder(folder: Folder, options: &layout::Options) -> Result<Self> {
         let progress = Progress::default();
-        let outline = match Base::of(&folder)? {
-            Some(base) => {
-                let path = base.folder(&folder).context("its base is not a folder")?;
-                Outline::read(Folder::new(path))?.adapted_by(folder)
-            }
-            None => Outline::read(folder)?,
-        };
+        let mut package = Package::open(folder);
+        if let Some(base) = package.named_base()? {
+            let path = base.folder(&package.folder).context("its base is not a folder")?;
+            package = package.over(Folder::new(path));
+        }
+        let outline = Outline::read(package)?;
         let weights = outline.open_weights(&progress)?;
         Self::read(outline, weights, options, &progress)
     }
@@ -122,7 +120,7 @@ impl Family {
 }
 
 fn head(
-    folder: &Folder,
+    package: &Package,
     blueprint: &Blueprint,
     weights: &mut Weights,
     surface: &Surface,
@@ -134,6 +132,7 @@ fn head(
         blueprint.architecture,
         surface.layout
     );
+    let folder = &package.folder;
     let hidden = blueprint.hidden;
     let (weight, forms) = match surface.head {
         HeadKind::Language => (language_head(blueprint, weights)?, None),
@@ -143,7 +142,14 @@ fn head(
             (Some(readout.get("weight", &[surface.max_options, hidden])?), None)
         }
         HeadKind::Laya => (None, Some(FormSpec::laya(folder, weights, hidden)?)),
-        HeadKind::Kev => (None, Some(FormSpec::kev(folder, hidden)?)),
+        HeadKind::Kev => {
+            let file = package.head_file.kev()?;
+            ensure!(
+                file.base.is_none() || package.is_adapter(),
+                "{ADAPTER_CONFIG} is missing; copy or download the whole checkpoint"
+            );
+            (None, Some(FormSpec::kev(file, hidden)))
+        }
         HeadKind::Clef => {
             (language_head(blueprint, weights)?, Some(FormSpec::clef(folder, hidden, progress)?))
         }
@@ -170,9 +176,9 @@ fn max_tokens(blueprint: &Blueprint, surface: &Surface, asked: Option<usize>) ->
     Ok(max_tokens)
 }
 
-fn day_written(folder: &Folder) -> String {
-    let config = packaging::config_file(|file| folder.has(file));
-    let written = folder.path().join(config).metadata().and_then(|file| file.modified());
+fn day_written(package: &Package) -> String {
+    let config = package.model_folder().path().join(package.config_file());
+    let written = config.metadata().and_then(|file| file.modified());
     let written = written.unwrap_or(UNIX_EPOCH).max(UNIX_EPOCH);
     humantime::format_rfc3339_seconds(written).to_string()[.."YYYY-MM-DD".len()].into()
 }

@@ -1,8 +1,11 @@
 //! Which files a checkpoint is made of. A family that brings files of its own is known by one of them.
 
-use crate::layout::{self, CLEF_CONFIG, CLEF_WEIGHTS, LAYA_CONFIG};
+use anyhow::{Result, ensure};
+
+use crate::folder::Folder;
+use crate::layout::{self, CLEF_CONFIG, CLEF_WEIGHTS, LAYA_CONFIG, Prompter, TOKENIZER_FILE};
 use crate::model;
-use crate::weights::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, KEV_FILE};
+use crate::weights::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, Base, HeadFile, KEV_FILE};
 
 /// The folders of an ensemble that ships as one checkpoint.
 const PART_FOLDERS: [&str; 2] = ["part-g/", "part-q/"];
@@ -16,6 +19,73 @@ const OWN_FILES: [&[&str]; 3] = [
     &[CLEF_CONFIG, CLEF_WEIGHTS],
 ];
 
+/// One checkpoint, and where it keeps what.
+pub struct Package {
+    pub folder: Folder,
+    pub head_file: HeadFile,
+    /// The folder of its base, if it is an adapter.
+    base: Option<Folder>,
+}
+
+impl Package {
+    pub fn open(folder: Folder) -> Self {
+        Self { head_file: HeadFile::read(&folder), folder, base: None }
+    }
+
+    /// The checkpoint that it needs beneath it, if it is an adapter.
+    pub fn named_base(&self) -> Result<Option<Base>> {
+        let has_adapter = self.folder.has(ADAPTER_CONFIG);
+        if !self.head_file.is_kevs() || (self.folder.has(model::CONFIG) && !has_adapter) {
+            return Ok(None);
+        }
+        let base = self.head_file.kev()?.base.clone();
+        if base.is_some() {
+            // An adapter that will be refused should not cost the download of its base.
+            weights::check_adapter(&self.folder)?;
+        } else {
+            ensure!(
+                !has_adapter,
+                "{KEV_FILE} says that the weights are whole, but there is an {ADAPTER_CONFIG}"
+            );
+        }
+        Ok(base)
+    }
+
+    pub fn over(self, base: Folder) -> Self {
+        Self { base: Some(base), ..self }
+    }
+
+    pub fn is_adapter(&self) -> bool {
+        self.base.is_some()
+    }
+
+    /// The folder that has the model's layers.
+    pub fn model_folder(&self) -> &Folder {
+        self.base.as_ref().unwrap_or(&self.folder)
+    }
+
+    /// The file in that folder which describes them.
+    pub fn config_file(&self) -> &'static str {
+        if self.model_folder().has(LAYA_CONFIG) { ENCODER_CONFIG } else { model::CONFIG }
+    }
+
+    /// `vocabulary` is the number of tokens in the model's embedding table.
+    pub fn prompter(&self, options: &layout::Options, vocabulary: usize) -> Result<Prompter> {
+        let files = layout::Files::open(&self.folder, self.tokenizer_folder(), &self.head_file, vocabulary)?;
+        Prompter::load(&files, options)
+    }
+
+    fn tokenizer_folder(&self) -> Folder {
+        if self.folder.has(LAYA_CONFIG) {
+            Folder::new(self.folder.path().join("tokenizer"))
+        } else if self.folder.has(TOKENIZER_FILE) {
+            self.folder.clone()
+        } else {
+            self.model_folder().clone()
+        }
+    }
+}
+
 /// The folder of each part of a checkpoint, as it is put before a file's name.
 pub fn part_folders(has_file: impl Fn(&str) -> bool) -> Vec<String> {
     let is_ensemble = PART_FOLDERS.iter().any(|folder| has_file(&format!("{folder}{}", model::CONFIG)));
@@ -26,9 +96,4 @@ pub fn part_folders(has_file: impl Fn(&str) -> bool) -> Vec<String> {
 pub fn small_files(has_file: impl Fn(&str) -> bool) -> Vec<&'static str> {
     let own = OWN_FILES.into_iter().filter(|files| has_file(files[0])).flatten();
     [model::CONFIG, weights::INDEX, READOUT].iter().chain(layout::FILES).chain(own).copied().collect()
-}
-
-/// The file that describes the model's layers.
-pub fn config_file(has_file: impl Fn(&str) -> bool) -> &'static str {
-    if has_file(LAYA_CONFIG) { ENCODER_CONFIG } else { model::CONFIG }
 }

@@ -4,8 +4,9 @@ use std::cell::OnceCell;
 
 use anyhow::Result;
 
-use super::{d3, decider, intern, knowline, laya, settings, template, tokenizer};
+use super::{d3, decider, intern, knowline, settings, template, tokenizer};
 use crate::folder::Folder;
+use crate::weights::HeadFile;
 
 /// The small files that a layout or a tokenizer reads, or is recognised by. A folder's revision is a hash of them,
 /// so this list is fixed.
@@ -31,6 +32,7 @@ pub struct Files<'a> {
     pub folder: &'a Folder,
     /// The number of tokens in the model's embedding table.
     pub vocabulary: usize,
+    pub head_file: &'a HeadFile,
     pub tokenizer_folder: Folder,
     pub tokenizer_config: tokenizer::Config,
     decider_config: OnceCell<decider::Config>,
@@ -38,16 +40,15 @@ pub struct Files<'a> {
 }
 
 impl<'a> Files<'a> {
-    pub fn open(folder: &'a Folder, base: &Folder, vocabulary: usize) -> Result<Self> {
-        let tokenizer_folder = if folder.has(laya::CONFIG) {
-            Folder::new(folder.path().join("tokenizer"))
-        } else if folder.has(tokenizer::FILE) {
-            folder.clone()
-        } else {
-            base.clone()
-        };
+    pub fn open(
+        folder: &'a Folder,
+        tokenizer_folder: Folder,
+        head_file: &'a HeadFile,
+        vocabulary: usize,
+    ) -> Result<Self> {
         Ok(Self {
             folder,
+            head_file,
             vocabulary,
             tokenizer_config: settings::read_optional(&tokenizer_folder, tokenizer::CONFIG)?
                 .unwrap_or_default(),

@@ -19,10 +19,9 @@ use super::tokenizer::{Encoder, Tokenizer};
 use super::{AddRow, BareLayout, Files, Format, HeadKind, Layout, Loaded, PromptError, RowSink, Surface};
 use crate::row::{Field, Form, Row};
 use crate::tree::Usage;
-use crate::weights::{KEV_FILE, KevFile};
+use crate::weights::KEV_FILE;
 
-pub const FORMAT: Format =
-    Format { name: "kev", recognises: |files, _| Ok(KevFile::is_in(files.folder)), load };
+pub const FORMAT: Format = Format { name: "kev", recognises: |files, _| Ok(files.head_file.is_kevs()), load };
 
 /// Its makers' limits: on a state with its marker, and on a prompt.
 const MAX_STATE_TOKENS: usize = 65_536;
@@ -176,7 +175,7 @@ fn write_outline(outline: &mut String, value: &Content, depth: usize) {
 }
 
 fn load(files: &Files, tokenizer: &mut Tokenizer) -> Result<Loaded> {
-    let temperature = Temperature::try_from(KevFile::read(files.folder)?.temperature).context(KEV_FILE)?;
+    let temperature = Temperature::try_from(files.head_file.kev()?.temperature).context(KEV_FILE)?;
     tokenizer.normalize_as_qwen_does()?;
     let marker =
         |text| tokenizer.marker(text).with_context(|| format!("its tokenizer has no `{text}` token"));

@@ -31,18 +31,18 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use gavel_protocol::{Content, Error, MAX_OPTIONS, MOST_QUESTIONS, Question, QuestionType, Request, Route};
 
+use crate::row::Row;
 use crate::tree::Usage;
-use crate::{folder::Folder, row::Row};
 pub use clef::{CONFIG as CLEF_CONFIG, WEIGHTS as CLEF_WEIGHTS};
 pub use error::PromptError;
-use files::Files;
-pub use files::{FILES, FURTHER_FILES};
+pub use files::{FILES, FURTHER_FILES, Files};
 use landmarks::FixedText;
 pub use laya::CONFIG as LAYA_CONFIG;
 pub use memory::{Allowance, parsing_bytes};
 pub use readout::{Readout, average};
 use sink::RowSink;
 use temperature::{Rule, Temperatures};
+pub use tokenizer::FILE as TOKENIZER_FILE;
 use tokenizer::{Encoder, Tokenizer};
 
 /// The first that recognises a checkpoint reads it.
@@ -167,22 +167,15 @@ trait BareLayout {
 type AddRow<'a> = &'a mut dyn FnMut(Row) -> Result<(), PromptError>;
 
 impl Prompter {
-    /// `vocabulary` is the number of tokens in the model's embedding table.
-    pub fn load(folder: &Folder, options: &Options, vocabulary: usize) -> Result<Self> {
-        Self::load_over(folder, folder, options, vocabulary)
-    }
-
-    /// The same for an adapter, which may leave its tokenizer to its `base`.
-    pub fn load_over(base: &Folder, folder: &Folder, options: &Options, vocabulary: usize) -> Result<Self> {
+    pub fn load(files: &Files, options: &Options) -> Result<Self> {
         let named = options.layout.as_deref().map(named_format).transpose()?;
-        let files = Files::open(folder, base, vocabulary)?;
         let mut tokenizer =
             Tokenizer::load(&files.tokenizer_folder, &files.tokenizer_config, options.max_tokens)?;
         let format = match named {
             Some(format) => format,
-            None => recognised_format(&files, &tokenizer)?,
+            None => recognised_format(files, &tokenizer)?,
         };
-        let Loaded { layout, temperature, surface } = (format.load)(&files, &mut tokenizer)
+        let Loaded { layout, temperature, surface } = (format.load)(files, &mut tokenizer)
             .with_context(|| format!("this checkpoint cannot be read in the `{}` layout", format.name))?;
         let temperatures = Temperatures::new(temperature, &options.temperatures)?;
         let surface = Surface { layout: format.name, temperatures: temperatures.describe(), ..surface };

@@ -7,7 +7,7 @@ use anyhow::{Context, Result, bail, ensure};
 use gavel_protocol::excerpt;
 use gavel_protocol::link::{Level, ModelSettings, Pin, Purpose, Settings};
 
-use crate::family::{self, Outline};
+use crate::family::{self, Outline, Package};
 use crate::folder::Folder;
 use crate::layout;
 use crate::report::Reporter;
@@ -38,13 +38,13 @@ pub struct Fetched {
 /// What a part's small files say that it is.
 enum Described {
     Whole(Box<Outline>),
-    Adapter(Base),
+    Adapter(Box<Package>, Base),
 }
 
 /// One part, as far as its own source has it.
 enum Own {
     Whole(Box<Fetched>),
-    Adapter { subfolder: String, folder: Folder, base: Base },
+    Adapter { subfolder: String, package: Box<Package>, base: Base },
 }
 
 /// What one start knows of its sources.
@@ -95,13 +95,13 @@ impl Files {
         for part in parts {
             let fetched = match part {
                 Own::Whole(fetched) => *fetched,
-                Own::Adapter { subfolder, folder, base } => {
+                Own::Adapter { subfolder, package, base } => {
                     let (base_files, Fetched { outline, weights, .. }) =
-                        fetcher.fetch_base(&base, &folder, &verified).with_context(|| {
+                        fetcher.fetch_base(&base, &package.folder, &verified).with_context(|| {
                             format!("its base `{}`, named in {KEV_FILE}", excerpt(&base.name))
                         })?;
                     self.bases.push(base_files);
-                    Fetched { subfolder, outline: outline.adapted_by(folder), weights }
+                    Fetched { subfolder, outline: outline.adapted_by(*package), weights }
                 }
             };
             self.parts.push((self.verified.len(), fetched));
@@ -180,7 +180,7 @@ fn fetch(source: Source, hashing: Hashing, reporter: &Reporter) -> Result<(Verif
         used.revision.extend(family::small_files(|name| folder.has(name)).into_iter().filter_map(present));
         used.further.extend(layout::FURTHER_FILES.iter().copied().filter_map(present));
         parts.push(match outline {
-            Described::Adapter(base) => Own::Adapter { subfolder, folder, base },
+            Described::Adapter(package, base) => Own::Adapter { subfolder, package, base },
             Described::Whole(outline) => {
                 for file in outline.weight_files.iter().map(|name| format!("{subfolder}{name}")) {
                     source.fetch(&file)?;
@@ -195,11 +195,11 @@ fn fetch(source: Source, hashing: Hashing, reporter: &Reporter) -> Result<(Verif
 }
 
 fn read_outline(source: &Source, subfolder: &str) -> Result<Described> {
-    let folder = source.folder(subfolder);
-    if let Some(base) = Base::of(&folder)? {
-        return Ok(Described::Adapter(base));
+    let package = Package::open(source.folder(subfolder));
+    if let Some(base) = package.named_base()? {
+        return Ok(Described::Adapter(Box::new(package), base));
     }
-    let outline = Outline::read(folder)?;
+    let outline = Outline::read(package)?;
     for name in outline.weight_files.iter().filter(|_| source.is_on_the_hub()) {
         let is_offered = source.offers(&format!("{subfolder}{name}"));
         ensure!(is_offered, "the repository has no {name}; Gavel needs its weights as safetensors");

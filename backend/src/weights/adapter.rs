@@ -40,13 +40,18 @@ pub struct Update {
     scale: f32,
 }
 
-pub(super) struct Settings {
+struct Settings {
     rank: usize,
     scale: f32,
 }
 
+/// Refuses the adapter in `folder` for any fault that its settings show.
+pub fn check_adapter(folder: &Folder) -> Result<()> {
+    Settings::read(folder).map(drop)
+}
+
 impl Settings {
-    pub(super) fn read(folder: &Folder) -> Result<Self> {
+    fn read(folder: &Folder) -> Result<Self> {
         Self::of(&folder.json(ADAPTER_CONFIG)?).context(ADAPTER_CONFIG)
     }
 

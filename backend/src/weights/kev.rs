@@ -7,12 +7,20 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, bail, ensure};
 
 use super::Weights;
-use super::adapter::{self, ADAPTER_CONFIG};
 use super::pickle::Value;
 use super::torch::TorchFile;
 use crate::folder::Folder;
 
 pub const KEV_FILE: &str = "head.pt";
+
+/// What a folder has under that name, which other programs use too.
+pub enum HeadFile {
+    Absent,
+    AnotherPrograms,
+    /// It is taken for Kev's, so that this cause is reported.
+    Unusable(String),
+    Kev(KevFile),
+}
 
 pub struct KevFile {
     /// `None` if the checkpoint holds all its weights itself.
@@ -23,35 +31,44 @@ pub struct KevFile {
 }
 
 /// The checkpoint that an adapter was trained on.
+#[derive(Clone)]
 pub struct Base {
     /// A hub repository or a folder.
     pub name: String,
     pub revision: Option<String>,
 }
 
-impl KevFile {
-    /// Other programs use the name too. A file that cannot be read counts, so that its damage is reported.
-    pub fn is_in(folder: &Folder) -> bool {
-        let is_anothers = |file: TorchFile| {
-            let keys = file.pickle.entries(file.pickle.root).unwrap_or_default();
-            !keys.is_empty() && !["base", "head", "head_dim"].iter().any(|key| keys.contains_key(key))
-        };
-        folder.has(KEV_FILE) && !TorchFile::open(&folder.path().join(KEV_FILE)).is_ok_and(is_anothers)
-    }
-
-    pub fn read(folder: &Folder) -> Result<Self> {
-        ensure!(folder.has(KEV_FILE), "{KEV_FILE} is missing; copy or download the whole checkpoint");
-        let file = TorchFile::open(&folder.path().join(KEV_FILE)).and_then(|file| Self::of(&file));
-        let file = file.with_context(|| format!("{KEV_FILE} cannot be read as Kev's head"))?;
-        if file.base.is_some() {
-            // An adapter that will be refused should not cost the download of its base.
-            adapter::Settings::read(folder)?;
-        } else if folder.has(ADAPTER_CONFIG) {
-            bail!("{KEV_FILE} says that the weights are whole, but there is an {ADAPTER_CONFIG}");
+impl HeadFile {
+    pub fn read(folder: &Folder) -> Self {
+        if !folder.has(KEV_FILE) {
+            return Self::Absent;
         }
-        Ok(file)
+        let read = |file: TorchFile| {
+            let keys = file.pickle.entries(file.pickle.root).unwrap_or_default();
+            if !keys.is_empty() && !["base", "head", "head_dim"].iter().any(|key| keys.contains_key(key)) {
+                return Ok(Self::AnotherPrograms);
+            }
+            KevFile::of(&file).map(Self::Kev)
+        };
+        let found = TorchFile::open(&folder.path().join(KEV_FILE)).and_then(read);
+        found.unwrap_or_else(|error| Self::Unusable(format!("{error:#}")))
     }
 
+    pub fn is_kevs(&self) -> bool {
+        matches!(self, Self::Kev(_) | Self::Unusable(_))
+    }
+
+    pub fn kev(&self) -> Result<&KevFile> {
+        match self {
+            Self::Absent => bail!("{KEV_FILE} is missing; copy or download the whole checkpoint"),
+            Self::AnotherPrograms => bail!("{KEV_FILE} is another program's: it has no `base` and no `head`"),
+            Self::Unusable(cause) => bail!("{KEV_FILE} cannot be read as Kev's head: {cause}"),
+            Self::Kev(file) => Ok(file),
+        }
+    }
+}
+
+impl KevFile {
     fn of(file: &TorchFile) -> Result<Self> {
         let pickle = &file.pickle;
         let mut settings = pickle.entries(pickle.root).context("it is not a dict")?;
@@ -89,13 +106,6 @@ impl KevFile {
 }
 
 impl Base {
-    /// The base of the checkpoint in `folder`, if that is an adapter.
-    pub fn of(folder: &Folder) -> Result<Option<Self>> {
-        let may_be_adapter =
-            KevFile::is_in(folder) && (folder.has(ADAPTER_CONFIG) || !folder.has("config.json"));
-        if may_be_adapter { Ok(KevFile::read(folder)?.base) } else { Ok(None) }
-    }
-
     /// The folder that it names, from the adapter's own or from the working directory, if there is one.
     pub fn folder(&self, adapter: &Folder) -> Option<PathBuf> {
         [adapter.path().join(&self.name), self.name.clone().into()].into_iter().find(|path| path.is_dir())

@@ -20,8 +20,8 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
-pub use adapter::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
-pub use kev::{Base, KEV_FILE, KevFile};
+pub use adapter::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, check_adapter};
+pub use kev::{Base, HeadFile, KEV_FILE, KevFile};
 pub use stored::Stored;
 
 use crate::folder::Folder;
@@ -39,6 +39,7 @@ const SCALE_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
 const NEVER_QUANTIZED: [&str; 2] = ["in_proj_a.weight", "in_proj_b.weight"];
 
 /// Tensors by name. Only their headers have been read.
+#[derive(Clone)]
 pub struct Weights {
     tensors: BTreeMap<String, Entry>,
     quantizes: bool,
@@ -55,6 +56,7 @@ pub struct Size {
     pub is_fp8: bool,
 }
 
+#[derive(Clone)]
 struct Entry {
     file: Arc<File>,
     offset: u64,

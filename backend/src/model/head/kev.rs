@@ -7,7 +7,6 @@ use gavel_protocol::MAX_OPTIONS;
 
 use super::blocks::{Linear, Tensors, dot, select};
 use super::{FormHead, FormQuery, FormShape, FormSpec, by_field};
-use crate::folder::Folder;
 use crate::ops::{Matrix, Ops};
 use crate::weights::{KEV_FILE, KevFile};
 
@@ -23,15 +22,15 @@ struct Kev {
 }
 
 impl FormSpec {
-    pub fn kev(folder: &Folder, hidden: usize) -> anyhow::Result<Self> {
-        let KevFile { head, head_dim: width, .. } = KevFile::read(folder)?;
-        Ok(Self {
-            weights: head,
+    pub fn kev(file: &KevFile, hidden: usize) -> Self {
+        let width = file.head_dim;
+        Self {
+            weights: file.head.clone(),
             floats_per_state: 4 * (hidden + width),
             most_states: Some(MAX_OPTIONS + 1),
             file: KEV_FILE,
             shape: Box::new(Shape { hidden, width }),
-        })
+        }
     }
 }
 

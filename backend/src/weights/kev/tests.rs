@@ -76,7 +76,7 @@ fn another_programs_head_does_not_make_a_checkpoint_a_kev_but_a_damaged_one_does
     let is_kevs = |bytes: &[u8]| {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join(KEV_FILE), bytes).unwrap();
-        KevFile::is_in(&Folder::new(folder.path()))
+        HeadFile::read(&Folder::new(folder.path())).is_kevs()
     };
     let state_dict = with_pickle(|pickle| *pickle = b"\x80\x02}X\x06\0\0\0weightNs.".to_vec());
     assert_eq!([&sound()[..], &sound()[..100], &state_dict].map(is_kevs), [true, true, false]);
