@@ -48,9 +48,11 @@ pub(crate) fn product(set: InstructionSet, kernel: Kernel, inputs: Inputs, weigh
 }
 
 impl Sink<1> for Table {
-    fn take(&self, Outputs { token, first_column, values: [values] }: Outputs<1>) {
+    fn take(&self, Outputs { tokens, columns, values: [values], stride }: Outputs<1>) {
         let mut all = self.values.lock().unwrap_or_else(PoisonError::into_inner);
-        all[token * self.height + first_column..][..values.len()].copy_from_slice(values);
+        for (token, row) in tokens.zip(values.chunks_exact(stride)) {
+            all[token * self.height..][columns.clone()].copy_from_slice(&row[..columns.len()]);
+        }
     }
 }
 

@@ -26,6 +26,7 @@ mod packed;
 mod product;
 mod quantize;
 mod rotate;
+mod steps;
 mod tasks;
 #[cfg(test)]
 mod tests;

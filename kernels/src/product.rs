@@ -14,13 +14,12 @@ use crate::inputs::{Arranged, Inputs};
 use crate::instruction_set::InstructionSet;
 use crate::lookahead::Lookahead;
 use crate::packed::{MAX_STRIP_PANELS, Packed};
-use crate::tasks::for_each_task;
+use crate::steps::{MAX_TASK_PANELS, Step, Work};
+use crate::tasks::share_tasks;
 use crate::tiles::{Kernel, TILE_TOKENS, Tile, group_count, widen_with};
 
 /// Tokens that go through the weights together. One block of their inputs fits the second-level cache.
 const ROUND_TOKENS: usize = 48 * TILE_TOKENS;
-/// Panels that share one fetch of a block of inputs. Their sums must fit the second-level cache too.
-const MAX_TASK_PANELS: usize = 8;
 /// The most memory that a thread keeps from one product to the next.
 pub const THREAD_BYTES: usize =
     (MAX_STRIP_PANELS * BLOCK_COLUMNS + MAX_TASK_PANELS * ROUND_TOKENS) * size_of::<Line>();
@@ -38,15 +37,17 @@ struct AlignedLine(Line);
 #[derive(Default)]
 struct Scratch {
     widened: Vec<AlignedLine>,
-    /// By strip, then by token.
+    /// By strip, then by matrix, then by token.
     sums: Vec<AlignedLine>,
 }
 
-/// Neighbouring outputs of one token, from each matrix. Each output of a product is in exactly one.
+/// A few tokens' neighbouring outputs, from each matrix. Each output of a product is in exactly one.
 pub struct Outputs<'a, const MATRICES: usize> {
-    pub token: usize,
-    pub first_column: usize,
+    pub tokens: Range<usize>,
+    pub columns: Range<usize>,
+    /// Each token has `stride` values. Those beyond its columns mean nothing.
     pub values: [&'a mut [f32]; MATRICES],
+    pub stride: usize,
 }
 
 /// Where a product's results go. Its methods are called from every thread.
@@ -70,14 +71,6 @@ struct Round<'a, const MATRICES: usize> {
     sink: &'a dyn Sink<MATRICES>,
 }
 
-/// One block of one strip of one matrix.
-#[derive(Clone, Copy)]
-struct Step {
-    matrix: usize,
-    panel: usize,
-    block: usize,
-}
-
 /// `inputs · weightsᵀ` on all threads, for matrices of one shape side by side.
 pub fn multiply<const MATRICES: usize>(
     set: InstructionSet,
@@ -98,7 +91,6 @@ pub(crate) fn multiply_with<const MATRICES: usize>(
     const { assert!(MATRICES * MAX_STRIP_PANELS <= MAX_TASK_PANELS) };
     let shape = weights[0].shape();
     assert!(shape.width > 0 && weights.iter().all(|other| other.shape() == shape));
-    let tasks = share_out(shape.panel_count(), kernel.strip_panels, MATRICES);
     // Rounds are of even size, since a few tokens by themselves would wait for the weights.
     let rounds = inputs.tokens.div_ceil(ROUND_TOKENS).max(1);
     let round_tokens = inputs.tokens.div_ceil(rounds).max(1).next_multiple_of(TILE_TOKENS);
@@ -107,59 +99,49 @@ pub(crate) fn multiply_with<const MATRICES: usize>(
         let tokens = first..inputs.tokens.min(first + round_tokens);
         let values = &inputs.values[first * inputs.stride..];
         arranged.fill(set, Inputs { values, tokens: tokens.len(), ..inputs }, shape);
+        let work = Work {
+            tokens: tokens.len(),
+            matrices: MATRICES,
+            panels: shape.panel_count(),
+            strip_panels: kernel.strip_panels,
+            blocks: shape.block_count(),
+        };
+        let tasks = work.tasks(rayon::current_num_threads());
         let round = Round { set, kernel, weights, inputs: &arranged, tokens, sink };
-        for_each_task(
-            tasks.len(),
-            || (),
-            |(), task| {
-                SCRATCH.with_borrow_mut(|scratch| round.multiply_panels(tasks[task].clone(), scratch));
-                sink.tick();
-            },
-        );
+        share_tasks(tasks.len(), |claims| {
+            let steps = claims.flat_map(|task| work.steps(&tasks[task]));
+            SCRATCH.with_borrow_mut(|scratch| round.take_steps(steps, scratch));
+        });
     }
     ARRANGED.set(arranged);
 }
 
-/// Tasks shrink towards the end, so that the threads finish together.
-fn share_out(panels: usize, strip_panels: usize, matrices: usize) -> Vec<Range<usize>> {
-    let mut tasks = Vec::new();
-    let mut first = 0;
-    while first < panels {
-        let fair = (panels - first) / (2 * rayon::current_num_threads());
-        let count = fair.clamp(1, MAX_TASK_PANELS / matrices).next_multiple_of(strip_panels);
-        tasks.push(first..first + count);
-        first += count;
-    }
-    tasks
-}
-
 impl<const MATRICES: usize> Round<'_, MATRICES> {
-    fn multiply_panels(&self, panels: Range<usize>, scratch: &mut Scratch) {
-        let strip_panels = self.kernel.strip_panels;
+    /// The steps run on from one task into the next, so that its first weights are asked for in time too.
+    fn take_steps(&self, steps: impl Iterator<Item = Step>, scratch: &mut Scratch) {
         scratch.widened.resize(MAX_STRIP_PANELS * BLOCK_COLUMNS, AlignedLine::zeroed());
         scratch.sums.resize(MAX_TASK_PANELS * ROUND_TOKENS, AlignedLine::zeroed());
         let widened = bytemuck::cast_slice_mut(&mut scratch.widened);
         let sums: &mut [f32] = bytemuck::cast_slice_mut(&mut scratch.sums);
 
-        let strips = panels.clone().step_by(strip_panels);
-        let blocks = 0..self.weights[0].shape().block_count();
-        let of_strip = |panel, block| (0..MATRICES).map(move |matrix| Step { matrix, panel, block });
-        let of_block = |block| strips.clone().flat_map(move |panel| of_strip(panel, block));
-        let mut steps = blocks.flat_map(of_block).peekable();
-        let panel_sums = MATRICES * self.tokens.len() * PANEL_ROWS;
+        let strip_sums = MATRICES * self.tokens.len() * self.strip_rows();
+        let mut steps = steps.peekable();
         while let Some(step) = steps.next() {
-            let sums = &mut sums[(step.panel - panels.start) * panel_sums..][..strip_panels * panel_sums];
-            self.multiply_strip(step, steps.peek().copied(), widened, sums);
+            let sums = &mut sums[step.strip * strip_sums..][..strip_sums];
+            self.multiply_strip(&step, steps.peek(), widened, sums);
+            if step.is_last {
+                self.sink.tick();
+            }
         }
     }
 
-    /// Adds one block's share to a strip's `sums`, which are by token and then by matrix.
-    fn multiply_strip(&self, step: Step, next: Option<Step>, widened: &mut [Line], sums: &mut [f32]) {
+    /// Adds one block's share to a strip's `sums`.
+    fn multiply_strip(&self, step: &Step, next: Option<&Step>, widened: &mut [Line], sums: &mut [f32]) {
         let strip_panels = self.kernel.strip_panels;
         let shape = self.weights[0].shape();
         let stored_stride = shape.panel_lines();
         let stored =
-            |step: Step| &self.weights[step.matrix].panels_from(step.panel)[shape.lines(step.block).start..];
+            |step: &Step| &self.weights[step.matrix].panels_from(step.panel)[shape.lines(step.block).start..];
         let mut weights = stored(step);
         let mut panel_stride = stored_stride;
         if !shape.encoding.is_integer() {
@@ -171,60 +153,58 @@ impl<const MATRICES: usize> Round<'_, MATRICES> {
             panel_stride = BLOCK_COLUMNS;
         }
 
-        let strip_rows = strip_panels * PANEL_ROWS;
-        let token_sums = MATRICES * strip_rows;
+        let strip_rows = self.strip_rows();
+        let first_column = step.panel * PANEL_ROWS;
+        let columns = first_column..shape.height.min(first_column + strip_rows);
+        // Some strips only pad the matrix.
+        let hands_over = step.is_last && !columns.is_empty();
         let groups = group_count(shape.encoding, shape.columns(step.block).len());
-        let is_last = step.matrix + 1 == MATRICES && step.block + 1 == shape.block_count();
         let lookahead = Lookahead {
             lines: stored(next.unwrap_or(step)),
             panel_stride: stored_stride,
             panels: strip_panels,
             block_lines: next.map_or(0, |next| shape.lines(next.block).len()),
-            tiles: self.tokens.len().div_ceil(TILE_TOKENS),
+            tiles: step.tiles.len(),
             groups,
         };
-        for (index, sums) in sums.chunks_mut(TILE_TOKENS * token_sums).enumerate() {
+        for index in step.tiles.clone() {
+            let rows = index * TILE_TOKENS..self.tokens.len().min((index + 1) * TILE_TOKENS);
+            let tokens = self.tokens.start + rows.start..self.tokens.start + rows.end;
             let (inputs, scales) = self.inputs.tile(step.block, index);
+            let values = self.tile_sums(sums, rows);
             let tile = Tile {
                 weights,
                 panel_stride,
                 inputs: &inputs[..groups],
                 scales,
-                tokens: TILE_TOKENS.min(self.tokens.len() - index * TILE_TOKENS),
-                output: sums[step.matrix * strip_rows..].as_mut_ptr(),
-                output_stride: token_sums,
+                tokens: tokens.len(),
+                output: values[step.matrix].as_mut_ptr(),
+                output_stride: strip_rows,
                 is_first_block: step.block == 0,
-                trickle: lookahead.for_tile(index),
+                trickle: lookahead.for_tile(index - step.tiles.start),
             };
-            if is_last {
-                let (first_token, first_column) =
-                    (self.tokens.start + index * TILE_TOKENS, step.panel * PANEL_ROWS);
-                self.sink
-                    .expect(first_token..first_token + tile.tokens, first_column..first_column + strip_rows);
+            if hands_over {
+                self.sink.expect(tokens.clone(), columns.clone());
             }
-            // SAFETY: `sums` has a row of the strip for each token of the tile, and is borrowed by this task alone.
+            // SAFETY: `values` have a row of the strip for each token of the tile, and are this thread's own.
             unsafe { self.kernel.run(&tile) };
-            if is_last {
-                self.hand_over(index * TILE_TOKENS, step.panel * PANEL_ROWS, sums);
+            if hands_over {
+                self.sink.take(Outputs { tokens, columns: columns.clone(), values, stride: strip_rows });
             }
         }
     }
 
-    /// Gives the sink a finished tile, without the rows that only pad the matrix.
-    fn hand_over(&self, first_token: usize, first_column: usize, sums: &mut [f32]) {
-        let strip_rows = self.kernel.strip_panels * PANEL_ROWS;
-        let count = strip_rows.min(self.weights[0].shape().height.saturating_sub(first_column));
-        if count == 0 {
-            return;
-        }
-        for (token, sums) in (self.tokens.start + first_token..).zip(sums.chunks_mut(MATRICES * strip_rows)) {
-            let mut rest = sums;
-            let values = std::array::from_fn(|_| {
-                let own;
-                (own, rest) = std::mem::take(&mut rest).split_at_mut(strip_rows);
-                &mut own[..count]
-            });
-            self.sink.take(Outputs { token, first_column, values });
-        }
+    fn strip_rows(&self) -> usize {
+        self.kernel.strip_panels * PANEL_ROWS
+    }
+
+    /// Some tokens' share of a strip's sums, in each matrix.
+    fn tile_sums<'a>(&self, mut sums: &'a mut [f32], rows: Range<usize>) -> [&'a mut [f32]; MATRICES] {
+        let strip_rows = self.strip_rows();
+        std::array::from_fn(|_| {
+            let own;
+            (own, sums) = std::mem::take(&mut sums).split_at_mut(self.tokens.len() * strip_rows);
+            &mut own[rows.start * strip_rows..rows.end * strip_rows]
+        })
     }
 }

@@ -124,9 +124,18 @@ impl Output {
     #[inline(always)]
     pub unsafe fn write(&self, row: usize, column: usize, values: &[f32]) {
         assert!(row < self.height && column + values.len() <= self.width);
+        let (lines, rest) = values.as_chunks::<LANES>();
         // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
         unsafe {
-            self.start.add(row * self.stride + column).copy_from_nonoverlapping(values.as_ptr(), values.len())
+            let first = self.start.add(row * self.stride + column).cast::<[f32; LANES]>();
+            for (index, &line) in lines.iter().enumerate() {
+                first.add(index).write(line);
+                // This keeps the compiler from calling `memcpy`, which costs more than a few lines do.
+                std::hint::black_box(());
+            }
+            if !rest.is_empty() {
+                first.add(lines.len()).cast::<f32>().copy_from_nonoverlapping(rest.as_ptr(), rest.len());
+            }
         }
     }
 

@@ -9,8 +9,8 @@ use rayon::prelude::*;
 
 use super::buffer::{Output, Rows, borrow_rows};
 use super::choice::float;
-use super::lanes::LANES;
-use super::rowwise::add_in_place;
+use super::lanes::{LANES, vectorize};
+use super::rowwise::update;
 use super::store::{WeightStore, Writer};
 use crate::progress::Progress;
 use crate::weights::Stored;
@@ -109,16 +109,17 @@ impl<const MATRICES: usize, F: Fn(&mut Outputs<MATRICES>) + Sync> Sink<MATRICES>
 
     fn take(&self, mut outputs: Outputs<MATRICES>) {
         (self.combine)(&mut outputs);
-        if let Some(residual) = self.residual {
-            add_in_place(
-                self.set,
-                outputs.values[0],
-                &residual.row(outputs.token)[outputs.first_column..],
-                1.0,
-            );
-        }
-        // SAFETY: a product gives its sink each output once.
-        unsafe { self.output.write(outputs.token, outputs.first_column, outputs.values[0]) };
+        let Outputs { tokens, columns, values, stride } = outputs;
+        vectorize!(self.set, |_| {
+            for (token, row) in tokens.zip(values[0].chunks_exact_mut(stride)) {
+                let row = &mut row[..columns.len()];
+                if let Some(residual) = self.residual {
+                    update(row, &residual.row(token)[columns.start..], |sum, term| sum + term);
+                }
+                // SAFETY: a product gives its sink each output once.
+                unsafe { self.output.write(token, columns.start, row) };
+            }
+        });
     }
 
     fn tick(&self) {

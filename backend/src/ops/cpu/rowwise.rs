@@ -24,7 +24,7 @@ pub fn gate(set: InstructionSet, gate: &Tensor, value: &Tensor, activation: Acti
     combine(gate, value, |gate, value| gate_in_place(set, gate, value, activation))
 }
 
-pub fn add_in_place(set: InstructionSet, sums: &mut [f32], terms: &[f32], scale: f32) {
+fn add_in_place(set: InstructionSet, sums: &mut [f32], terms: &[f32], scale: f32) {
     vectorize!(set, |_| update(sums, terms, move |sum, term| (sum + term) * scale));
 }
 
@@ -114,7 +114,7 @@ fn combine(left: &Tensor, right: &Tensor, change: impl Fn(&mut [f32], &[f32]) + 
 
 /// It goes a line at a time, since a product hands over as little as one line.
 #[inline(always)]
-fn update(values: &mut [f32], others: &[f32], f: impl Fn(f32, f32) -> f32) {
+pub fn update(values: &mut [f32], others: &[f32], f: impl Fn(f32, f32) -> f32) {
     let (other_lines, other_rest) = others[..values.len()].as_chunks::<LANES>();
     let (lines, rest) = values.as_chunks_mut::<LANES>();
     for (line, other) in lines.iter_mut().zip(other_lines) {
