@@ -1,4 +1,4 @@
-//! A product's inputs, quantised and put in the order in which tiles read them.
+//! A product's inputs as tiles read them. Floats are read where they lie, and integers are quantised first.
 
 use rayon::prelude::*;
 
@@ -7,12 +7,14 @@ use crate::instruction_set::InstructionSet;
 use crate::int8;
 use crate::packed::Shape;
 use crate::quantize::{self, COLUMN_STEP};
-use crate::tiles::{Group, STEP_WORDS, Scales, TILE_TOKENS, group_count, prefetch};
+use crate::tiles::{Group, STEP_WORDS, Scales, TILE_TOKENS, TileInputs, prefetch};
 
 /// Less than this many tiles' inputs are ready sooner than another thread wakes.
 const TASK_TILES: usize = 8;
 
 /// An f32 matrix with a row for each token. Rows begin `stride` values apart.
+///
+/// An odd number of cache lines is the best stride. Rows that lie a power of two apart push each other out of the cache.
 #[derive(Clone, Copy)]
 pub struct Inputs<'a> {
     pub values: &'a [f32],
@@ -20,30 +22,72 @@ pub struct Inputs<'a> {
     pub tokens: usize,
 }
 
-/// The inputs of every tile, by block and then by tile, so that a block's are read as one stream.
+/// Room for inputs that cannot be read where they lie.
 #[derive(Default)]
-pub struct Arranged {
+pub struct Converted {
+    /// Floats whose rows had to be padded to whole steps.
+    floats: Vec<f32>,
+    /// These two are by block and then by tile, so that a block's integers are read as one stream.
     groups: Vec<Group>,
     scales: Vec<Scales>,
-    /// How many groups each tile has room for.
-    tile_groups: usize,
-    tiles: usize,
 }
 
-impl Arranged {
-    /// Replaces what it holds, keeping its memory.
-    pub fn fill(&mut self, set: InstructionSet, inputs: Inputs, weights: Shape) {
-        self.tile_groups = group_count(weights.encoding, BLOCK_COLUMNS);
-        self.tiles = inputs.tokens.div_ceil(TILE_TOKENS);
-        let count = weights.block_count() * self.tiles;
-        if self.groups.len() < count * self.tile_groups {
-            self.groups.reserve_exact(count * self.tile_groups - self.groups.len());
-            self.groups.resize(count * self.tile_groups, Group::default());
-        }
-        self.scales.resize(count.max(self.scales.len()), Scales::default());
+/// The inputs of every tile.
+pub struct Prepared<'a> {
+    words: &'a [u32],
+    token_stride: usize,
+    tile_stride: usize,
+    block_stride: usize,
+    scales: &'a [Scales],
+    tiles: usize,
+    weights: Shape,
+}
 
-        let tiles = self.tiles;
-        let all = self.groups.par_chunks_mut(self.tile_groups).zip(&mut self.scales[..count]).enumerate();
+impl Converted {
+    /// Replaces what it holds, keeping its memory.
+    pub fn prepare<'a>(
+        &'a mut self,
+        set: InstructionSet,
+        inputs: Inputs<'a>,
+        weights: Shape,
+    ) -> Prepared<'a> {
+        let tiles = inputs.tokens.div_ceil(TILE_TOKENS);
+        self.scales.resize(weights.block_count() * tiles, Scales::default());
+        if weights.encoding.is_integer() {
+            self.quantize(set, inputs, weights);
+            let tile_stride = TILE_TOKENS * BLOCK_COLUMNS / weights.encoding.columns_per_word();
+            return Prepared {
+                words: bytemuck::cast_slice(&self.groups),
+                token_stride: STEP_WORDS,
+                tile_stride,
+                block_stride: tiles * tile_stride,
+                scales: &self.scales,
+                tiles,
+                weights,
+            };
+        }
+        let inputs = in_whole_steps(inputs, weights.width, &mut self.floats);
+        Prepared {
+            words: bytemuck::cast_slice(inputs.values),
+            token_stride: inputs.stride,
+            tile_stride: TILE_TOKENS * inputs.stride,
+            block_stride: BLOCK_COLUMNS,
+            scales: &self.scales,
+            tiles,
+            weights,
+        }
+    }
+
+    fn quantize(&mut self, set: InstructionSet, inputs: Inputs, weights: Shape) {
+        let tiles = inputs.tokens.div_ceil(TILE_TOKENS);
+        let tile_groups = group_count(weights.encoding, BLOCK_COLUMNS);
+        let count = self.scales.len() * tile_groups;
+        if self.groups.len() < count {
+            self.groups.reserve_exact(count - self.groups.len());
+            self.groups.resize(count, Group::default());
+        }
+
+        let all = self.groups.par_chunks_mut(tile_groups).zip(&mut self.scales).enumerate();
         all.with_min_len(TASK_TILES).for_each(|(index, (groups, scales))| {
             let columns = weights.columns(index / tiles);
             let tokens = (index % tiles * TILE_TOKENS..inputs.tokens).take(TILE_TOKENS);
@@ -59,25 +103,53 @@ impl Arranged {
                         }
                         // Both arms do the same, but with a length that is known the first is much faster.
                         match row.first_chunk::<BLOCK_COLUMNS>() {
-                            Some(whole) => arrange_row(whole, weights.encoding, slot, groups, scales),
-                            None => arrange_row(row, weights.encoding, slot, groups, scales),
+                            Some(whole) => quantize_row(whole, weights.encoding, slot, groups, scales),
+                            None => quantize_row(row, weights.encoding, slot, groups, scales),
                         }
                     }
                 },
             );
         });
     }
+}
 
-    /// The groups of one block of one tile, with room for a whole block, and their scales.
+impl Prepared<'_> {
+    /// How many groups each tile has in a block.
+    pub fn groups(&self, block: usize) -> usize {
+        group_count(self.weights.encoding, self.weights.columns(block).len())
+    }
+
     #[inline(always)]
-    pub fn tile(&self, block: usize, tile: usize) -> (&[Group], &Scales) {
-        let index = block * self.tiles + tile;
-        (&self.groups[index * self.tile_groups..][..self.tile_groups], &self.scales[index])
+    pub fn tile(&self, block: usize, tile: usize) -> TileInputs<'_> {
+        TileInputs {
+            words: &self.words[block * self.block_stride + tile * self.tile_stride..],
+            token_stride: self.token_stride,
+            scales: &self.scales[block * self.tiles + tile],
+        }
     }
 }
 
+fn group_count(weights: Encoding, columns: usize) -> usize {
+    let columns_per_word = if weights.is_integer() { weights.columns_per_word() } else { 1 };
+    columns.next_multiple_of(COLUMN_STEP) / (columns_per_word * STEP_WORDS)
+}
+
+/// Whatever follows a row might not be finite, so the weights' zeros there are not enough.
+fn in_whole_steps<'a>(inputs: Inputs<'a>, width: usize, copy: &'a mut Vec<f32>) -> Inputs<'a> {
+    let stride = width.next_multiple_of(COLUMN_STEP);
+    if stride == width {
+        return inputs;
+    }
+    copy.clear();
+    copy.resize(inputs.tokens * stride, 0.0);
+    for (token, row) in copy.chunks_exact_mut(stride).enumerate() {
+        row[..width].copy_from_slice(&inputs.values[token * inputs.stride..][..width]);
+    }
+    Inputs { values: copy, stride, ..inputs }
+}
+
 #[inline(always)]
-fn arrange_row(row: &[f32], encoding: Encoding, slot: usize, groups: &mut [Group], scales: &mut Scales) {
+fn quantize_row(row: &[f32], encoding: Encoding, slot: usize, groups: &mut [Group], scales: &mut Scales) {
     let columns = row.len().next_multiple_of(COLUMN_STEP);
     let copy;
     let mut values = row;
@@ -85,22 +157,18 @@ fn arrange_row(row: &[f32], encoding: Encoding, slot: usize, groups: &mut [Group
         copy = padded(row);
         values = &copy[..columns];
     }
-    match encoding {
-        Encoding::Exact(_) | Encoding::Fp8 => place(bytemuck::cast_slice(values), slot, groups),
-        Encoding::Int16 => {
-            let integers = &mut [0; BLOCK_COLUMNS][..columns];
-            scales.factors[slot] = quantize::to_int16(values, integers);
-            scales.offsets[slot] = 0;
-            place(bytemuck::cast_slice(integers), slot, groups);
-        }
-        Encoding::Int8 => {
-            let words = &mut [0; BLOCK_COLUMNS / 4][..columns / 4];
-            let encoded = int8::encode_inputs(&mut padded(values)[..columns], words);
-            scales.factors[slot] = encoded.scale;
-            scales.offsets[slot] = encoded.offset;
-            scales.run_offsets[slot] = bytemuck::cast(encoded.run_offsets);
-            place(bytemuck::cast_slice(words), slot, groups);
-        }
+    if encoding == Encoding::Int16 {
+        let integers = &mut [0; BLOCK_COLUMNS][..columns];
+        scales.factors[slot] = quantize::to_int16(values, integers);
+        scales.offsets[slot] = 0;
+        place(bytemuck::cast_slice(integers), slot, groups);
+    } else {
+        let words = &mut [0; BLOCK_COLUMNS / 4][..columns / 4];
+        let encoded = int8::encode_inputs(&mut padded(values)[..columns], words);
+        scales.factors[slot] = encoded.scale;
+        scales.offsets[slot] = encoded.offset;
+        scales.run_offsets[slot] = bytemuck::cast(encoded.run_offsets);
+        place(bytemuck::cast_slice(words), slot, groups);
     }
 }
 

@@ -33,7 +33,7 @@ impl InstructionSet {
             #[cfg(target_arch = "x86_64")]
             (Kind::Avx512, pulp::x86::V4::is_available()),
             #[cfg(target_arch = "x86_64")]
-            (Kind::Avx2, pulp::x86::V3::is_available()),
+            (Kind::Avx2, pulp::x86::V3::is_available() && is_x86_feature_detected!("f16c")),
             #[cfg(target_arch = "aarch64")]
             (Kind::NeonDot, std::arch::is_aarch64_feature_detected!("dotprod")),
             #[cfg(target_arch = "aarch64")]

@@ -42,4 +42,4 @@ pub use packed::{Packed, Shape};
 pub use product::{Outputs, Sink, THREAD_BYTES, multiply};
 pub use quantize::largest_magnitude;
 pub use tasks::for_each_task;
-pub use tiles::prefetch;
+pub use tiles::{prefetch, prefetch_to_write};

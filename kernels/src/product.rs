@@ -10,13 +10,13 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 
 use crate::encoding::{BLOCK_COLUMNS, Line, PANEL_ROWS};
-use crate::inputs::{Arranged, Inputs};
+use crate::inputs::{Converted, Inputs, Prepared};
 use crate::instruction_set::InstructionSet;
-use crate::lookahead::Lookahead;
+use crate::lookahead::{Block, Lookahead};
 use crate::packed::{MAX_STRIP_PANELS, Packed};
 use crate::steps::{MAX_TASK_PANELS, Step, Work};
 use crate::tasks::share_tasks;
-use crate::tiles::{Kernel, TILE_TOKENS, Tile, group_count, widen_with};
+use crate::tiles::{Kernel, TILE_TOKENS, Tile, widen_with};
 
 /// Tokens that go through the weights together. One block of their inputs fits the second-level cache.
 const ROUND_TOKENS: usize = 48 * TILE_TOKENS;
@@ -26,7 +26,7 @@ pub const THREAD_BYTES: usize =
 
 // These are kept between products, since clearing new ones would cost a sweep of memory each time.
 thread_local! {
-    static ARRANGED: RefCell<Arranged> = RefCell::default();
+    static CONVERTED: RefCell<Converted> = RefCell::default();
     static SCRATCH: RefCell<Scratch> = RefCell::default();
 }
 
@@ -66,7 +66,7 @@ struct Round<'a, const MATRICES: usize> {
     set: InstructionSet,
     kernel: Kernel,
     weights: [Packed<'a>; MATRICES],
-    inputs: &'a Arranged,
+    inputs: Prepared<'a>,
     tokens: Range<usize>,
     sink: &'a dyn Sink<MATRICES>,
 }
@@ -94,11 +94,11 @@ pub(crate) fn multiply_with<const MATRICES: usize>(
     // Rounds are of even size, since a few tokens by themselves would wait for the weights.
     let rounds = inputs.tokens.div_ceil(ROUND_TOKENS).max(1);
     let round_tokens = inputs.tokens.div_ceil(rounds).max(1).next_multiple_of(TILE_TOKENS);
-    let mut arranged = ARRANGED.take();
+    let mut converted = CONVERTED.take();
     for first in (0..inputs.tokens).step_by(round_tokens) {
         let tokens = first..inputs.tokens.min(first + round_tokens);
         let values = &inputs.values[first * inputs.stride..];
-        arranged.fill(set, Inputs { values, tokens: tokens.len(), ..inputs }, shape);
+        let inputs = converted.prepare(set, Inputs { values, tokens: tokens.len(), ..inputs }, shape);
         let work = Work {
             tokens: tokens.len(),
             matrices: MATRICES,
@@ -107,13 +107,13 @@ pub(crate) fn multiply_with<const MATRICES: usize>(
             blocks: shape.block_count(),
         };
         let tasks = work.tasks(rayon::current_num_threads());
-        let round = Round { set, kernel, weights, inputs: &arranged, tokens, sink };
+        let round = Round { set, kernel, weights, inputs, tokens, sink };
         share_tasks(tasks.len(), |claims| {
             let steps = claims.flat_map(|task| work.steps(&tasks[task]));
             SCRATCH.with_borrow_mut(|scratch| round.take_steps(steps, scratch));
         });
     }
-    ARRANGED.set(arranged);
+    CONVERTED.set(converted);
 }
 
 impl<const MATRICES: usize> Round<'_, MATRICES> {
@@ -158,30 +158,28 @@ impl<const MATRICES: usize> Round<'_, MATRICES> {
         let columns = first_column..shape.height.min(first_column + strip_rows);
         // Some strips only pad the matrix.
         let hands_over = step.is_last && !columns.is_empty();
-        let groups = group_count(shape.encoding, shape.columns(step.block).len());
-        let lookahead = Lookahead {
+        let groups = self.inputs.groups(step.block);
+        let next_block = Block {
             lines: stored(next.unwrap_or(step)),
             panel_stride: stored_stride,
             panels: strip_panels,
-            block_lines: next.map_or(0, |next| shape.lines(next.block).len()),
-            tiles: step.tiles.len(),
-            groups,
+            panel_lines: next.map_or(0, |next| shape.lines(next.block).len()),
         };
+        let mut lookahead = Lookahead::new(next_block, step.tiles.len(), groups);
         for index in step.tiles.clone() {
             let rows = index * TILE_TOKENS..self.tokens.len().min((index + 1) * TILE_TOKENS);
             let tokens = self.tokens.start + rows.start..self.tokens.start + rows.end;
-            let (inputs, scales) = self.inputs.tile(step.block, index);
             let values = self.tile_sums(sums, rows);
             let tile = Tile {
                 weights,
                 panel_stride,
-                inputs: &inputs[..groups],
-                scales,
+                inputs: self.inputs.tile(step.block, index),
+                groups,
                 tokens: tokens.len(),
                 output: values[step.matrix].as_mut_ptr(),
                 output_stride: strip_rows,
                 is_first_block: step.block == 0,
-                trickle: lookahead.for_tile(index - step.tiles.start),
+                trickle: lookahead.for_next_tile(),
             };
             if hands_over {
                 self.sink.expect(tokens.clone(), columns.clone());

@@ -3,8 +3,9 @@
 use half::{bf16, f16};
 
 use crate::check::{pack, pack_fp8, product};
-use crate::encoding::{BLOCK_COLUMNS, f16_to_f32};
-use crate::tiles::Kernel;
+use crate::encoding::BLOCK_COLUMNS;
+use crate::steps::Work;
+use crate::tiles::{Kernel, TILE_TOKENS, widen_with};
 use crate::*;
 
 const EXACT: [Encoding; 3] =
@@ -250,6 +251,23 @@ fn a_token_gets_the_same_bits_alone_and_at_any_number_of_threads() {
 }
 
 #[test]
+fn what_lies_between_rows_of_inputs_is_never_used() {
+    for case in SIZES.map(Case::seeded) {
+        let values = case.inputs.chunks(case.width).collect::<Vec<_>>().join(&[f32::NAN; 19][..]);
+        let inputs =
+            Inputs { values: &values, stride: case.width + 19, tokens: case.inputs.len() / case.width };
+        for set in InstructionSet::available() {
+            for encoding in EXACT.into_iter().chain(INTEGER) {
+                let lines = case.pack(set, encoding);
+                let weights = Packed::new(case.shape(encoding), &lines);
+                let apart = product(set, Kernel::of(set, encoding), inputs, weights);
+                assert_eq!(apart, case.product(set, encoding), "{set:?}, {encoding:?}");
+            }
+        }
+    }
+}
+
+#[test]
 fn a_value_that_is_not_finite_spoils_its_own_outputs_and_no_others() {
     for bad in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY] {
         let mut case = Case::seeded((3, 5, 300));
@@ -296,10 +314,36 @@ fn every_instruction_set_passes_the_check_at_a_start() {
 }
 
 #[test]
-fn every_f16_widens_exactly() {
-    for bits in 0..=u16::MAX {
-        let ours = f16_to_f32(bits.into());
-        let reference = f16::from_bits(bits).to_f32();
-        assert!(ours.to_bits() == reference.to_bits() || ours.is_nan() && reference.is_nan(), "{bits:#x}");
+fn every_f16_widens_exactly_in_every_instruction_set() {
+    let all: Vec<u16> = (0..=u16::MAX).collect();
+    let block: Vec<Line> =
+        all.as_chunks::<{ 2 * PANEL_ROWS }>().0.iter().copied().map(bytemuck::cast).collect();
+    for set in InstructionSet::available() {
+        let mut wide = vec![[0; PANEL_ROWS]; 2 * block.len()];
+        widen_with(set, Encoding::Exact(Float::F16), &block, &mut wide);
+        for (at, &bits) in all.iter().enumerate() {
+            let word = at / 2;
+            let ours = f32::from_bits(wide[2 * (word / PANEL_ROWS) + at % 2][word % PANEL_ROWS]);
+            let reference = f16::from_bits(bits).to_f32();
+            let is_same = ours.to_bits() == reference.to_bits() || ours.is_nan() && reference.is_nan();
+            assert!(is_same, "{set:?}, {bits:#x}");
+        }
+    }
+}
+
+#[test]
+fn every_tile_of_every_strip_is_finished_once_at_any_number_of_threads() {
+    for (tokens, panels, strip_panels, matrices) in
+        [(1, 4, 4, 1), (97, 164, 4, 2), (288, 12, 1, 2), (180, 64, 1, 1)]
+    {
+        let work = Work { tokens, matrices, panels, strip_panels, blocks: 3 };
+        let of_strip = |panel| (0..tokens.div_ceil(TILE_TOKENS)).map(move |tile| (panel, tile));
+        let all: Vec<_> = (0..panels).step_by(strip_panels).flat_map(of_strip).collect();
+        for threads in [1, 2, 3, 64] {
+            let tasks = work.tasks(threads);
+            let last_steps = tasks.iter().flat_map(|task| work.steps(task)).filter(|step| step.is_last);
+            let finished = last_steps.flat_map(|step| step.tiles.map(move |tile| (step.panel, tile)));
+            assert_eq!(finished.collect::<Vec<_>>(), all, "{tokens} tokens, {threads} threads");
+        }
     }
 }

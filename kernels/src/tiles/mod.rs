@@ -24,6 +24,8 @@ pub const STEP_WORDS: usize = 4;
 
 /// The next few words of each token of a tile.
 pub type Group = [[u32; STEP_WORDS]; TILE_TOKENS];
+/// The same, wherever they lie.
+type Words<'a, const TOKENS: usize> = [&'a [u32; STEP_WORDS]; TOKENS];
 
 /// What each token's integers in a block need beside them.
 #[derive(Clone, Copy, Default)]
@@ -35,12 +37,21 @@ pub struct Scales {
     pub run_offsets: [[u32; BLOCK_COLUMNS / COLUMN_STEP]; TILE_TOKENS],
 }
 
+/// One block of a few tokens.
+#[derive(Clone, Copy)]
+pub struct TileInputs<'a> {
+    /// Integers are in [`Group`]s, and floats in rows. The next tile's follow.
+    pub words: &'a [u32],
+    pub token_stride: usize,
+    pub scales: &'a Scales,
+}
+
 pub struct Tile<'a> {
     /// Begins with the block of the strip's first panel. The other panels' follow, `panel_stride` lines apart.
     pub weights: &'a [Line],
     pub panel_stride: usize,
-    pub inputs: &'a [Group],
-    pub scales: &'a Scales,
+    pub inputs: TileInputs<'a>,
+    pub groups: usize,
     pub tokens: usize,
     pub output: *mut f32,
     pub output_stride: usize,
@@ -70,14 +81,8 @@ struct Tiles {
 #[derive(Clone, Copy)]
 pub struct Kernel {
     pub strip_panels: usize,
-    has_scales: bool,
+    is_integer: bool,
     function: TileFunction,
-}
-
-/// How many groups hold this many columns of inputs.
-pub fn group_count(weights: Encoding, columns: usize) -> usize {
-    let columns_per_word = if weights.is_integer() { weights.columns_per_word() } else { 1 };
-    columns.next_multiple_of(COLUMN_STEP) / (columns_per_word * STEP_WORDS)
 }
 
 impl Kernel {
@@ -110,17 +115,22 @@ impl Kernel {
             Encoding::Int16 => tiles.int16,
             Encoding::Int8 => tiles.int8,
         };
-        Self { strip_panels: tiles.strip_panels, has_scales: encoding.is_integer(), function }
+        Self { strip_panels: tiles.strip_panels, is_integer: encoding.is_integer(), function }
     }
 
     /// # Safety
     /// The tile's tokens by the strip's rows must be writable at `output`, and by this thread alone.
     #[inline(always)]
     pub unsafe fn run(&self, tile: &Tile) {
-        let block_lines = tile.inputs.len() * STEP_WORDS + usize::from(self.has_scales);
+        let words = tile.groups * STEP_WORDS;
+        let TileInputs { words: inputs, token_stride, .. } = tile.inputs;
+        let span =
+            if self.is_integer { TILE_TOKENS * words } else { (tile.tokens - 1) * token_stride + words };
+        assert!(span <= inputs.len());
+        let block_lines = words + usize::from(self.is_integer);
         assert!((self.strip_panels - 1) * tile.panel_stride + block_lines <= tile.weights.len());
-        // SAFETY: the CPU has this kernel's instructions, since an `InstructionSet` chose it. The weights are
-        // checked above, and the output is the caller's promise.
+        // SAFETY: the CPU has this kernel's instructions, since an `InstructionSet` chose it. The inputs and
+        // weights are checked above, and the output is the caller's promise.
         unsafe { (self.function)(tile) }
     }
 }
@@ -133,6 +143,9 @@ pub fn widen_with(set: InstructionSet, encoding: Encoding, block: &[Line], wide:
         (Kind::Avx512Vnni | Kind::Avx512, Encoding::Exact(crate::Float::F16)) => unsafe {
             x86::avx512_widen_f16(block, wide)
         },
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: the same.
+        (Kind::Avx2, Encoding::Exact(crate::Float::F16)) => unsafe { x86::avx2_widen_f16(block, wide) },
         _ => set.run(
             #[inline(always)]
             || widen(encoding, block, wide),
@@ -158,7 +171,19 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
-/// The same for the first-level cache. Only on x86-64 is that known to help.
+/// Asks for a line that is about to be written, so that another core gives up its copy in time.
+#[inline(always)]
+pub fn prefetch_to_write<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: as in `prefetch`. An x86-64 processor that lacks the instruction ignores it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    prefetch(address);
+}
+
+/// As [`prefetch`], for the first-level cache. Only on x86-64 is that known to help.
 #[inline(always)]
 fn prefetch_near<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]

@@ -7,7 +7,7 @@ use std::arch::x86_64::{__m256, __m512};
 
 use super::register::{Dot, Register, add_words, multiply};
 use super::x86::pairs_then_add;
-use super::{Group, Tile};
+use super::{Tile, Words};
 
 #[repr(align(64))]
 struct Ones([i16; 32]);
@@ -66,7 +66,7 @@ macro_rules! pairs_function {
                 unsafe fn add_group<const REGISTERS: usize, const TOKENS: usize>(
                     sums: &mut [[$register; REGISTERS]; TOKENS],
                     lines: [*const u32; REGISTERS],
-                    inputs: &Group,
+                    inputs: Words<TOKENS>,
                     run_offsets: impl Fn(usize) -> u32,
                 ) {
                     // SAFETY: the caller makes the same promises.

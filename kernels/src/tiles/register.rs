@@ -1,10 +1,12 @@
 //! A tile, written once over any kind of register and any multiplying instruction.
 
-use super::{Group, STEP_WORDS, Tile, prefetch, prefetch_near};
+use super::{Group, STEP_WORDS, TILE_TOKENS, Tile, TileInputs, Words, prefetch, prefetch_near};
 use crate::encoding::{Line, PANEL_ROWS};
 
-/// How far ahead inputs are asked for, in groups. Tiles lie one after another, so this reaches into the next.
+/// How far ahead inputs are asked for, in groups. At a tile's end this reaches into the next.
 const GROUPS_AHEAD: usize = 8;
+/// How many groups of a row of floats fill a cache line.
+const LINE_GROUPS: usize = size_of::<Line>() / size_of::<[u32; STEP_WORDS]>();
 
 /// A loop of at most six rounds, written out. The compiler does not always unroll one by itself, and then it keeps
 /// the arrays that the loop indexes in memory.
@@ -48,7 +50,7 @@ pub trait Dot: Sized {
     unsafe fn add_group<const REGISTERS: usize, const TOKENS: usize>(
         sums: &mut [[Self::Sum; REGISTERS]; TOKENS],
         lines: [*const u32; REGISTERS],
-        inputs: &Group,
+        inputs: Words<TOKENS>,
         _run_offsets: impl Fn(usize) -> u32,
     ) {
         // SAFETY: the caller makes the same promises.
@@ -148,7 +150,7 @@ pub(super) use tile_function;
 /// Multiplies `REGISTERS` registers' worth of the strip's rows, from `first_row` on.
 ///
 /// # Safety
-/// As for `Kernel::run`, which also checks the weights' length. The CPU must have `D`'s instructions.
+/// As for `Kernel::run`, which also checks the lengths. The CPU must have `D`'s instructions.
 #[inline(always)]
 pub unsafe fn multiply<D: Dot, const REGISTERS: usize>(tile: &Tile, first_row: usize) {
     // SAFETY: the caller makes the same promises.
@@ -171,7 +173,8 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
     tile: &Tile,
     first_row: usize,
 ) {
-    let Tile { panel_stride, inputs, scales, output, output_stride, is_first_block, trickle, .. } = *tile;
+    let Tile { panel_stride, inputs, groups, output, output_stride, is_first_block, trickle, .. } = *tile;
+    let scales = inputs.scales;
     let first_word = tile.weights.as_ptr().cast::<u32>();
     let row = |register: usize| first_row.wrapping_add(register * D::Register::LANES);
     let output_at = |token: usize, register| {
@@ -182,7 +185,12 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
         first_word.wrapping_add(panel * panel_stride * PANEL_ROWS + row(register) % PANEL_ROWS)
     });
 
-    // SAFETY: `lines` stay inside the block and its line of scales, and `output_at` inside the tile's output.
+    // Left to itself the compiler works each of these out again for every group.
+    let rows: [*const u32; TOKENS] = std::array::from_fn(|token| {
+        std::hint::black_box(inputs.words.as_ptr().wrapping_add(token * inputs.token_stride))
+    });
+
+    // SAFETY: `lines` stay inside the block and its line of scales, and the other addresses inside the tile's own.
     unsafe {
         let mut sums = [[D::start(D::Register::splat(0)); REGISTERS]; TOKENS];
         if D::IS_INTEGER {
@@ -191,11 +199,12 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
             });
         }
 
-        for (index, group) in inputs.iter().enumerate() {
-            // The weights' streams leave the processor's own prefetcher no time for this one.
-            let ahead = std::ptr::from_ref(group).wrapping_add(GROUPS_AHEAD).cast::<Line>();
-            prefetch_near(ahead);
-            prefetch_near(ahead.wrapping_add(1));
+        for index in 0..groups {
+            let group = if D::IS_INTEGER {
+                read_group(inputs, index)
+            } else {
+                read_rows(inputs, rows, index, groups)
+            };
             prefetch(trickle.first.wrapping_add(index * trickle.bytes_per_group));
             let run_offsets = |token: usize| scales.run_offsets[token][index % scales.run_offsets[0].len()];
             D::add_group(&mut sums, lines, group, run_offsets);
@@ -221,13 +230,51 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
     }
 }
 
+/// It also asks for later ones, since the weights' streams leave the processor's own prefetcher no time for them.
+///
+/// # Safety
+/// `inputs` must have this group.
+#[inline(always)]
+unsafe fn read_group<const TOKENS: usize>(inputs: TileInputs, index: usize) -> Words<TOKENS> {
+    let group = inputs.words.as_ptr().cast::<Group>().wrapping_add(index);
+    let ahead = group.wrapping_add(GROUPS_AHEAD).cast::<Line>();
+    prefetch_near(ahead);
+    prefetch_near(ahead.wrapping_add(1));
+    // SAFETY: by the caller's promise.
+    std::array::from_fn(|token| unsafe { &(*group)[token] })
+}
+
+/// The same for floats.
+///
+/// # Safety
+/// `rows` must be those of `inputs`, and have this group.
+#[inline(always)]
+unsafe fn read_rows<'a, const TOKENS: usize>(
+    inputs: TileInputs<'a>,
+    rows: [*const u32; TOKENS],
+    index: usize,
+    groups: usize,
+) -> Words<'a, TOKENS> {
+    if index.is_multiple_of(LINE_GROUPS) {
+        let mut ahead = (index + GROUPS_AHEAD).wrapping_mul(STEP_WORDS);
+        if index + GROUPS_AHEAD >= groups {
+            ahead = ahead.wrapping_add(TILE_TOKENS * inputs.token_stride).wrapping_sub(groups * STEP_WORDS);
+        }
+        unrolled!(for token in 0..TOKENS {
+            prefetch_near(rows[token].wrapping_add(ahead));
+        });
+    }
+    // SAFETY: by the caller's promise.
+    std::array::from_fn(|token| unsafe { &*rows[token].add(index.wrapping_mul(STEP_WORDS)).cast() })
+}
+
 /// # Safety
 /// `lines` must point at a whole group's weights, and the CPU must have `D`'s instructions.
 #[inline(always)]
 pub unsafe fn add_words<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
     sums: &mut [[D::Sum; REGISTERS]; TOKENS],
     lines: [*const u32; REGISTERS],
-    inputs: &Group,
+    inputs: Words<TOKENS>,
 ) {
     // SAFETY: by the caller's promise.
     unsafe {

@@ -108,3 +108,19 @@ pub fn avx512_widen_f16(block: &[Line], wide: &mut [Line]) {
         *second = pulp::cast(_mm512_cvtph_ps(_mm512_extracti64x4_epi64::<1>(halves)));
     }
 }
+
+/// The same, half a line at a time.
+#[target_feature(enable = "avx2,f16c")]
+pub fn avx2_widen_f16(block: &[Line], wide: &mut [Line]) {
+    // Bytes move only within each half of a register, so a second step joins the halves' shares.
+    let apart: [u8; 32] = std::array::from_fn(|at| (at % 8 / 2 * 4 + at % 16 / 8 * 2 + at % 2) as u8);
+    for (line, [first, second]) in block.iter().zip(wide.as_chunks_mut().0) {
+        let outputs = first.as_chunks_mut::<8>().0.iter_mut().zip(second.as_chunks_mut::<8>().0);
+        for (&pairs, (first, second)) in line.as_chunks::<8>().0.iter().zip(outputs) {
+            let shares = _mm256_shuffle_epi8(pulp::cast(pairs), pulp::cast(apart));
+            let halves = _mm256_permute4x64_epi64::<0b11_01_10_00>(shares);
+            *first = pulp::cast(_mm256_cvtph_ps(_mm256_castsi256_si128(halves)));
+            *second = pulp::cast(_mm256_cvtph_ps(_mm256_extracti128_si256::<1>(halves)));
+        }
+    }
+}
