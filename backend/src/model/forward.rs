@@ -54,7 +54,7 @@ impl Forward {
             x = (x * f64::from(model.embedding_scale))?;
         }
         if let Some(norm) = &model.embedding_norm {
-            x = normalize(ops, &x, norm)?.to_dtype(DType::F32)?;
+            x = normalize(ops, &x, norm)?.to_dtype(DType::F32)?.contiguous()?;
         }
         let pass = Rc::new(pass);
         let mixers = ops.prepare(pass.clone())?;
@@ -139,6 +139,6 @@ impl Forward {
         if self.outputs.is_empty() {
             return Ok(None);
         }
-        normalize(&*model.ops, &Tensor::cat(&self.outputs, 0)?, &model.norm).map(Some)
+        normalize(&*model.ops, &Tensor::cat(&self.outputs, 0)?, &model.norm)?.contiguous().map(Some)
     }
 }

@@ -264,7 +264,7 @@ fn cosine(left: &Tensor, right: &Tensor, least_length: f32) -> Result<Tensor> {
 }
 
 fn wide_norm(ops: &dyn Ops, x: &Tensor, norm: &Norm) -> Result<Tensor> {
-    normalize(ops, x, norm)?.to_dtype(DType::F32)
+    normalize(ops, x, norm)?.to_dtype(DType::F32)?.contiguous()
 }
 
 fn type_row(kind: QuestionType) -> usize {

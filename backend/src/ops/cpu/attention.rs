@@ -5,12 +5,13 @@
 
 use std::ops::Range;
 
+use bytemuck::cast_slice;
 use candle_core::{Result, Tensor, bail};
-use gavel_kernels::{InstructionSet, for_each_task, prefetch};
+use gavel_kernels::{InstructionSet, for_each_task, prefetch, prefetch_to_write};
 use pulp::Simd;
 
 use super::buffer::{Borrowed, Output, Rows, borrow_rows};
-use super::lanes::{LANES, Lanes, Line, exp, vectorize};
+use super::lanes::{LANES, Lanes, Line, exp, transpose, vectorize};
 use super::product::{Factors, accumulate};
 use crate::ops::{AttentionShape, History, Pass, Place};
 use crate::progress::Progress;
@@ -18,9 +19,9 @@ use crate::progress::Progress;
 /// A whole number of the product's tiles.
 const KEY_BLOCK: usize = 48;
 /// Lines of queries that share one copy of a block.
-const MAX_LINES: usize = 8;
+const MAX_LINES: usize = 12;
 /// How far ahead of a copy its rows are asked for.
-const ROWS_AHEAD: usize = 4;
+const ROWS_AHEAD: usize = 8;
 
 /// Consecutive positions, and the rows from `first_row` on that hold them.
 struct Source<'a> {
@@ -32,6 +33,8 @@ struct Source<'a> {
 
 /// Up to sixteen queries and their running results. A column of their heads is one line.
 struct Queries {
+    head_size: usize,
+    /// These two are padded to whole squares of sixteen lines.
     columns: Vec<Line>,
     sums: Vec<Line>,
     largest: Line,
@@ -41,8 +44,9 @@ struct Queries {
 
 /// One head's keys and values for a block. Rows are padded so that they do not share cache sets.
 struct Block {
-    keys: Vec<f32>,
-    values: Vec<f32>,
+    keys: Vec<Line>,
+    values: Vec<Line>,
+    /// In lines.
     stride: usize,
     positions: Range<usize>,
 }
@@ -95,74 +99,98 @@ pub fn attention(
         }
     }
 
-    let output = Output::new(span.len(), shape.heads * size);
+    let output = Output::padded(span.len(), shape.heads * size);
     let scratch = || {
         let lines: Vec<_> = (0..task_queries / LANES).map(|_| Queries::new(size)).collect();
-        (lines, Block::new(size), vec![0.0; size])
+        (lines, Block::new(size))
     };
-    for_each_task(tasks.len(), scratch, |(lines, block, result), task| {
+    for_each_task(tasks.len(), scratch, |(lines, block), task| {
         let (index, kv_head, numbers) = tasks[task].clone();
         let piece = &pass.pieces()[index];
         let place = |number: usize| (piece.span.start + number / group, kv_head * group + number % group);
         let visible = |number: usize| shape.visible(piece, piece.position + number / group);
         let lines = &mut lines[..numbers.len().div_ceil(LANES)];
-        for line in lines.iter_mut() {
-            line.clear();
-        }
-        for (slot, number) in numbers.clone().enumerate() {
-            let (row, head) = place(number);
-            // Rows are too far apart for the processor to see the pattern.
-            let (later_row, later_head) = place((number + ROWS_AHEAD).min(numbers.end - 1));
-            prefetch_all(queries.head(later_row, later_head, size));
-            for column in (0..size).step_by(LANES) {
-                prefetch(output.address(row - span.start, head * size + column));
+        let of_lines = || numbers.clone().step_by(LANES).map(|first| first..numbers.end.min(first + LANES));
+        vectorize!(set, |_| {
+            for (line, own) in lines.iter_mut().zip(of_lines()) {
+                line.clear();
+                for number in own {
+                    // Rows are too far apart for the processor to see the pattern.
+                    let (later_row, later_head) = place((number + ROWS_AHEAD).min(numbers.end - 1));
+                    prefetch_all(queries.head(later_row, later_head, size));
+                    let (row, head) = place(number);
+                    line.push(queries.head(row, head, size), visible(number));
+                }
+                line.start(set, shape.scale);
             }
-            lines[slot / LANES].push(queries.head(row, head, size), shape.scale, visible(number));
-        }
+        });
 
         let start = visible(numbers.start).start;
         let end = visible(numbers.end - 1).end;
         for first in (start - start % KEY_BLOCK..end).step_by(KEY_BLOCK) {
-            block.fill(&sources[index], first.max(start)..end.min(first + KEY_BLOCK), kv_head, size);
+            let positions = first.max(start)..end.min(first + KEY_BLOCK);
+            vectorize!(set, |_| block.fill(&sources[index], positions, kv_head, size));
             for neighbours in lines.chunks_mut(2) {
                 vectorize!(set, |lanes| attend_together(lanes, neighbours, block));
             }
         }
 
-        for (slot, number) in numbers.enumerate() {
-            let line = &lines[slot / LANES];
-            let lane = slot % LANES;
-            let share = line.total[lane].recip();
-            for (result, sum) in result.iter_mut().zip(&line.sums) {
-                *result = sum[lane] * share;
+        vectorize!(set, |_| {
+            for (line, own) in lines.iter_mut().zip(of_lines()) {
+                for (row, head) in own.clone().map(place) {
+                    for column in (0..size).step_by(LANES) {
+                        prefetch_to_write(output.address(row - span.start, head * size + column));
+                    }
+                }
+                line.finish(set);
+                for (lane, (row, head)) in own.map(place).enumerate() {
+                    for column in (0..size).step_by(LANES) {
+                        let values = &line.sums[column + lane][..LANES.min(size - column)];
+                        // SAFETY: each head of each row belongs to one task.
+                        unsafe { output.write(row - span.start, head * size + column, values) };
+                    }
+                }
             }
-            let (row, head) = place(number);
-            // SAFETY: each head of each row belongs to one task.
-            unsafe { output.write(row - span.start, head * size, result) };
-        }
+        });
         progress.tick();
     });
     // SAFETY: the pieces of a pass cover every row of the span, and their tasks every head.
     unsafe { output.finish() }
 }
 
+#[inline(always)]
 fn prefetch_all(values: &[f32]) {
     for line in values.chunks(LANES) {
         prefetch(line.as_ptr());
     }
 }
 
+#[inline(always)]
+fn copy_lines<'a>(values: &[f32], lines: impl IntoIterator<Item = &'a mut Line>) {
+    let (whole, rest) = values.as_chunks();
+    let mut lines = lines.into_iter();
+    for (&values, line) in whole.iter().zip(&mut lines) {
+        *line = Line(values);
+        // This keeps the compiler from calling `memcpy`, which costs more than a few lines do.
+        std::hint::black_box(());
+    }
+    if let (false, Some(line)) = (rest.is_empty(), lines.next()) {
+        line[..rest.len()].copy_from_slice(rest);
+    }
+}
+
 impl Block {
     fn new(head_size: usize) -> Self {
-        let stride = head_size + LANES;
+        let stride = head_size.div_ceil(LANES) + 1;
         Self {
-            keys: vec![0.0; KEY_BLOCK * stride],
-            values: vec![0.0; KEY_BLOCK * stride],
+            keys: vec![Line::ZERO; KEY_BLOCK * stride],
+            values: vec![Line::ZERO; KEY_BLOCK * stride],
             stride,
             positions: 0..0,
         }
     }
 
+    #[inline(always)]
     fn fill(&mut self, sources: &[Source], positions: Range<usize>, head: usize, size: usize) {
         let earlier = sources.partition_point(|source| source.positions.end <= positions.start);
         for source in sources[earlier..].iter().take_while(|source| source.positions.start < positions.end) {
@@ -174,8 +202,8 @@ impl Block {
                 prefetch_all(source.keys.head(later, head, size));
                 prefetch_all(source.values.head(later, head, size));
                 let at = (position - positions.start) * self.stride;
-                self.keys[at..at + size].copy_from_slice(source.keys.head(row, head, size));
-                self.values[at..at + size].copy_from_slice(source.values.head(row, head, size));
+                copy_lines(source.keys.head(row, head, size), &mut self.keys[at..]);
+                copy_lines(source.values.head(row, head, size), &mut self.values[at..]);
             }
         }
         self.positions = positions;
@@ -184,8 +212,9 @@ impl Block {
 
 impl Queries {
     fn new(head_size: usize) -> Self {
-        let lines = vec![Line::ZERO; head_size];
+        let lines = vec![Line::ZERO; head_size.next_multiple_of(LANES)];
         Self {
+            head_size,
             columns: lines.clone(),
             sums: lines,
             largest: Line::ZERO,
@@ -194,6 +223,7 @@ impl Queries {
         }
     }
 
+    #[inline(always)]
     fn clear(&mut self) {
         self.columns.fill(Line::ZERO);
         self.sums.fill(Line::ZERO);
@@ -203,12 +233,20 @@ impl Queries {
         self.visible.clear();
     }
 
-    fn push(&mut self, query: &[f32], scale: f32, visible: Range<usize>) {
-        let lane = self.visible.len();
-        for (column, x) in self.columns.iter_mut().zip(query) {
-            column[lane] = x * scale;
-        }
+    /// Until `start`, a query is a line of each square.
+    #[inline(always)]
+    fn push(&mut self, query: &[f32], visible: Range<usize>) {
+        copy_lines(query, self.columns[self.visible.len()..].iter_mut().step_by(LANES));
         self.visible.push(visible);
+    }
+
+    fn start(&mut self, set: InstructionSet, scale: f32) {
+        scale_and_transpose(set, &mut self.columns, Line([scale; LANES]));
+    }
+
+    /// Leaves a query's result in `sums`, as a line of each square.
+    fn finish(&mut self, set: InstructionSet) {
+        scale_and_transpose(set, &mut self.sums, Line(self.total.map(f32::recip)));
     }
 
     /// Turns a block's scores into weights, and brings the running sums to the same scale.
@@ -274,6 +312,17 @@ impl Queries {
     }
 }
 
+fn scale_and_transpose(set: InstructionSet, lines: &mut [Line], factors: Line) {
+    vectorize!(set, |lanes| {
+        for square in lines.as_chunks_mut::<LANES>().0 {
+            for line in square.iter_mut() {
+                *line = lanes.times(line, &factors);
+            }
+            transpose(set, square);
+        }
+    });
+}
+
 /// Where there are registers for two lines of queries, each key and value is loaded once for both.
 #[inline(always)]
 fn attend_together<S: Simd, const N: usize>(lanes: Lanes<S, N>, lines: &mut [Queries], block: &Block) {
@@ -293,19 +342,24 @@ fn attend<S: Simd, const N: usize, const LINES: usize>(
     mut lines: [&mut Queries; LINES],
     block: &Block,
 ) {
-    let positions = block.positions.start..block.positions.end.min(lines[LINES - 1].latest().end);
-    if positions.is_empty() || positions.end <= lines[0].visible[0].start {
+    let start = block.positions.start.max(lines[0].visible[0].start);
+    let positions = start..block.positions.end.min(lines[LINES - 1].latest().end);
+    if positions.is_empty() {
         return;
     }
     let count = positions.len();
+    let size = lines[0].head_size;
+    let skipped = (start - block.positions.start) * block.stride;
+    let stride = block.stride * LANES;
     let mut scores = [[Line::ZERO; KEY_BLOCK]; LINES];
-    let keys = Factors { values: &block.keys, row_stride: block.stride, depth_stride: 1 };
-    let columns = lines.each_ref().map(|line| &line.columns[..]);
+    let keys = Factors { values: cast_slice(&block.keys[skipped..]), row_stride: stride, depth_stride: 1 };
+    let columns = lines.each_ref().map(|line| &line.columns[..size]);
     accumulate(lanes, keys, columns, scores.each_mut().map(|scores| &mut scores[..count]));
     for (line, scores) in lines.iter_mut().zip(&mut scores) {
         line.weigh(lanes, &positions, &mut scores[..count]);
     }
-    let values = Factors { values: &block.values, row_stride: 1, depth_stride: block.stride };
+    let values =
+        Factors { values: cast_slice(&block.values[skipped..]), row_stride: 1, depth_stride: stride };
     let weights = scores.each_ref().map(|scores| &scores[..count]);
-    accumulate(lanes, values, weights, lines.map(|line| &mut line.sums[..]));
+    accumulate(lanes, values, weights, lines.map(|line| &mut line.sums[..size]));
 }

@@ -1,7 +1,5 @@
 //! Between candle's tensors and the slices that kernels work on.
 
-use std::mem::MaybeUninit;
-
 use candle_core::{Device, Result, Storage, StorageRef, Tensor, bail};
 
 use super::lanes::{LANES, Line};
@@ -89,7 +87,7 @@ impl<'a> Rows<'a> {
     }
 }
 
-// SAFETY: the only shared access is `write`, whose callers keep to disjoint places.
+// SAFETY: shared access only fills it, and each thread keeps to places of its own.
 unsafe impl Sync for Output {}
 
 impl Output {
@@ -97,7 +95,8 @@ impl Output {
         Self::with_stride(height, width, width)
     }
 
-    /// Its rows begin on cache lines, and do not share cache sets. Only these ops can read such a tensor in place.
+    /// Its rows begin on cache lines, and do not share cache sets, which suits a product's inputs. Some of candle's
+    /// own ops need a contiguous copy.
     pub fn padded(height: usize, width: usize) -> Self {
         Self::with_stride(height, width, width.next_multiple_of(LANES) + LANES)
     }
@@ -106,11 +105,7 @@ impl Output {
         let mut values = Vec::<f32>::with_capacity(LANES + height * stride);
         let offset = values.as_ptr().addr().wrapping_neg() % size_of::<Line>() / size_of::<f32>();
         values.resize(offset, 0.0);
-        let rows = &mut values.spare_capacity_mut()[..height * stride];
-        for row in 0..height {
-            rows[row * stride..][width..stride].fill(MaybeUninit::new(0.0));
-        }
-        Self { start: rows.as_mut_ptr().cast(), values, offset, height, width, stride }
+        Self { start: values.spare_capacity_mut().as_mut_ptr().cast(), values, offset, height, width, stride }
     }
 
     /// For a prefetch, so it need not lie inside.
@@ -123,7 +118,7 @@ impl Output {
     /// No other thread may write these columns of this row.
     #[inline(always)]
     pub unsafe fn write(&self, row: usize, column: usize, values: &[f32]) {
-        assert!(row < self.height && column + values.len() <= self.width);
+        assert!(row < self.height && !values.is_empty() && column + values.len() <= self.width);
         let (lines, rest) = values.as_chunks::<LANES>();
         // SAFETY: in bounds by the assertion, and exclusive by the caller's promise.
         unsafe {
@@ -136,14 +131,27 @@ impl Output {
             if !rest.is_empty() {
                 first.add(lines.len()).cast::<f32>().copy_from_nonoverlapping(rest.as_ptr(), rest.len());
             }
+            if column + values.len() == self.width {
+                self.pad(row);
+            }
         }
+    }
+
+    /// Whoever ends a row does this, since one thread doing every row would keep the others waiting.
+    ///
+    /// # Safety
+    /// The row must be inside the output, and no other thread may pad it.
+    #[inline(always)]
+    unsafe fn pad(&self, row: usize) {
+        // SAFETY: by the caller's promise.
+        unsafe { self.start.add(row * self.stride + self.width).write_bytes(0, self.stride - self.width) }
     }
 
     /// # Safety
     /// Every element must have been written.
     pub unsafe fn finish(mut self) -> Result<Tensor> {
         let count = self.height * self.stride;
-        // SAFETY: within the capacity. The padding was zeroed, and the rest is the caller's promise.
+        // SAFETY: within the capacity. The caller promises every row's end, with which its padding was zeroed.
         unsafe { self.values.set_len(self.offset + count) };
         let all = Tensor::from_vec(self.values, self.offset + count, &Device::Cpu)?;
         all.narrow(0, self.offset, count)?.reshape((self.height, self.stride))?.narrow(1, 0, self.width)
@@ -151,17 +159,31 @@ impl Output {
 
     /// Fills it on all threads. `fill` gets a row's number and must overwrite the row it is lent.
     pub fn by_rows(self, fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
+        let zeros = vec![0.0; self.width];
+        let source = Rows { values: &zeros, stride: 0, height: self.height, width: self.width };
+        self.changed_copy(source, fill)
+    }
+
+    /// Copies each row of `source` on all threads, and lends the copy to `change` with the row's number.
+    pub fn changed_copy(self, source: Rows, change: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
         // Less than this is done sooner than another thread wakes.
         const TASK_VALUES: usize = 16 << 10;
+        assert_eq!((source.height, source.width), (self.height, self.width));
         let task_rows = TASK_VALUES.div_ceil(self.width);
+        let output = &self;
         gavel_kernels::for_each_task(
             self.height.div_ceil(task_rows),
-            || vec![0.0; self.width],
-            |values, task| {
-                for row in (task * task_rows..self.height).take(task_rows) {
-                    fill(row, values);
-                    // SAFETY: each row belongs to one task.
-                    unsafe { self.write(row, 0, values) };
+            || (),
+            |(), task| {
+                for row in (task * task_rows..output.height).take(task_rows) {
+                    // SAFETY: the row is inside the output, belongs to this task, and is written before it is lent.
+                    let values = unsafe {
+                        let first = output.start.add(row * output.stride);
+                        first.copy_from_nonoverlapping(source.row(row).as_ptr(), output.width);
+                        output.pad(row);
+                        std::slice::from_raw_parts_mut(first, output.width)
+                    };
+                    change(row, values);
                 }
             },
         );

@@ -4,6 +4,7 @@ use std::array::from_fn;
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::{Pod, Zeroable};
+use gavel_kernels::InstructionSet;
 use pulp::Simd;
 
 pub const LANES: usize = 16;
@@ -132,6 +133,40 @@ impl DerefMut for Line {
     }
 }
 
+/// Swaps lanes and lines.
+#[inline(always)]
+pub fn transpose(set: InstructionSet, square: &mut [Line; LANES]) {
+    match set.arch() {
+        // A round interleaves the first eight lines with the last eight, and four rounds do it all.
+        #[cfg(target_arch = "x86_64")]
+        pulp::Arch::V4(simd) => {
+            const HALF: usize = LANES / 2;
+            let low: [u32; LANES] = [0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23];
+            let picks = [low, low.map(|pick| pick + HALF as u32)];
+            let mut lines: [std::arch::x86_64::__m512; LANES] = pulp::cast(*square);
+            for _ in 0..4 {
+                let before = lines;
+                for (index, line) in lines.iter_mut().enumerate() {
+                    let picks = pulp::cast(picks[index % 2]);
+                    *line = simd.avx512f._mm512_permutex2var_ps(
+                        before[index / 2],
+                        picks,
+                        before[HALF + index / 2],
+                    );
+                }
+            }
+            *square = pulp::cast(lines);
+        }
+        _ => {
+            for line in 0..LANES {
+                for lane in 0..line {
+                    (square[line][lane], square[lane][line]) = (square[lane][line], square[line][lane]);
+                }
+            }
+        }
+    }
+}
+
 /// `eˣ` to about an ulp, without branches so that loops over it vectorise. It is exactly 1 at 0, keeps
 /// NaN, and is 0 below -60, where products with it would soon be denormal and slow.
 #[inline(always)]
@@ -169,7 +204,17 @@ pub fn normal_share(x: f32) -> f32 {
 
 #[cfg(test)]
 mod tests {
-    use super::exp;
+    use super::*;
+
+    #[test]
+    fn a_square_is_transposed_in_every_instruction_set() {
+        for set in InstructionSet::available() {
+            let mut square = from_fn(|line| Line(from_fn(|lane| (100 * line + lane) as f32)));
+            transpose(set, &mut square);
+            let expected = from_fn(|line| from_fn(|lane| (100 * lane + line) as f32));
+            assert_eq!(square.map(|line| line.0), expected, "{set:?}");
+        }
+    }
 
     #[test]
     fn exp_is_within_two_ulps_and_exact_where_attention_needs_it() {

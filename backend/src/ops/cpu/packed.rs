@@ -3,7 +3,9 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
-use gavel_kernels::{Encoding, Inputs, InstructionSet, Line, Outputs, PANEL_ROWS, Shape, Sink, prefetch};
+use gavel_kernels::{
+    Encoding, Inputs, InstructionSet, Line, Outputs, PANEL_ROWS, Shape, Sink, prefetch, prefetch_to_write,
+};
 use memmap2::Mmap;
 use rayon::prelude::*;
 
@@ -99,7 +101,7 @@ impl<const MATRICES: usize, F: Fn(&mut Outputs<MATRICES>) + Sync> Sink<MATRICES>
     fn expect(&self, tokens: Range<usize>, columns: Range<usize>) {
         for token in tokens {
             for column in columns.clone().step_by(LANES) {
-                prefetch(self.output.address(token, column));
+                prefetch_to_write(self.output.address(token, column));
                 if let Some(residual) = self.residual {
                     prefetch(residual.values.as_ptr().wrapping_add(token * residual.stride + column));
                 }

@@ -17,11 +17,11 @@ struct NormRows<'a> {
 }
 
 pub fn add(set: InstructionSet, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {
-    combine(residual, update, |residual, update| add_in_place(set, residual, update, scale))
+    combine(Output::new, residual, update, |residual, update| add_in_place(set, residual, update, scale))
 }
 
 pub fn gate(set: InstructionSet, gate: &Tensor, value: &Tensor, activation: Activation) -> Result<Tensor> {
-    combine(gate, value, |gate, value| gate_in_place(set, gate, value, activation))
+    combine(Output::padded, gate, value, |gate, value| gate_in_place(set, gate, value, activation))
 }
 
 fn add_in_place(set: InstructionSet, sums: &mut [f32], terms: &[f32], scale: f32) {
@@ -64,8 +64,7 @@ pub fn heads(
     let norm = NormRows::of(norm, &norm_tensors)?;
     let angles = Borrowed::each([angles.map(|angles| &angles.cos), angles.map(|angles| &angles.sin)])?;
     let angles = Borrowed::rows_of_each(&angles)?;
-    Output::new(height, width).by_rows(|row, values| {
-        values.copy_from_slice(x.row(row));
+    Output::padded(height, width).changed_copy(x, |row, values| {
         vectorize!(set, |_| {
             for head in values.chunks_exact_mut(head_size) {
                 if let Some(norm) = norm {
@@ -82,7 +81,7 @@ pub fn heads(
 pub fn gated_norm(set: InstructionSet, x: &Tensor, norm: &Norm, gate: &Tensor) -> Result<Tensor> {
     let norm_tensors = NormRows::borrow(Some(norm))?;
     let norm = NormRows::of(Some(norm), &norm_tensors)?;
-    combine(x, gate, |values, gates| {
+    combine(Output::padded, x, gate, |values, gates| {
         vectorize!(set, |_| {
             if let Some(norm) = norm {
                 for head in values.chunks_exact_mut(norm.weight.len()) {
@@ -100,16 +99,18 @@ pub fn gated_norm(set: InstructionSet, x: &Tensor, norm: &Norm, gate: &Tensor) -
 }
 
 /// `change` gets a copy of each row of `left`, and that row of `right`.
-fn combine(left: &Tensor, right: &Tensor, change: impl Fn(&mut [f32], &[f32]) + Sync) -> Result<Tensor> {
+fn combine(
+    output: fn(usize, usize) -> Output,
+    left: &Tensor,
+    right: &Tensor,
+    change: impl Fn(&mut [f32], &[f32]) + Sync,
+) -> Result<Tensor> {
     let (height, width) = left.dims2()?;
     if left.shape() != right.shape() {
         bail!("cannot combine {:?} with {:?}", left.shape(), right.shape());
     }
     borrow_rows!(left = left, right = right);
-    Output::new(height, width).by_rows(|row, values| {
-        values.copy_from_slice(left.row(row));
-        change(values, right.row(row));
-    })
+    output(height, width).changed_copy(left, |row, values| change(values, right.row(row)))
 }
 
 /// It goes a line at a time, since a product hands over as little as one line.
