@@ -157,13 +157,7 @@ pub fn transpose(set: InstructionSet, square: &mut [Line; LANES]) {
             }
             *square = pulp::cast(lines);
         }
-        _ => {
-            for line in 0..LANES {
-                for lane in 0..line {
-                    (square[line][lane], square[lane][line]) = (square[lane][line], square[line][lane]);
-                }
-            }
-        }
+        _ => *square = from_fn(|line| Line(from_fn(|lane| square[lane][line]))),
     }
 }
 
