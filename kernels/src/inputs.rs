@@ -54,8 +54,8 @@ impl Converted {
         let tiles = inputs.tokens.div_ceil(TILE_TOKENS);
         self.scales.resize(weights.block_count() * tiles, Scales::default());
         if weights.encoding.is_integer() {
-            self.quantize(set, inputs, weights);
-            let tile_stride = TILE_TOKENS * BLOCK_COLUMNS / weights.encoding.columns_per_word();
+            self.quantize(set, inputs, weights, tiles);
+            let tile_stride = group_count(weights.encoding, BLOCK_COLUMNS) * TILE_TOKENS * STEP_WORDS;
             return Prepared {
                 words: bytemuck::cast_slice(&self.groups),
                 token_stride: STEP_WORDS,
@@ -78,8 +78,7 @@ impl Converted {
         }
     }
 
-    fn quantize(&mut self, set: InstructionSet, inputs: Inputs, weights: Shape) {
-        let tiles = inputs.tokens.div_ceil(TILE_TOKENS);
+    fn quantize(&mut self, set: InstructionSet, inputs: Inputs, weights: Shape, tiles: usize) {
         let tile_groups = group_count(weights.encoding, BLOCK_COLUMNS);
         let count = self.scales.len() * tile_groups;
         if self.groups.len() < count {

@@ -16,16 +16,14 @@ struct NormRows<'a> {
     centered: bool,
 }
 
-pub fn add(set: InstructionSet, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {
-    combine(Output::new, residual, update, |residual, update| add_in_place(set, residual, update, scale))
+pub fn add(set: InstructionSet, residual: &Tensor, terms: &Tensor, scale: f32) -> Result<Tensor> {
+    combine(Output::new, residual, terms, |sums, terms| {
+        vectorize!(set, |_| update(sums, terms, move |sum, term| (sum + term) * scale));
+    })
 }
 
 pub fn gate(set: InstructionSet, gate: &Tensor, value: &Tensor, activation: Activation) -> Result<Tensor> {
     combine(Output::padded, gate, value, |gate, value| gate_in_place(set, gate, value, activation))
-}
-
-fn add_in_place(set: InstructionSet, sums: &mut [f32], terms: &[f32], scale: f32) {
-    vectorize!(set, |_| update(sums, terms, move |sum, term| (sum + term) * scale));
 }
 
 pub fn gate_in_place(set: InstructionSet, gates: &mut [f32], values: &[f32], activation: Activation) {
