@@ -157,7 +157,7 @@ impl Output {
         all.narrow(0, self.offset, count)?.reshape((self.height, self.stride))?.narrow(1, 0, self.width)
     }
 
-    /// Fills it on all threads. `fill` gets a row's number and must overwrite the row it is lent.
+    /// Fills it on all threads. `fill` gets a row's number and the row, which is zeroed.
     pub fn by_rows(self, fill: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
         let zeros = vec![0.0; self.width];
         let source = Rows { values: &zeros, stride: 0, height: self.height, width: self.width };

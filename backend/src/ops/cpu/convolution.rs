@@ -39,7 +39,6 @@ pub fn convolve(
     let [key_width, ..] = shape.widths();
     let UnitNorms { query_weight, key_weight, epsilon } = shape.unit_norms();
     Output::padded(windows.len(), width).by_rows(|row, sums| {
-        sums.fill(0.0);
         vectorize!(set, |_| {
             for (tap, input) in inputs[windows[row]..][..kernel].iter().enumerate() {
                 for ((sum, x), weight) in sums.iter_mut().zip(*input).zip(taps.row(tap)) {
