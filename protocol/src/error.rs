@@ -15,6 +15,7 @@ pub struct Error {
 #[serde(rename_all = "snake_case")]
 pub enum Code {
     Unauthorized,
+    CrossOrigin,
     NotFound,
     ModelNotFound,
     MethodNotAllowed,
@@ -23,6 +24,7 @@ pub enum Code {
     UnsupportedMediaType,
     InvalidRequest,
     TooLong,
+    NotFitted,
     Quarantined,
     Internal,
     EngineUnavailable,
@@ -57,12 +59,13 @@ impl Code {
     pub fn http_status(self) -> u16 {
         match self {
             Self::Unauthorized => 401,
+            Self::CrossOrigin => 403,
             Self::NotFound | Self::ModelNotFound => 404,
             Self::MethodNotAllowed => 405,
             Self::BodyTimeout => 408,
             Self::BodyTooLarge => 413,
             Self::UnsupportedMediaType => 415,
-            Self::InvalidRequest | Self::TooLong | Self::Quarantined => 422,
+            Self::InvalidRequest | Self::TooLong | Self::NotFitted | Self::Quarantined => 422,
             Self::Internal => 500,
             Self::EngineUnavailable | Self::Overloaded | Self::DeadlineExceeded => 503,
         }
@@ -81,4 +84,16 @@ pub fn excerpt(text: &str) -> String {
         }
     }
     shown
+}
+
+/// Quotes the first few of some names for a message, and counts the rest.
+pub(crate) fn listed(names: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    const MAX_SHOWN: usize = 8;
+    let mut names = names.into_iter();
+    let shown: Vec<_> =
+        names.by_ref().take(MAX_SHOWN).map(|name| format!("`{}`", excerpt(name.as_ref()))).collect();
+    match names.count() {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    }
 }

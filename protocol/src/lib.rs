@@ -29,6 +29,7 @@ pub use answer::{Answer, Distribution, Outcome, Response, Usage, first_maximum};
 pub use call::{Api, Call, CallForm};
 pub use content::{Content, Number, Style};
 pub use decide::{DecideResponse, DecideResult, SharedResponse};
+use error::listed;
 pub use error::{Code, Error, excerpt};
 pub use form::AnswerForm;
 pub use hash::sha256_hex;

@@ -69,6 +69,16 @@ pub fn spelling_bytes(request: &Request) -> u64 {
     FIXED_BYTES + TEXT_COPIES * size.text
 }
 
+/// The same for bare prompts.
+pub fn bare_spelling_bytes(state: &Content, instructions: &[Option<&Content>]) -> u64 {
+    let mut size = Size::default();
+    size.add_value(state, 0);
+    for instructions in instructions {
+        size.add_value(instructions.unwrap_or(&Content::Null), 0);
+    }
+    FIXED_BYTES + TEXT_COPIES * size.text
+}
+
 /// The memory that a chat template takes to show `turns` once, apart from its output.
 pub fn template_bytes(turns: &[Content]) -> u64 {
     // The turns are held quoted, then as the engine's values, and a third time while `tojson` prints them.

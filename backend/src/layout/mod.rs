@@ -206,8 +206,8 @@ impl Prompter {
     /// over. The sink must still refuse a row that is too long: only text that is too costly to count exactly
     /// is refused here.
     ///
-    /// `is_bare` is by question, and may be empty if none is. The rows of those questions come last, and the
-    /// readout knows nothing of them.
+    /// `is_bare` is by question, and may be empty if none is. Those questions get no row here, and the readout
+    /// knows nothing of them.
     pub fn write(
         &self,
         request: &Request,
@@ -215,27 +215,29 @@ impl Prompter {
         allowance: &Allowance,
         sink: AddRow,
     ) -> Result<Readout, PromptError> {
-        let new_encoder = || {
-            let mut encoder = Encoder::new(&self.tokenizer, allowance);
-            encoder.set_aside(memory::spelling_bytes(request) + Readout::building_bytes(request))?;
-            Ok::<_, PromptError>(encoder)
-        };
-        let mut encoder = new_encoder()?;
+        let mut encoder = Encoder::new(&self.tokenizer, allowance);
+        encoder.set_aside(memory::spelling_bytes(request) + Readout::building_bytes(request))?;
         self.check(request, is_bare)?;
-        let (bare, usual) = split_questions(request, is_bare);
         let mut pass_on = |row| sink(self.fixed_text.mark(row));
-        let mut usual_sink = RowSink::new(request, is_bare, &self.temperatures, &mut pass_on);
-        if !usual.is_empty() {
-            self.layout.write(&mut encoder, request, &mut usual_sink)?;
-            encoder = new_encoder()?;
+        let mut sink = RowSink::new(request, is_bare, &self.temperatures, &mut pass_on);
+        if !split_questions(request, is_bare).1.is_empty() {
+            self.layout.write(&mut encoder, request, &mut sink)?;
         }
-        let readout = usual_sink.finish();
-        if !bare.is_empty() {
-            let layout = self.layout.bare().expect("the caller has asked `has_bare_prompts`");
-            let instructions: Vec<_> = bare.iter().map(|question| question.filled_instructions()).collect();
-            layout.write_bare(&mut encoder, &request.state, &instructions, &mut pass_on)?;
-        }
-        Ok(readout)
+        Ok(sink.finish())
+    }
+
+    /// Hands `sink` a bare prompt for each of `instructions`, within the same limits as [`Self::write`].
+    pub fn write_bare(
+        &self,
+        state: &Content,
+        instructions: &[Option<&Content>],
+        allowance: &Allowance,
+        sink: AddRow,
+    ) -> Result<(), PromptError> {
+        let layout = self.layout.bare().expect("the caller has asked `has_bare_prompts`");
+        let mut encoder = Encoder::new(&self.tokenizer, allowance);
+        encoder.set_aside(memory::bare_spelling_bytes(state, instructions))?;
+        layout.write_bare(&mut encoder, state, instructions, &mut |row| sink(self.fixed_text.mark(row)))
     }
 
     fn check(&self, request: &Request, is_bare: &[bool]) -> Result<(), Error> {

@@ -3,11 +3,13 @@
 use std::sync::Arc;
 
 use gavel_protocol::count::Count;
+use gavel_protocol::fitted::StateForms;
 use gavel_protocol::link::{Effort, Extras};
-use gavel_protocol::{Error, Outcome};
+use gavel_protocol::{Error, Outcome, Question, Request};
 
 use super::heads::Head;
-use crate::layout::{self, Readout};
+use crate::layout::{self, Allowance, PromptError, Prompter, Readout};
+use crate::row::Row;
 
 #[derive(Default)]
 pub struct AnswerKey {
@@ -53,7 +55,8 @@ impl AnswerKey {
     pub fn outcome(&self, reads: Vec<Vec<Vec<f32>>>) -> (Outcome, Extras) {
         let mut extras = Extras { model: self.model, ..Extras::default() };
         if let BareReads::ToHeads(heads) = &self.bare {
-            extras.fitted = heads.iter().map(|head| head.as_ref().map(|head| head.file.clone())).collect();
+            extras.fitted =
+                heads.iter().map(|head| head.as_ref().map(|head| head.expects.file().into())).collect();
         }
         let mut unused: Vec<_> = reads.into_iter().map(Vec::into_iter).collect();
         let mut outcomes = self.states.iter().map(|state| {
@@ -115,5 +118,40 @@ impl BareReads {
             Self::ToHeads(heads) => heads.iter().map(Option::is_some).collect(),
             Self::ToCaller => vec![true; questions],
         }
+    }
+
+    /// Hands `sink` the bare prompts of a request, in the order of their questions.
+    pub fn write(
+        &self,
+        prompter: &Prompter,
+        request: &Request,
+        allowance: &Allowance,
+        sink: &mut dyn FnMut(Row) -> Result<(), PromptError>,
+    ) -> Result<(), PromptError> {
+        match self {
+            Self::None => Ok(()),
+            Self::ToCaller => {
+                let instructions: Vec<_> =
+                    request.questions.iter().map(Question::filled_instructions).collect();
+                prompter.write_bare(&request.state, &instructions, allowance, sink)
+            }
+            Self::ToHeads(heads) => {
+                let heads: Vec<_> = heads.iter().flatten().map(|head| &head.expects).collect();
+                // Heads that read the state alike share the work of tokenizing it.
+                for alike in heads.chunk_by(|a, b| a.states() == b.states()) {
+                    let state = alike[0].read_state(&request.state)?;
+                    let instructions: Vec<_> = alike.iter().map(|head| head.instructions()).collect();
+                    prompter.write_bare(&state, &instructions, allowance, sink)?;
+                }
+                Ok(())
+            }
+        }
+    }
+
+    /// How many copies of the parsed state there may be while its prompts are written.
+    pub fn state_copies(&self) -> u64 {
+        let Self::ToHeads(heads) = self else { return 1 };
+        let mut forms = heads.iter().flatten().filter_map(|head| head.expects.states());
+        1 + u64::from(forms.any(StateForms::reorders_keys))
     }
 }

@@ -59,7 +59,7 @@ impl<'a> Draft<'a> {
             let other_bytes = self.heap_bytes() - self.builders[index].heap_bytes();
             let builder = &mut self.builders[index];
             let mut tally = Tally::default();
-            let readout = part.prompter.write(request, &self.is_bare, &allowance, &mut |row| {
+            let mut add_row = |row| {
                 tally.add(&row);
                 check_length(&tally, allowance.max_tokens)?;
                 builder.insert(row);
@@ -67,15 +67,16 @@ impl<'a> Draft<'a> {
                     return Err(PromptError::NeedsMemory);
                 }
                 (self.after_row)()
-            })?;
-            key.readouts.push(readout);
+            };
+            key.readouts.push(part.prompter.write(request, &self.is_bare, &allowance, &mut add_row)?);
+            self.bare.write(&part.prompter, request, &allowance, &mut add_row)?;
             key.result_counts.push(tally.results);
             key.input_tokens += tally.input_tokens(part.prompter.surface().usage);
         }
         if let BareReads::ToHeads(heads) = &self.bare {
             for (index, (question, head)) in request.questions.iter().zip(heads).enumerate() {
                 if let Some(head) = head {
-                    key.readouts[0].add_read(index, head.order_in(question));
+                    key.readouts[0].add_read(index, head.expects.order_in(question));
                 }
             }
         }
@@ -128,15 +129,13 @@ impl<'a> Draft<'a> {
         let mut tallies = Vec::new();
         for (part, &max_tokens) in self.model.parts.iter().zip(&self.max_tokens) {
             let mut tally = Tally::default();
-            part.prompter.write(
-                request,
-                &self.is_bare,
-                &Allowance { bytes: scratch_bytes, max_tokens },
-                &mut |row| {
-                    tally.add(&row);
-                    (self.after_row)()
-                },
-            )?;
+            let allowance = Allowance { bytes: scratch_bytes, max_tokens };
+            let mut count_row = |row| {
+                tally.add(&row);
+                (self.after_row)()
+            };
+            part.prompter.write(request, &self.is_bare, &allowance, &mut count_row)?;
+            self.bare.write(&part.prompter, request, &allowance, &mut count_row)?;
             tallies.push(tally);
         }
         Ok(tallies)

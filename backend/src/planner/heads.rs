@@ -1,53 +1,79 @@
 //! The fitted heads that are served, found by their questions.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use gavel_protocol::fitted::{self, Basis, Fitted, QuestionKey};
+use gavel_protocol::fitted::{self, Basis, Expectation, Fitted, QuestionKey};
 use gavel_protocol::link::FittedFile;
-use gavel_protocol::{Criteria, Question, excerpt};
+use gavel_protocol::{Error, Request, excerpt};
+use indexmap::IndexMap;
 
 #[derive(Default)]
 pub struct Heads {
-    by_question: HashMap<QuestionKey, Arc<Head>>,
+    /// In the order of the files, so that a refusal always names the same head.
+    by_question: IndexMap<QuestionKey, Arc<Head>>,
     /// Each file's name and hash.
     pub files: Vec<String>,
 }
 
 pub struct Head {
-    /// The name and hash of the file that it came from.
-    pub file: String,
+    pub expects: Expectation,
     pub fitted: fitted::Head,
-    criteria: Criteria,
 }
 
 impl Heads {
-    /// `basis` is the served model's, or why it can have no heads. `width` is that of its hidden states.
-    pub fn load(files: &[FittedFile], basis: Result<&Basis, &str>, width: usize) -> Result<Self> {
+    /// Reads the heads of one model, and checks that they were made for it.
+    ///
+    /// `basis` is the model's, or why it can have no heads. `width` is that of its hidden states.
+    pub fn load(
+        files: &[FittedFile],
+        basis: Result<&Basis, &str>,
+        version_1_digest: &str,
+        width: usize,
+    ) -> Result<Self> {
         let mut heads = Self::default();
         for file in files {
-            heads.add(file, basis, width).with_context(|| format!("--fitted {}", file.path.display()))?;
+            let added = heads.add(file, basis, version_1_digest, width);
+            added.with_context(|| format!("--fitted {}", file.path.display()))?;
         }
         Ok(heads)
     }
 
-    pub fn find(&self, question: &Question) -> Option<&Arc<Head>> {
+    /// Gives the head that answers each question, if one does. A question that just misses a head is refused.
+    pub fn assign(&self, request: &Request) -> Result<Vec<Option<Arc<Head>>>, Error> {
         if self.by_question.is_empty() {
-            return None;
+            return Ok(Vec::new());
         }
-        self.by_question.get(&QuestionKey::of(question))
+        let mut assigned = Vec::new();
+        for (index, question) in request.questions.iter().enumerate() {
+            let head = self.by_question.get(&QuestionKey::of(question));
+            if head.is_none() {
+                for other in self.by_question.values() {
+                    other.expects.refuse_near_miss(question, &request.field_of(index))?;
+                }
+            }
+            assigned.push(head.cloned());
+        }
+        Ok(assigned)
     }
 
     pub fn questions(&self) -> Vec<QuestionKey> {
         self.by_question.keys().copied().collect()
     }
 
-    fn add(&mut self, file: &FittedFile, basis: Result<&Basis, &str>, width: usize) -> Result<()> {
+    fn add(
+        &mut self,
+        file: &FittedFile,
+        basis: Result<&Basis, &str>,
+        version_1_digest: &str,
+        width: usize,
+    ) -> Result<()> {
         let served = basis.map_err(|reason| anyhow::anyhow!("{reason}"))?;
-        let Fitted { basis, heads } = Fitted::parse(&file.text)?;
+        let fitted = Fitted::parse(&file.text)?;
+        let digest = if fitted.version() == 1 { version_1_digest } else { &served.digest };
+        let Fitted { basis, heads } = fitted;
         ensure!(
-            basis.digest == served.digest,
+            basis.digest == digest,
             "it was made for other weights, those of {}, and this is {}; serve that model, or run `gavel fit` again",
             excerpt(&basis.model),
             served.model
@@ -61,27 +87,15 @@ impl Heads {
         let name = file.path.file_name().unwrap_or_default().to_string_lossy();
         let name = fitted::name_with_hash(&name, &file.text);
         for fitted in heads {
-            let question = fitted.check(width)?;
-            let key = QuestionKey::of(&question);
+            let expects = Expectation::new(name.clone(), fitted.check(width)?, fitted.states.clone());
+            let key = expects.key();
             if let Some(other) = self.by_question.get(&key) {
-                bail!("{} already has a head for `{}`; serve only one", other.file, excerpt(&question.id));
+                let (file, id) = (other.expects.file(), excerpt(&fitted.id));
+                bail!("{file} already has a head for `{id}`; serve only one");
             }
-            let head = Head { file: name.clone(), fitted, criteria: question.criteria };
-            self.by_question.insert(key, Arc::new(head));
+            self.by_question.insert(key, Arc::new(Head { expects, fitted }));
         }
         self.files.push(name);
         Ok(())
-    }
-}
-
-impl Head {
-    /// For each of its logits, the option of `question` that it stands for. The question must be one that finds it.
-    pub fn order_in(&self, question: &Question) -> Vec<usize> {
-        let (Criteria::Choice(own), Criteria::Choice(asked)) = (&self.criteria, &question.criteria) else {
-            return (0..self.criteria.option_count()).collect();
-        };
-        let places: HashMap<_, _> =
-            asked.iter().enumerate().map(|(place, (name, _))| (name, place)).collect();
-        own.iter().map(|(name, _)| places[name]).collect()
     }
 }

@@ -56,7 +56,7 @@ impl Planner {
         memory: PlannerMemory,
         after_row: AfterRow,
     ) -> Result<Planned, PromptError> {
-        let scratch_bytes = after_parsing(memory.scratch_bytes, line)?;
+        after_parsing(memory.scratch_bytes, line, 1)?;
         let Ok(ToBackend::Job { wanted, mut request, states, .. }) = serde_json::from_str::<ToBackend>(line)
         else {
             return Err(Error::internal("the backend could not read this request").into());
@@ -64,10 +64,12 @@ impl Planner {
         let index = Served::choose(&self.served, request.model.as_deref())?;
         let model = &self.models[index];
         let bare = model.bare_reads(&request, wanted)?;
+        let copies = bare.state_copies();
+        let scratch_bytes = after_parsing(memory.scratch_bytes, line, copies)?;
         let rows = model.count_rows(&request, &bare.which(request.questions.len()))?;
         let mut draft = Draft::new(model, &request, bare, memory.tree_bytes, after_row);
         let shape = match states {
-            _ if wanted == Wanted::Count => {
+            _ if matches!(wanted, Wanted::Count | Wanted::UnfittedCount) => {
                 let mut count = draft.count(&request, scratch_bytes)?;
                 count.fits &= rows <= self.max_rows;
                 Shape::Count(count)
@@ -79,7 +81,10 @@ impl Planner {
             }
             Some(states) => {
                 self.check_rows(rows * states.len(), "states, questions or orderings")?;
-                let add = |state: &String| add_to_batch(&mut draft, &mut request, state, scratch_bytes);
+                let add = |state: &String| {
+                    let scratch_bytes = after_parsing(scratch_bytes, state, copies)?;
+                    add_to_batch(&mut draft, &mut request, state, scratch_bytes)
+                };
                 Shape::Batch(states.iter().map(add).collect::<Result<_, _>>()?)
             }
         };
@@ -114,24 +119,28 @@ impl Planner {
     }
 }
 
-/// Gives the refusal of a state that is too long. Rows cannot be taken out of a tree, so the state is tried first.
+/// Adds one state of a batch, or gives the refusal of that state alone.
+///
+/// Rows cannot be taken out of a tree, so the state is tried first.
 fn add_to_batch(
     draft: &mut Draft,
     request: &mut Request,
     state: &str,
     scratch_bytes: u64,
 ) -> Result<Option<Error>, PromptError> {
-    let scratch_bytes = after_parsing(scratch_bytes, state)?;
     // The last state is dropped first, since there is room for only one.
     request.state = Content::Null;
     request.state = Content::parse(state.as_bytes())?;
     match draft.check_lengths(request, scratch_bytes) {
         Ok(()) => draft.add(request, scratch_bytes).map(|()| None),
-        Err(PromptError::Refused(refusal)) if refusal.code == Code::TooLong => Ok(Some(refusal)),
+        Err(PromptError::Refused(refusal)) if matches!(refusal.code, Code::TooLong | Code::NotFitted) => {
+            Ok(Some(refusal))
+        }
         Err(error) => Err(error),
     }
 }
 
-fn after_parsing(scratch_bytes: u64, json: &str) -> Result<u64, PromptError> {
-    scratch_bytes.checked_sub(layout::parsing_bytes(json)).ok_or(PromptError::NeedsMemory)
+/// Gives the memory that is left beside some parsed copies of `json`.
+fn after_parsing(scratch_bytes: u64, json: &str, copies: u64) -> Result<u64, PromptError> {
+    scratch_bytes.checked_sub(copies * layout::parsing_bytes(json)).ok_or(PromptError::NeedsMemory)
 }

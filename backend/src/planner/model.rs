@@ -44,10 +44,9 @@ impl ModelPlanner {
         match (wanted, &self.unfittable) {
             (Wanted::Features, Some(reason)) => Err(Error::invalid(reason)),
             (Wanted::Features, None) => Ok(BareReads::ToCaller),
-            (Wanted::UnfittedAnswers, _) => Ok(BareReads::None),
+            (Wanted::UnfittedAnswers | Wanted::UnfittedCount, _) => Ok(BareReads::None),
             (Wanted::Answers | Wanted::Count, _) => {
-                let heads: Vec<_> =
-                    request.questions.iter().map(|question| self.heads.find(question).cloned()).collect();
+                let heads = self.heads.assign(request)?;
                 Ok(if heads.iter().any(Option::is_some) {
                     BareReads::ToHeads(heads)
                 } else {

@@ -57,7 +57,7 @@ impl Checkpoints {
             }),
         };
         let width = families[0].blueprint.hidden;
-        let heads = Heads::load(&settings.fitted, basis.as_ref().map_err(String::as_str), width)?;
+        let heads = Heads::load(&settings.fitted, basis.as_ref().map_err(String::as_str), &digests, width)?;
         let describe =
             |part: &Part| format!("{} checkpoint read in the {} layout", part.architecture, part.layout);
         let served = Served {

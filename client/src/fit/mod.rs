@@ -82,6 +82,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         heads.push(Head {
             id: lesson.question.id.clone(),
             question: lesson.written.clone(),
+            states: None,
             biases,
             weights,
         });

@@ -3,23 +3,27 @@
 //! A head answers one question from the model's last hidden state, its *features*, on a *bare* prompt: one that
 //! holds the state and the instructions, and no options.
 
+mod expectation;
 mod features;
 mod floats;
 mod key;
+mod states;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Content, Error, Question, sha256_hex, systemone};
+pub use expectation::Expectation;
 pub use features::{FeaturesResponse, MAX_FEATURE_QUESTIONS};
 pub use floats::Floats;
 pub use key::QuestionKey;
+pub use states::{StateForms, plain};
 
 /// A request with this header set to `true` gets the model's own answers, whatever heads are served.
 pub const UNFITTED_HEADER: &str = "x-gavel-unfitted";
 
 const FORMAT: &str = "gavel-fitted";
-const VERSION: u64 = 1;
+const VERSION: u64 = 2;
 const SHOWN_HASH_DIGITS: usize = 12;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,6 +53,9 @@ pub struct Head {
     pub id: String,
     /// As a request has it.
     pub question: Content,
+    /// The forms of the states that it learned from. A file of version 1 does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub states: Option<StateForms>,
     /// One for each option, in the question's order.
     pub biases: Floats,
     /// A row for each option.
@@ -56,11 +63,10 @@ pub struct Head {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
 pub enum Unreadable {
     #[error("it is not a file that `gavel fit` wrote")]
     OtherFormat,
-    #[error("it has format version {0}, and this gavel reads version {VERSION}")]
+    #[error("it has format version {0}, and this gavel reads versions up to {VERSION}")]
     OtherVersion(u64),
     #[error("it is damaged ({0}); copy it again, or run `gavel fit` again")]
     Damaged(String),
@@ -84,7 +90,8 @@ struct File<Contents> {
 
 impl Fitted {
     pub fn to_json(&self) -> String {
-        let file = File { format: FORMAT.into(), version: VERSION, sha256: self.checksum(), contents: self };
+        let (version, sha256) = (self.version(), self.checksum());
+        let file = File { format: FORMAT.into(), version, sha256, contents: self };
         serde_json::to_string_pretty(&file).expect("a fitted file has string keys") + "\n"
     }
 
@@ -93,7 +100,7 @@ impl Fitted {
         let text = text.trim_start_matches('\u{feff}');
         match serde_json::from_str::<Label>(text) {
             Ok(label) if label.format != FORMAT => return Err(Unreadable::OtherFormat),
-            Ok(label) if label.version != VERSION => return Err(Unreadable::OtherVersion(label.version)),
+            Ok(label) if label.version > VERSION => return Err(Unreadable::OtherVersion(label.version)),
             Err(_) if !Self::seems_to_be(text) => return Err(Unreadable::OtherFormat),
             _ => {}
         }
@@ -101,7 +108,15 @@ impl Fitted {
         if file.sha256 != file.contents.checksum() {
             return Err(Unreadable::Damaged("its contents do not match its SHA-256".into()));
         }
+        if file.version != file.contents.version() {
+            return Err(Unreadable::Damaged("its contents are not those of its version".into()));
+        }
         Ok(file.contents)
+    }
+
+    /// Version 1 records no forms of states, and its digest covers fewer of a checkpoint's files.
+    pub fn version(&self) -> u64 {
+        if self.heads.iter().any(|head| head.states.is_some()) { VERSION } else { 1 }
     }
 
     /// Whether the text is a fitted file, whole or damaged.

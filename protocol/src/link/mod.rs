@@ -68,6 +68,7 @@ pub enum Wanted {
     UnfittedAnswers,
     Features,
     Count,
+    UnfittedCount,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
