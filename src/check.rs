@@ -10,6 +10,7 @@ use gavel_supervisor::check::{Findings, ModelDetails, check};
 
 use crate::flags::Flags;
 use crate::invocation;
+use crate::variables::Unknown;
 
 #[derive(clap::Args)]
 #[command(after_help = "It takes the flags of `gavel serve`, and downloads a model that is not in the cache.
@@ -25,8 +26,8 @@ pub struct Args {
     flags: Flags,
 }
 
-pub fn run(args: Args, warnings: &[String]) -> Result<ExitCode> {
-    invocation::run::<Args>(&args.flags, warnings, |config, _| {
+pub fn run(args: Args, unknown: &[Unknown]) -> Result<ExitCode> {
+    invocation::run::<Args>(&args.flags, unknown, |config, _| {
         let findings = check(&config)?;
         let mut out = io::stdout().lock();
         // The exit code is the answer even if nobody reads the rest.

@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::BoolishValueParser;
 use gavel_protocol::link::{ModelSettings, Precision, Settings};
-use gavel_protocol::{MAX_QUESTIONS, MOST_QUESTIONS, QuestionType};
-use gavel_supervisor::{Config, REBUILD_ADVICE};
+use gavel_protocol::{MAX_QUESTIONS, MOST_QUESTIONS, QuestionType, Rules};
+use gavel_supervisor::{Access, Config, REBUILD_ADVICE};
 use tracing_subscriber::filter::LevelFilter;
 
 use crate::fitted;
@@ -77,6 +77,10 @@ pub struct Flags {
     /// Bearer keys, one a line, as KEY or KEY # NAME; reread by `gavel reload` and `gavel restart`
     #[arg(long, env = "GAVEL_API_KEY_FILE", value_name = "PATH", help_heading = "Access")]
     api_key_file: Option<PathBuf>,
+    /// Keys of this name see every key's usage in /status and /metrics, as keys with no name do; may be repeated
+    #[arg(long = "operator", env = "GAVEL_OPERATOR", value_name = "NAME", value_delimiter = ',')]
+    #[arg(help_heading = "Access")]
+    operators: Vec<String>,
     /// Allow a host that is not loopback without a key
     #[arg(long, env = "GAVEL_NO_AUTH", value_parser = BoolishValueParser::new(), help_heading = "Access")]
     no_auth: bool,
@@ -156,7 +160,7 @@ struct Timeouts {
 }
 
 impl Flags {
-    pub fn is_hosted(&self) -> bool {
+    fn is_hosted(&self) -> bool {
         self.compat == Compat::Hosted
     }
 
@@ -193,25 +197,37 @@ impl Flags {
         })
     }
 
-    pub fn config_with(&self, named_models: Vec<ModelSettings>) -> Result<Config> {
-        let Self { limits, timeouts, .. } = self;
+    pub fn access(&self) -> Result<Access> {
         let api_key = match env::var("GAVEL_API_KEY") {
             Err(VarError::NotUnicode(_)) => bail!("GAVEL_API_KEY is not UTF-8"),
             key => key.ok(),
         };
+        Ok(Access {
+            api_key,
+            api_key_file: self.api_key_file.clone(),
+            operators: self.operators.clone(),
+            no_auth: self.no_auth,
+        })
+    }
+
+    pub fn config_with(&self, named_models: Vec<ModelSettings>) -> Result<Config> {
+        let Self { limits, timeouts, .. } = self;
+        let settings = self.settings(named_models)?;
         let usual_max_proxy_tokens =
             if self.is_hosted() { HOSTED_MAX_PROXY_TOKENS } else { MAX_PROXY_TOKENS };
         Ok(Config {
             host: self.host.clone(),
             port: self.port,
             control_socket: self.control_socket.clone(),
-            api_key,
-            api_key_file: self.api_key_file.clone(),
-            no_auth: self.no_auth,
+            access: self.access()?,
             backend: find_backend(self.backend.clone())?,
-            settings: self.settings(named_models)?,
+            rules: Rules {
+                max_proxy_tokens: limits.max_input_proxy_tokens.unwrap_or(usual_max_proxy_tokens),
+                max_questions: settings.max_questions,
+                hosted: self.is_hosted(),
+            },
+            settings,
             max_body: usize::try_from(limits.max_body)?,
-            max_input_proxy_tokens: limits.max_input_proxy_tokens.unwrap_or(usual_max_proxy_tokens),
             max_queue: limits.max_queue,
             max_connections: limits.max_connections.unwrap_or(MIN_CONNECTIONS.max(2 * limits.max_queue)),
             request_timeout: timeouts.request_timeout,

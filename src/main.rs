@@ -19,7 +19,7 @@ mod variables;
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use gavel_client::{ask, eval, fit};
 
 /// A self-hosted server for decision models.
@@ -59,8 +59,10 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let command = Cli::parse().command;
-    let warnings = variables::unknown(&Cli::command());
+    let matches = variables::without_service_links(Cli::command()).get_matches();
+    let command = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit()).command;
+    let unknown = variables::unknown(&Cli::command());
+    let warnings: Vec<_> = unknown.iter().map(variables::Unknown::message).collect();
     // A command that has a log puts them there.
     if !matches!(command, Command::Serve(_) | Command::Check(_) | Command::Pull(_)) {
         for warning in &warnings {
@@ -68,8 +70,8 @@ fn main() -> ExitCode {
         }
     }
     let result = match command {
-        Command::Serve(args) => serve::run(*args, &warnings),
-        Command::Check(args) => check::run(*args, &warnings),
+        Command::Serve(args) => serve::run(*args, &unknown),
+        Command::Check(args) => check::run(*args, &unknown),
         Command::Pull(args) => pull::run(args, &warnings),
         Command::Status(args) => status::run(&args),
         Command::Restart(args) => restart::run(&args),

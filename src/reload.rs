@@ -18,8 +18,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<ExitCode> {
     let reloaded = args.target.connect()?.reload()?;
     let keys = match reloaded.keys {
-        Some(count) => format!("{} accepted", counted(count, "key")),
-        None => "no --api-key-file to reread".into(),
+        0 => "no --api-key-file to reread".into(),
+        count => format!("{} accepted", counted(count, "key")),
     };
     let _ = writeln!(
         std::io::stdout(),

@@ -6,6 +6,7 @@ use anyhow::Result;
 
 use crate::flags::Flags;
 use crate::invocation;
+use crate::variables::Unknown;
 
 #[derive(clap::Args)]
 #[command(after_help = "GAVEL_API_KEY gives one bearer key; a key is never a flag's value.
@@ -20,6 +21,6 @@ pub struct Args {
     flags: Flags,
 }
 
-pub fn run(args: Args, warnings: &[String]) -> Result<ExitCode> {
-    invocation::run::<Args>(&args.flags, warnings, gavel_supervisor::serve_with)
+pub fn run(args: Args, unknown: &[Unknown]) -> Result<ExitCode> {
+    invocation::run::<Args>(&args.flags, unknown, gavel_supervisor::serve)
 }

@@ -50,14 +50,7 @@ pub fn question_count(text: &str) -> Result<usize, String> {
 }
 
 pub fn port(text: &str) -> Result<u16, String> {
-    text.parse().map_err(|_| {
-        if text.starts_with("tcp://") {
-            "Kubernetes sets GAVEL_PORT for a Service named gavel; pass --port, or set `enableServiceLinks: false`"
-        } else {
-            "give a port from 0 to 65535"
-        }
-        .into()
-    })
+    text.parse().map_err(|_| "give a port from 0 to 65535".into())
 }
 
 pub fn device(text: &str) -> Result<DeviceChoice, String> {

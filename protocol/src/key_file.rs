@@ -2,12 +2,9 @@
 
 /// One key in the file.
 #[derive(Clone, Copy)]
-#[non_exhaustive]
 pub struct KeyLine<'a> {
     /// From 1.
     pub number: usize,
-    /// The key and its name, as they were written.
-    pub whole: &'a str,
     pub key: &'a str,
     /// What follows the first `#` that follows white space. It is empty for a key without a name.
     pub name: &'a str,
@@ -16,9 +13,9 @@ pub struct KeyLine<'a> {
 /// Skips blank lines and those that begin `#`.
 pub fn key_lines(text: &str) -> impl Iterator<Item = KeyLine<'_>> {
     let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
-    lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#')).map(|(whole, number)| {
-        let (key, name) = split_name(whole);
-        KeyLine { number, whole, key, name }
+    lines.filter(|(line, _)| !line.is_empty() && !line.starts_with('#')).map(|(line, number)| {
+        let (key, name) = split_name(line);
+        KeyLine { number, key, name }
     })
 }
 

@@ -6,7 +6,6 @@ use crate::MAX_QUESTIONS;
 pub const MOST_QUESTIONS: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Rules {
     pub max_proxy_tokens: usize,
     pub max_questions: usize,

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result};
 use gavel_protocol::link::{CheckOnly, Checked, MemoryPlan, Part, Precision, Purpose, Settings};
 use serde::Serialize;
 
@@ -11,7 +11,7 @@ use crate::Config;
 pub use crate::http::{Limits, ModelDetails};
 use crate::keys::Keys;
 use crate::lifecycle::check_alone;
-use crate::server::address_of;
+use crate::server::{address_of, is_loopback};
 
 const NO_MODEL: &str = "the backend named no model";
 
@@ -44,9 +44,7 @@ pub struct Pulled {
 
 /// Does all that [`serve`](crate::serve) does first, short of opening the port, the device or the weights' data.
 pub fn check(config: &Config) -> Result<Findings> {
-    let keys =
-        Keys::load(config.api_key.clone(), config.api_key_file.clone()).map_err(|error| anyhow!(error))?;
-    address_of(config, keys.are_required())?;
+    Keys::load(&config.access, is_loopback(address_of(config)?))?;
     let checked = run(&config.backend, config.settings.clone(), Purpose::Report, config.stall_timeout)?;
     let Checked { models, device, needs_bytes, memory, .. } = checked;
     let main = models.first().context(NO_MODEL)?;

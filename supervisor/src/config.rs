@@ -1,9 +1,9 @@
 //! Everything that `gavel serve` was told. The flags of the same names document the fields.
 
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Result;
 use gavel_protocol::Rules;
 use gavel_protocol::link::Settings;
 
@@ -12,13 +12,11 @@ pub struct Config {
     pub port: u16,
     /// `None` for the default, which follows from the port.
     pub control_socket: Option<PathBuf>,
-    pub api_key: Option<String>,
-    pub api_key_file: Option<PathBuf>,
-    pub no_auth: bool,
+    pub access: Access,
     pub backend: PathBuf,
     pub settings: Settings,
+    pub rules: Rules,
     pub max_body: usize,
-    pub max_input_proxy_tokens: usize,
     pub max_queue: usize,
     pub max_connections: usize,
     pub request_timeout: Duration,
@@ -28,35 +26,19 @@ pub struct Config {
     pub idle_timeout: Duration,
 }
 
-/// What [`Config`] has no field for.
-#[derive(Clone, Default)]
-#[non_exhaustive]
-pub struct Options {
-    /// `--compat hosted`.
-    pub hosted: bool,
-    /// Called for each restart. Without it, the first settings are used again.
-    pub reread: Option<Arc<dyn Fn() -> anyhow::Result<Reread> + Send + Sync>>,
+/// Who may call the server, and who may see all of its usage.
+#[derive(Default)]
+pub struct Access {
+    pub api_key: Option<String>,
+    pub api_key_file: Option<PathBuf>,
+    pub operators: Vec<String>,
+    pub no_auth: bool,
 }
 
-/// What the flags, the variables and the files that they name say now.
-#[non_exhaustive]
-pub struct Reread {
-    pub settings: Settings,
-    /// The flags that have changed, and that only a new server can apply.
-    pub needs_stop: Vec<String>,
-}
+/// Reads the flags, the variables and the configuration file again, for a reload or a restart.
+pub trait ConfigSource: Send + Sync {
+    fn access(&self) -> Result<Access>;
 
-impl Config {
-    pub(crate) fn rules(&self, options: &Options) -> Rules {
-        let mut rules = Rules::new(self.max_input_proxy_tokens);
-        rules.max_questions = self.settings.max_questions;
-        rules.hosted = options.hosted;
-        rules
-    }
-}
-
-impl Reread {
-    pub fn new(settings: Settings, needs_stop: Vec<String>) -> Self {
-        Self { settings, needs_stop }
-    }
+    /// Gives the backend's settings, and the other flags that have changed, which only a new server can apply.
+    fn settings(&self) -> Result<(Settings, Vec<String>)>;
 }

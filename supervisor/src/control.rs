@@ -23,6 +23,7 @@ use tokio::task::JoinSet;
 use tokio::time::timeout;
 
 use crate::front::Front;
+use crate::keys::Scope;
 use crate::status::{Report, Status};
 
 const MAX_REQUEST: u64 = 64 << 10;
@@ -47,8 +48,8 @@ enum Request {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Reloaded {
-    /// How many keys are accepted now. `None` if the server has no key file.
-    pub keys: Option<usize>,
+    /// How many keys are accepted now. With none, the server needs no key.
+    pub keys: usize,
     pub lifted_quarantines: usize,
 }
 
@@ -191,7 +192,7 @@ async fn answer(mut stream: AsyncStream, front: Arc<Front>) -> io::Result<()> {
     let mut line = String::new();
     timeout(LINE_TIMEOUT, BufReader::new(&mut stream).take(MAX_REQUEST).read_line(&mut line)).await??;
     let reply = match serde_json::from_str(&line) {
-        Ok(Request::Status {}) => to_line(&Ok::<_, ()>(Report::of(&front))),
+        Ok(Request::Status {}) => to_line(&Ok::<_, ()>(Report::of(&front, Scope::Everything))),
         Ok(Request::Restart { models, in_detail }) => tokio::select! {
             biased;
             result = front.restart(models) => {

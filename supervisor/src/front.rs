@@ -3,19 +3,19 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use gavel_protocol::Rules;
+use anyhow::Result;
 
+use crate::config::{Config, ConfigSource};
 use crate::control::{Reloaded, Restarted};
 use crate::http::{Budget, Manual};
 use crate::keys::Keys;
 use crate::lifecycle::{Changes, Handle};
 use crate::metrics::Metrics;
-use crate::{Config, Options, Reread};
 
 pub(crate) struct Front {
     pub config: Config,
-    pub options: Options,
-    pub rules: Rules,
+    pub source: Box<dyn ConfigSource>,
+    pub is_loopback: bool,
     pub keys: Keys,
     pub backend: Handle,
     pub metrics: Arc<Metrics>,
@@ -26,28 +26,32 @@ pub(crate) struct Front {
 
 impl Front {
     /// Rereads the keys and lifts the quarantines, without touching the backend.
-    pub async fn reload(&self) -> Result<Reloaded, String> {
-        if let Err(problem) = self.keys.reload() {
+    pub async fn reload(self: &Arc<Self>) -> Result<Reloaded, String> {
+        if let Err(problem) = self.read_files(Self::reread_keys).await {
             tracing::warn!(detail = problem, "the reload failed");
             return Err(format!("{problem}. The keys are unchanged."));
         }
-        let keys = self.keys.has_file().then(|| self.keys.count());
+        let keys = self.keys.count();
         let lifted_quarantines = self.backend.acquit().await?;
         tracing::info!(keys, lifted_quarantines, "reloaded");
         Ok(Reloaded { keys, lifted_quarantines })
     }
 
     /// Rereads the settings and the keys, and replaces the backend.
-    pub async fn restart(&self, models: Vec<String>) -> Result<Restarted, String> {
+    pub async fn restart(self: &Arc<Self>, models: Vec<String>) -> Result<Restarted, String> {
         tracing::info!(?models, "restart requested");
-        let result = match self.reread().await {
-            Ok(Reread { settings, needs_stop }) => {
+        let reread = self.read_files(|front| {
+            let settings = front.source.settings()?;
+            front.reread_keys()?;
+            Ok(settings)
+        });
+        let result = match reread.await {
+            Ok((mut settings, needs_stop)) => {
                 if !needs_stop.is_empty() {
-                    tracing::warn!(
-                        flags = needs_stop.join(", "),
-                        "these changes take effect only after a full stop"
-                    );
+                    let flags = needs_stop.join(", ");
+                    tracing::warn!(flags, "these changes take effect only after a full stop");
                 }
+                settings.max_questions = self.config.rules.max_questions;
                 let changes = Changes { models, settings: Box::new(settings) };
                 self.backend.restart(changes).await.map(|model| Restarted { model, needs_stop })
             }
@@ -59,16 +63,17 @@ impl Front {
         result
     }
 
-    async fn reread(&self) -> Result<Reread, String> {
-        let mut reread = Reread::new(self.config.settings.clone(), Vec::new());
-        if let Some(read) = self.options.reread.clone() {
-            // The files may be large or on a slow disk, and this thread serves every request.
-            let reading = tokio::task::spawn_blocking(move || read());
-            reread =
-                reading.await.map_err(|error| error.to_string())?.map_err(|error| format!("{error:#}"))?;
-        }
-        reread.settings.max_questions = self.rules.max_questions;
-        self.keys.reload()?;
-        Ok(reread)
+    fn reread_keys(&self) -> Result<()> {
+        self.keys.replace(Keys::load(&self.source.access()?, self.is_loopback)?)
+    }
+
+    /// Runs `read` on another thread. Files may be large or on a slow disk, and this one serves every request.
+    async fn read_files<T: Send + 'static>(
+        self: &Arc<Self>,
+        read: fn(&Self) -> Result<T>,
+    ) -> Result<T, String> {
+        let front = self.clone();
+        let reading = tokio::task::spawn_blocking(move || read(&front));
+        reading.await.map_err(|error| error.to_string())?.map_err(|error| format!("{error:#}"))
     }
 }

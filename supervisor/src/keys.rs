@@ -2,27 +2,28 @@
 //! length.
 
 use std::collections::HashSet;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::path::Path;
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
+use anyhow::{Context, Result, ensure};
+use gavel_protocol::link::Owner;
 use gavel_protocol::{KeyLine, key_lines};
 use sha2::{Digest, Sha256};
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
-/// The digest of a key. What the backend keeps for one owner is never used for another.
-pub(crate) type Owner = [u8; 32];
+use crate::config::Access;
 
 /// The name of every caller of a server that has no key.
 const ANONYMOUS: &str = "anonymous";
 /// The name of a key that was given none.
 const UNNAMED: &str = "unnamed";
+/// The name of a key whose own name cannot be shown.
+const WITHHELD: &str = "withheld";
+/// A name is a label in the metrics, and must stay short.
 const MAX_NAME_CHARS: usize = 64;
 
-pub(crate) struct Keys {
-    from_variable: Option<Key>,
-    file: Option<PathBuf>,
-    accepted: RwLock<Vec<Key>>,
-}
+/// The keys that are accepted now. With none, everyone is.
+pub(crate) struct Keys(RwLock<Vec<Caller>>);
 
 /// Who sent a request.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,96 +31,107 @@ pub(crate) struct Caller {
     pub owner: Owner,
     /// Short and on one line, so it is fit for a log or a label.
     pub name: Arc<str>,
+    is_operator: bool,
 }
 
-#[derive(Clone)]
-struct Key {
-    caller: Caller,
-    /// The digest of the key's whole line, name and all, which is accepted in the key's place.
-    line: [u8; 32],
+/// Whose usage a caller may see.
+#[derive(Clone, Copy)]
+pub(crate) enum Scope<'a> {
+    Everything,
+    /// Only that of the keys with this name.
+    Key(&'a str),
 }
 
 impl Keys {
-    pub fn load(variable: Option<String>, file: Option<PathBuf>) -> Result<Self, String> {
+    /// Reads the keys that `access` names. `is_loopback` says where the server listens.
+    pub fn load(access: &Access, is_loopback: bool) -> Result<Self> {
         // Compose and Kubernetes pass an unset variable as an empty one.
-        let variable = variable.as_deref().map(str::trim).filter(|key| !key.is_empty());
-        let from_variable = variable.map(|key| Key::new(key, key, UNNAMED));
-        let keys = Self { from_variable, file, accepted: RwLock::default() };
-        keys.reload()?;
-        Ok(keys)
-    }
-
-    /// On an error the old keys stay, so a botched rotation neither opens nor locks the server.
-    pub fn reload(&self) -> Result<(), String> {
-        let mut keys = match &self.file {
-            Some(file) => read_file(file, self.from_variable.as_ref())?,
+        let variable = access.api_key.as_deref().map(str::trim).filter(|key| !key.is_empty());
+        let mut callers = match &access.api_key_file {
+            Some(file) => read_file(file, variable, &access.operators)?,
             None => Vec::new(),
         };
         // The first match wins, so a key that is also in the file has its name from there.
-        keys.extend(self.from_variable.clone());
-        *self.accepted.write().unwrap_or_else(PoisonError::into_inner) = keys;
+        callers.extend(variable.map(|key| Caller {
+            owner: digest(key),
+            name: UNNAMED.into(),
+            is_operator: true,
+        }));
+        ensure!(
+            is_loopback || !callers.is_empty() || access.no_auth,
+            "this --host can be reached from other machines; set GAVEL_API_KEY or --api-key-file, or pass \
+             --no-auth if something else guards it"
+        );
+        Ok(Self(RwLock::new(callers)))
+    }
+
+    /// Accepts `new` from now on. A slip in a file must not open the server, so it refuses to go from keys to none.
+    pub fn replace(&self, new: Self) -> Result<()> {
+        ensure!(
+            new.are_required() || !self.are_required(),
+            "no key is configured any more; to serve without keys, stop the server and start it again"
+        );
+        *self.0.write().unwrap_or_else(PoisonError::into_inner) = new.callers().clone();
         Ok(())
     }
 
     pub fn are_required(&self) -> bool {
-        self.from_variable.is_some() || self.has_file()
+        self.count() > 0
     }
 
     pub fn count(&self) -> usize {
-        self.accepted.read().unwrap_or_else(PoisonError::into_inner).len()
+        self.callers().len()
     }
 
-    pub fn has_file(&self) -> bool {
-        self.file.is_some()
-    }
-
-    /// The caller with this `Authorization` header, if it may pass.
+    /// Gives the caller with this `Authorization` header, if it may pass.
     pub fn identify(&self, header: Option<&[u8]>) -> Option<Caller> {
-        if !self.are_required() {
-            return Some(Caller { owner: Owner::default(), name: ANONYMOUS.into() });
+        let callers = self.callers();
+        if callers.is_empty() {
+            return Some(Caller { owner: Owner::default(), name: ANONYMOUS.into(), is_operator: true });
         }
         let (scheme, offered) = header?.split_at_checked("bearer ".len())?;
         if !scheme.eq_ignore_ascii_case(b"bearer ") {
             return None;
         }
         let offered = digest(offered.trim_ascii());
-        let keys = self.accepted.read().unwrap_or_else(PoisonError::into_inner);
         // Every key is compared, so the time taken does not tell which one matched.
         let mut found = u64::MAX;
-        for (index, key) in keys.iter().enumerate().rev() {
-            let matches = key.caller.owner.ct_eq(&offered) | key.line.ct_eq(&offered);
-            found.conditional_assign(&(index as u64), matches);
+        for (index, caller) in callers.iter().enumerate().rev() {
+            found.conditional_assign(&(index as u64), caller.owner.ct_eq(&offered));
         }
-        Some(keys.get(usize::try_from(found).ok()?)?.caller.clone())
+        callers.get(usize::try_from(found).ok()?).cloned()
+    }
+
+    fn callers(&self) -> RwLockReadGuard<'_, Vec<Caller>> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
-impl Key {
-    fn new(line: &str, key: &str, name: &str) -> Self {
-        Self { caller: Caller { owner: digest(key), name: name.into() }, line: digest(line) }
+impl Caller {
+    pub fn scope(&self) -> Scope<'_> {
+        if self.is_operator { Scope::Everything } else { Scope::Key(&self.name) }
     }
 }
 
-fn read_file(file: &Path, from_variable: Option<&Key>) -> Result<Vec<Key>, String> {
+fn read_file(file: &Path, from_variable: Option<&str>, operators: &[String]) -> Result<Vec<Caller>> {
     let shown = file.display();
-    let text = std::fs::read_to_string(file)
-        .map_err(|error| format!("cannot read --api-key-file {shown}: {error}"))?;
+    let text =
+        std::fs::read_to_string(file).with_context(|| format!("cannot read --api-key-file {shown}"))?;
     let lines: Vec<_> = key_lines(&text).collect();
-    if lines.is_empty() {
-        return Err(format!("--api-key-file {shown} holds no key; write one key a line"));
-    }
-    let mut secrets: HashSet<_> = lines.iter().map(|line| digest(line.key)).collect();
-    secrets.extend(from_variable.map(|key| key.caller.owner));
+    ensure!(!lines.is_empty(), "--api-key-file {shown} holds no key; write one key a line");
+    let secrets: HashSet<_> = lines.iter().map(|line| line.key).chain(from_variable).map(digest).collect();
 
-    let mut keys = Vec::new();
-    for KeyLine { number, whole, key, mut name, .. } in lines {
+    let mut callers = Vec::new();
+    for KeyLine { number, key, mut name } in lines {
+        let is_operator =
+            name.is_empty() || operators.iter().any(|operator| showable(operator) == showable(name));
         if quotes_a_key(name, &secrets) {
-            tracing::warn!(line = number, "a name in --api-key-file holds a key, so the name is not used");
-            name = "";
+            tracing::warn!(line = number, "a name in --api-key-file holds a key, so the name is not shown");
+            name = WITHHELD;
         }
-        keys.push(Key::new(whole, key, &showable(name)));
+        callers.push(Caller { owner: digest(key), name: showable(name).into(), is_operator });
     }
-    Ok(keys)
+    Ok(callers)
 }
 
 /// A name such as `replaces OLD-KEY` would put that key in the log.
@@ -148,7 +160,12 @@ mod tests {
     fn callers<const N: usize>(file: &str, offered: [&str; N]) -> [Option<Caller>; N] {
         let path = tempfile::NamedTempFile::new().unwrap().into_temp_path();
         std::fs::write(&path, file).unwrap();
-        let keys = Keys::load(Some("from-variable".into()), Some(path.to_path_buf())).unwrap();
+        let access = Access {
+            api_key: Some("from-variable".into()),
+            api_key_file: Some(path.to_path_buf()),
+            ..Access::default()
+        };
+        let keys = Keys::load(&access, true).unwrap();
         offered.map(|key| keys.identify(Some(format!("Bearer {key}").as_bytes())))
     }
 
@@ -158,11 +175,10 @@ mod tests {
     }
 
     #[test]
-    fn a_key_and_its_whole_line_are_one_owner_and_keys_that_share_a_name_are_not() {
+    fn a_name_is_no_part_of_a_key_and_keys_that_share_one_are_two_owners() {
         let [key, line, other, name] =
             callers("k1 # support\nk2\t#support", ["k1", "k1 # support", "k2", "support"]);
-        assert_eq!(key, line);
-        assert_eq!(name, None);
+        assert_eq!([line, name], [None, None]);
         let [key, other] = [key, other].map(Option::unwrap);
         assert_eq!(key.name, other.name);
         assert_ne!(key.owner, other.owner);
@@ -179,8 +195,17 @@ mod tests {
     fn a_name_is_short_on_one_line_and_free_of_keys() {
         assert_eq!(name_on("k1 #  fraud\t\u{1b}\rteam"), "fraud team");
         assert_eq!(name_on(&format!("k1 # {}", "é".repeat(1000))), "é".repeat(MAX_NAME_CHARS));
-        for line in ["k1", "k1 #", "k1 # k1", "k1 # (was old-key)", "k1 # replaces from-variable."] {
+        for line in ["k1", "k1 #"] {
             assert_eq!(name_on(line), UNNAMED, "{line}");
         }
+        for line in ["k1 # k1", "k1 # (was old-key)", "k1 # replaces from-variable."] {
+            assert_eq!(name_on(line), WITHHELD, "{line}");
+        }
+    }
+
+    #[test]
+    fn a_key_whose_name_is_withheld_or_imitates_none_is_no_operator() {
+        let callers = callers("k1\nk2 # was k1\nk3 # unnamed", ["k1", "k2", "k3"]);
+        assert_eq!(callers.map(|caller| caller.unwrap().is_operator), [true, false, false]);
     }
 }

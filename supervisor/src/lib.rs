@@ -15,6 +15,6 @@ mod metrics;
 mod server;
 pub mod status;
 
-pub use config::{Config, Options, Reread};
+pub use config::{Access, Config, ConfigSource};
 pub use lifecycle::{Cause, Incident, REBUILD_ADVICE, State};
-pub use server::{serve, serve_with};
+pub use server::serve;

@@ -16,10 +16,10 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
+use crate::keys::Scope;
 use crate::lifecycle::Snapshot;
-use crate::status::Tokens;
 use crate::{Cause, State};
-pub(crate) use ledger::{Decision, Ledger, Work};
+pub(crate) use ledger::{Decision, Ledger, Statement, Work};
 
 /// nginx's code for a caller that hung up.
 pub(crate) const HUNG_UP: u16 = 499;
@@ -42,8 +42,6 @@ pub(crate) struct Metrics {
     pass_jobs: Histogram,
     op_seconds: Family<Labels<1>, Counter<f64, AtomicU64>>,
     op_calls: Family<Labels<1>, Counter>,
-    computed_tokens: Counter,
-    saved_tokens: Counter,
     restarts: Family<Labels<1>, Counter>,
     pub connections: Gauge,
     ledger: Mutex<Ledger>,
@@ -76,16 +74,9 @@ impl Metrics {
             pass_jobs: add(r, "pass_jobs", "Requests in one forward pass", doubling(1.0, 8)),
             op_seconds: add(r, "op_seconds", "The device's time by op, with --profile", Family::default()),
             op_calls: add(r, "op_calls", "Calls of each op, with --profile", Family::default()),
-            computed_tokens: add(
-                r,
-                "tokens_computed",
-                "Tokens that went through the model",
-                Counter::default(),
-            ),
-            saved_tokens: add(r, "tokens_saved", "Tokens that the prefix tree shared", Counter::default()),
             restarts: add(r, "restarts", "Backends replaced, by cause", Family::default()),
             connections: add(r, "connections", "Open client connections", Gauge::default()),
-            ledger: Mutex::new(Ledger::new()),
+            ledger: Mutex::default(),
             registry,
         };
         // A series that first appears at 1 hides that first restart from `increase()`.
@@ -127,11 +118,6 @@ impl Metrics {
         }
     }
 
-    pub fn count_tokens(&self, computed: usize, saved: usize) {
-        self.computed_tokens.inc_by(computed as u64);
-        self.saved_tokens.inc_by(saved as u64);
-    }
-
     pub fn count_restart(&self, cause: Cause) {
         self.restarts.get_or_create(&[("cause", cause.name().into())]).inc();
     }
@@ -140,18 +126,16 @@ impl Metrics {
         self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn tokens(&self) -> Tokens {
-        Tokens { computed: self.computed_tokens.get(), saved: self.saved_tokens.get() }
-    }
-
     /// Prometheus's text format, version 0.0.4.
-    pub fn render(&self, now: &Snapshot, max_queue: usize) -> String {
+    pub fn render(&self, now: &Snapshot, max_queue: usize, scope: Scope) -> String {
         let mut present = gauges(now, max_queue);
-        self.ledger().register(&mut present);
+        self.ledger().statement(scope).register(&mut present);
         let mut text = String::new();
-        encode_registry(&mut text, &self.registry)
-            .and_then(|()| encode_registry(&mut text, &present))
-            .expect("a string takes any text");
+        // These counters and histograms sum every key's usage.
+        if matches!(scope, Scope::Everything) {
+            encode_registry(&mut text, &self.registry).expect("a string takes any text");
+        }
+        encode_registry(&mut text, &present).expect("a string takes any text");
         as_prometheus(&text)
     }
 }

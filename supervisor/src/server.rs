@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use signal_hook::consts::{SIGCHLD, SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -17,30 +17,26 @@ use crate::http::{self, Budget, Manual};
 use crate::keys::Keys;
 use crate::lifecycle::{Command, Driver};
 use crate::metrics::Metrics;
-use crate::{Config, Options, control};
+use crate::{Config, ConfigSource, control};
 
 const LISTEN_BACKLOG: u32 = 4096;
 /// Descriptors that clients may never take, so that a backend can always be spawned.
 const SPARE_DESCRIPTORS: usize = 64;
 
 /// Returns after a SIGTERM's drain, or with the one message that says why the server cannot run.
-pub fn serve(config: Config) -> Result<()> {
-    serve_with(config, Options::default())
-}
-
-/// The same, with the options that [`Config`] has no field for.
-pub fn serve_with(config: Config, options: Options) -> Result<()> {
+pub fn serve(config: Config, source: Box<dyn ConfigSource>) -> Result<()> {
     // This comes first, since PID 1 is deaf to a signal that has no handler.
     let signals = Signals::new([SIGCHLD, SIGHUP, SIGINT, SIGTERM]).context("cannot handle signals")?;
     // With one thread a request wakes no other, and the cores stay with the backend.
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(run(config, options, signals))
+    runtime.block_on(run(config, source, signals))
 }
 
-async fn run(mut config: Config, options: Options, signals: Signals) -> Result<()> {
-    let keys =
-        Keys::load(config.api_key.take(), config.api_key_file.clone()).map_err(|error| anyhow!(error))?;
-    let listener = listen(address_of(&config, keys.are_required())?)?;
+async fn run(mut config: Config, source: Box<dyn ConfigSource>, signals: Signals) -> Result<()> {
+    let address = address_of(&config)?;
+    let is_loopback = is_loopback(address);
+    let keys = Keys::load(&config.access, is_loopback)?;
+    let listener = listen(address)?;
     let address = listener.local_addr()?;
     let control = control::bind(config.control_socket.as_deref(), address.port())?;
     config.max_connections = fit_descriptor_limit(config.max_connections)?;
@@ -50,12 +46,11 @@ async fn run(mut config: Config, options: Options, signals: Signals) -> Result<(
     let metrics = Arc::new(Metrics::new());
     let (driver, backend) = Driver::new(&config, metrics.clone(), Console::new(url, keys.are_required()));
     let budget = Budget::new(&config);
-    let rules = config.rules(&options);
     let manual = Manual::default();
     let front = Arc::new(Front {
         config,
-        options,
-        rules,
+        source,
+        is_loopback,
         keys,
         backend,
         metrics,
@@ -77,18 +72,16 @@ async fn run(mut config: Config, options: Options, signals: Signals) -> Result<(
     result.map_err(|message| anyhow!(message))
 }
 
-/// Where the server is to listen, if it may.
-pub(crate) fn address_of(config: &Config, has_keys: bool) -> Result<SocketAddr> {
+/// Where the server is to listen.
+pub(crate) fn address_of(config: &Config) -> Result<SocketAddr> {
     let Config { host, port, .. } = config;
     let unknown = || format!("--host {host} is not an address or a known name");
     let addresses = (host.trim_matches(['[', ']']), *port).to_socket_addrs().with_context(unknown)?;
-    let address = addresses.min_by_key(SocketAddr::is_ipv6).with_context(unknown)?;
-    ensure!(
-        address.ip().to_canonical().is_loopback() || has_keys || config.no_auth,
-        "--host {host} can be reached from other machines; set GAVEL_API_KEY or --api-key-file, or pass \
-         --no-auth if something else guards it"
-    );
-    Ok(address)
+    addresses.min_by_key(SocketAddr::is_ipv6).with_context(unknown)
+}
+
+pub(crate) fn is_loopback(address: SocketAddr) -> bool {
+    address.ip().to_canonical().is_loopback()
 }
 
 fn listen(address: SocketAddr) -> Result<TcpListener> {

@@ -44,7 +44,10 @@ fn each_model_answers_as_it_does_alone_by_its_name_or_revision_and_after_a_crash
             (&small_revision, &small),
             ("warm", &warm),
             (&main_revision, &main),
-            ("other", &main),
+            ("llama", &small),
+            ("acme/decider", &main),
+            ("typesafe/jev-latest", &main),
+            ("", &main),
         ] {
             let reply = ask(&server, name);
             assert_same_answers(&reply.ok(), &expected.ok());
@@ -54,6 +57,8 @@ fn each_model_answers_as_it_does_alone_by_its_name_or_revision_and_after_a_crash
     check();
     assert_ne!(fingerprint(&main), fingerprint(&warm));
     assert_eq!(ask(&server, "llama@000000000000").status, 404);
+    ask(&server, "smal").error_saying(404, "model_not_found", "the nearest is `small`");
+    ask(&server, "other").error_saying(404, "model_not_found", "`small`, `warm`");
 
     server.write(FILE, "not toml");
     signal(server.backend_pid(), Signal::SIGKILL);

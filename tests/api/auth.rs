@@ -65,12 +65,12 @@ fn a_restart_rereads_the_key_file_and_a_botched_file_changes_nothing() {
 }
 
 #[test]
-fn a_named_key_passes_alone_or_as_its_whole_line() {
+fn a_named_key_passes_only_without_its_name() {
     let server =
         Server::scripted().file("keys", "sesame # fraud team\n").flags("--api-key-file keys").start();
     let status_with = |key| server.call(&Call::get("/status").key(key)).status;
     let offered = ["sesame", "sesame # fraud team", "fraud team", "sesame #", "sesame # other"];
-    assert_eq!(offered.map(status_with), [200, 200, 401, 401, 401]);
+    assert_eq!(offered.map(status_with), [200, 401, 401, 401, 401]);
 }
 
 #[test]
@@ -108,4 +108,27 @@ fn neither_the_backend_nor_the_log_sees_a_key_and_the_log_sees_no_body() {
         assert!(!line.contains("sesame") && !line.contains("private"), "{line}");
     }
     assert!(!server.read("stdout").contains("sesame"));
+}
+
+#[test]
+fn a_page_of_another_origin_cannot_post_to_a_server_that_has_no_key() {
+    let form = || Call::ask(&example()).header("content-type", "application/x-www-form-urlencoded");
+    let open = Server::scripted().start();
+    for (name, value) in [
+        ("origin", "https://example.com"),
+        ("origin", "http://localhost:3000"),
+        ("origin", "null"),
+        ("sec-fetch-site", "cross-site"),
+        ("sec-fetch-site", "same-site"),
+    ] {
+        open.call(&form().header(name, value)).error(403, "cross_origin");
+    }
+    assert_eq!(open.journal("begin"), [""; 0]);
+    open.call(&form().header("origin", "http://localhost")).ok();
+    let through_a_proxy =
+        form().header("origin", "https://example.com").header("sec-fetch-site", "same-origin");
+    open.call(&through_a_proxy).ok();
+
+    let guarded = Server::scripted().key("sesame").start();
+    guarded.call(&form().header("origin", "https://example.com").key("sesame")).ok();
 }

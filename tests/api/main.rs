@@ -8,6 +8,7 @@ mod commands;
 mod crowds;
 #[path = "../harness/mod.rs"]
 mod harness;
+mod operators;
 mod routes;
 mod starting;
 mod variables;

@@ -79,7 +79,6 @@ fn a_bad_value_is_refused_with_an_example_of_a_good_one() {
         ("--temperature nan", "noul=3.2"),
         ("--temperature bool=2", "choice, noul or score"),
         ("--device gpu", "cuda:N"),
-        ("--port tcp://10.0.0.1:80", "enableServiceLinks"),
     ] {
         assert_contains(&Server::scripted().flags(flags).fail(), advice);
     }

@@ -8,14 +8,45 @@ use serde_json::Value;
 use crate::harness::{Server, assert_contains, printed, wait_until};
 
 #[test]
-fn a_misspelt_variable_gets_a_warning_in_the_log_with_the_nearest_name_and_not_its_value() {
-    let server = Server::scripted().env("GAVEL_API_KEYS", "sesame").flags("--log-format json").start();
-    wait_until("the warning", || server.log().contains("GAVEL_API_KEYS"));
+fn a_misspelt_variable_stops_the_start_with_the_nearest_name_and_not_its_value() {
+    for (name, meant) in [
+        ("GAVEL_API_KEYS", "GAVEL_API_KEY"),
+        ("GAVEL_APIKEY", "GAVEL_API_KEY"),
+        ("gavel_api_key", "GAVEL_API_KEY"),
+        ("GAVEL_TOKEN", "GAVEL_API_KEY"),
+        ("GAVL_API_KEY", "GAVEL_API_KEY"),
+        ("GAVEL_API_KEY_FLIE", "GAVEL_API_KEY_FILE"),
+        ("GAVEL_FITED", "GAVEL_FITTED"),
+        ("GAVEL_TEMP", "GAVEL_TEMPERATURE"),
+    ] {
+        let log = Server::scripted().env(name, "sesame").fail();
+        assert_contains(
+            &log,
+            &format!("{name} is not one that Gavel reads; the nearest known name is {meant}."),
+        );
+        assert!(!log.contains("sesame") && !log.contains("listening"), "{log}");
+    }
+}
+
+#[test]
+fn a_variable_that_is_close_to_none_gets_a_warning_and_those_of_kubernetes_get_nothing() {
+    let links = [
+        ("GAVEL_SERVICE_HOST", "127.0.0.9"),
+        ("GAVEL_SERVICE_PORT", "80"),
+        ("GAVEL_SERVICE_PORT_HTTP", "80"),
+        ("GAVEL_PORT", "tcp://127.0.0.9:80"),
+        ("GAVEL_PORT_80_TCP", "tcp://127.0.0.9:80"),
+        ("GAVEL_PORT_80_TCP_PROTO", "tcp"),
+        ("GAVEL_PORT_80_TCP_PORT", "80"),
+        ("GAVEL_PORT_80_TCP_ADDR", "127.0.0.9"),
+        ("GAVEL_API_PORT", "tcp://127.0.0.9:80"),
+    ];
+    let launch = links.iter().fold(Server::scripted(), |launch, (name, value)| launch.env(name, value));
+    let launch = launch.file("gavel.toml", "port = 0").flags("--config gavel.toml --log-format json");
+    let server = launch.env("GAVEL_VERSION", "1").start();
+    wait_until("the warning", || server.log().contains("GAVEL_VERSION"));
     let lines = server.log().lines().map(|line| serde_json::from_str(line).unwrap()).collect::<Vec<Value>>();
-    let warnings: Vec<_> = lines.iter().filter(|line| line["level"] == "WARN").collect();
-    assert_eq!(warnings.len(), 1, "{warnings:?}");
-    assert!(warnings[0]["message"].as_str().unwrap().ends_with("nearest known name is GAVEL_API_KEY"));
-    assert!(!server.log().contains("sesame"));
+    assert_eq!(lines.iter().filter(|line| line["level"] == "WARN").count(), 1, "{lines:?}");
 }
 
 #[test]

@@ -31,7 +31,7 @@ fn a_start_refuses_a_wrong_file_and_says_why() {
         (stored("llama"), "made for other weights, those of llama@"),
         (good[..good.len() / 2].into(), "damaged"),
         (good.replace("billing", "bulling"), "do not match its SHA-256"),
-        (good.replace("\"version\": 1", "\"version\": 2"), "format version 2"),
+        (good.replace("\"version\": 1", "\"version\": 3"), "format version 3"),
         (misshapen.to_json(), "the numbers for `team` do not fit"),
         (String::new(), "not a file that `gavel fit` wrote"),
         (team().to_string(), "not a file that `gavel fit` wrote"),
@@ -125,4 +125,12 @@ fn only_a_restart_that_succeeds_takes_a_new_file() {
     server.remove("team.fitted");
     kill_and_await_respawn(&server);
     assert_eq!(team_answer(&server), second);
+}
+
+#[test]
+fn a_large_file_of_another_kind_is_refused_without_being_read() {
+    let zeros = tempfile::NamedTempFile::new().unwrap();
+    zeros.as_file().set_len(400 << 20).unwrap();
+    let launch = Server::real("decider").under("prlimit --data=100000000").arg("--fitted").arg(zeros.path());
+    assert_contains(&launch.fail(), "not a file that `gavel fit` wrote");
 }

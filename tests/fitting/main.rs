@@ -5,6 +5,7 @@ mod harness;
 
 mod files;
 mod fit;
+mod matching;
 mod serving;
 
 use std::fs;

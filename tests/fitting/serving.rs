@@ -50,23 +50,18 @@ fn a_head_changes_no_other_answer_and_no_other_question_changes_its_own() {
 }
 
 #[test]
-fn a_question_matches_whatever_its_id_order_and_route_but_not_with_other_words() {
+fn a_question_matches_whatever_its_id_order_and_route() {
     let server = with_file("decider", &stored("decider")).start();
     let usual = team_answer(&server);
     let names: Vec<_> = team()["criteria"].as_object().unwrap().keys().rev().cloned().collect();
     let mut reversed = team();
     reversed["criteria"] = names.iter().map(|name| (name, "")).collect();
-    let mut reworded = team();
-    reworded["instructions"] = "Which team?".into();
-    let mut described = team();
-    described["criteria"]["trade"] = "Wholesale".into();
-    let mut request = asking(json!({"other": reversed, "reworded": reworded, "described": described}));
+    let mut request = asking(json!({"other": reversed}));
     request["orderings"] = 4.into();
     let answers = &server.ask(&request).ok()["answers"];
     assert_eq!(answers["other"]["probabilities"], usual["probabilities"]);
     assert!(answers["other"]["probabilities"].as_object().unwrap().keys().eq(&names));
     assert_eq!(answers["other"]["x_agreement"], 1.0);
-    assert_eq!([answers["reworded"].get("x_fitted"), answers["described"].get("x_fitted")], [None, None]);
 
     let options: Vec<_> = names.iter().map(|name| json!({"id": name})).collect();
     let decision = json!({"id": "d", "question": team()["instructions"], "options": options});

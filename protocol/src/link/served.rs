@@ -6,7 +6,11 @@ use serde::{Deserialize, Serialize};
 use super::Precision;
 use crate::Error;
 use crate::fitted::{Basis, QuestionKey};
+use crate::hints::about_value;
 use crate::request::{is_revision, not_served};
+
+/// Every alias of TypeSafe's hosted model holds this. Its clients send one unless told otherwise.
+const HOSTED_MODEL: &str = "jev";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Served {
@@ -61,16 +65,35 @@ impl Served {
         self.parts.iter().map(|part| part.layout.as_str()).collect::<Vec<_>>().join("+")
     }
 
-    /// The index of the model that a request's `model` means. The first is the main one, and wins a tie.
+    /// Gives the index of the model that a request's `model` means. The first is the main one, and wins a tie.
+    ///
+    /// Where there is a choice, a slip in a name must not get another model's answer, so it is refused.
     pub fn choose(models: &[Self], asked: Option<&str>) -> Result<usize, Error> {
-        let Some(asked) = asked.filter(|asked| asked.contains('@')) else {
-            return Ok(models.iter().position(|served| served.name.as_deref() == asked).unwrap_or(0));
+        let asked = asked.unwrap_or_default();
+        let find = |is_meant: &dyn Fn(&Self) -> bool| models.iter().position(is_meant);
+        let found = if asked.contains('@') {
+            find(&|served| is_revision(asked, &served.model))
+        } else {
+            let means_any =
+                models.len() == 1 || asked.is_empty() || asked.to_lowercase().contains(HOSTED_MODEL);
+            find(&|served| served.name.as_deref() == Some(asked))
+                .or_else(|| find(&|served| served.is_checkpoint(asked)))
+                .or(means_any.then_some(0))
         };
-        models.iter().position(|served| is_revision(asked, &served.model)).ok_or_else(|| {
-            not_served(
-                asked,
-                &models.iter().map(|served| served.model.as_str()).collect::<Vec<_>>().join("`, `"),
-            )
+        found.ok_or_else(|| {
+            let names: Vec<_> = models.iter().map(Self::label).collect();
+            let checkpoints: Vec<_> = models.iter().map(|served| served.model.as_str()).collect();
+            let known = if asked.contains('@') { checkpoints } else { names };
+            let mut refusal = not_served(asked, &known.join("`, `"));
+            if known.len() > 1 {
+                refusal.message += &about_value(asked, &known);
+            }
+            refusal
         })
+    }
+
+    /// Whether `asked` is its checkpoint's name, with or without the owner.
+    fn is_checkpoint(&self, asked: &str) -> bool {
+        self.model.rsplit_once('@').map(|(name, _)| name) == asked.rsplit('/').next()
     }
 }

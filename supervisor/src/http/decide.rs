@@ -8,7 +8,7 @@ use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, extract};
 use gavel_protocol::fitted::UNFITTED_HEADER;
-use gavel_protocol::link::{Served, Wanted};
+use gavel_protocol::link::{Owner, Served, Wanted};
 use gavel_protocol::{Api, Call, CallForm, Code, Error, count};
 
 use super::body::Upload;
@@ -16,19 +16,20 @@ use super::budget::{Reservation, SMALL_BODY};
 use super::envelope::{BodyWasRead, JSON, Refusal};
 use super::exchange::ModelAskedFor;
 use crate::front::Front;
-use crate::keys::Owner;
 use crate::lifecycle::{Answered, Failure, Job};
 use crate::metrics::Work;
 use crate::status::AccountTokens;
 
 /// Every error that these routes give, in order of HTTP status.
 pub(super) const ERRORS: &[Code] = &[
+    Code::CrossOrigin,
     Code::ModelNotFound,
     Code::BodyTimeout,
     Code::BodyTooLarge,
     Code::UnsupportedMediaType,
     Code::InvalidRequest,
     Code::TooLong,
+    Code::NotFitted,
     Code::Quarantined,
     Code::Internal,
     Code::EngineUnavailable,
@@ -97,16 +98,19 @@ async fn decide(
 }
 
 fn wanted(api: Api, headers: &HeaderMap) -> Wanted {
-    match api {
-        Api::Features => Wanted::Features,
-        Api::Count => Wanted::Count,
-        _ if headers.get(UNFITTED_HEADER).is_some_and(|value| value == "true") => Wanted::UnfittedAnswers,
-        _ => Wanted::Answers,
+    let is_unfitted =
+        headers.get(UNFITTED_HEADER).is_some_and(|value| value.as_bytes().eq_ignore_ascii_case(b"true"));
+    match (api, is_unfitted) {
+        (Api::Features, _) => Wanted::Features,
+        (Api::Count, true) => Wanted::UnfittedCount,
+        (Api::Count, false) => Wanted::Count,
+        (_, true) => Wanted::UnfittedAnswers,
+        (_, false) => Wanted::Answers,
     }
 }
 
 fn prepare(front: &Front, asking: &Asking, json: &[u8]) -> Prepared {
-    let job = Call::parse(asking.api, json, &front.rules).and_then(|call| {
+    let job = Call::parse(asking.api, json, &front.config.rules).and_then(|call| {
         let ready = front.backend.snapshot().ready;
         let mut served = None;
         if let Some(ready) = &ready {
@@ -160,6 +164,7 @@ fn work_of(answered: &Answered) -> Result<Work, Error> {
         model: served.label().into(),
         fingerprint: served.fingerprint.clone(),
         timing: answered.timing,
+        saved_tokens: answered.saved_tokens as u64,
         tokens,
     })
 }

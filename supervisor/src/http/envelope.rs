@@ -80,8 +80,8 @@ pub(super) async fn wrap(State(front): State<Arc<Front>>, mut request: Request, 
         exchange.error = Some(code);
         exchange.shed = shed;
         let body = ErrorResponse {
-            message: front.rules.hosted.then(|| message.clone()),
-            detail: front.rules.hosted.then(|| hosted_detail(code, &message)),
+            message: front.config.rules.hosted.then(|| message.clone()),
+            detail: front.config.rules.hosted.then(|| hosted_detail(code, &message)),
             error: ErrorDetail { code, message, request_id: exchange.id.clone() },
         };
         *response.body_mut() =

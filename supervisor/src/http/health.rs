@@ -138,7 +138,7 @@ pub(super) fn health(front: &Front) -> Probe<Health> {
         parts,
         fingerprint: main.map(|main| main.fingerprint.clone()),
         fitted: main.map(|main| main.fitting.files.clone()).unwrap_or_default(),
-        compat: front.rules.hosted.then_some("hosted"),
+        compat: front.config.rules.hosted.then_some("hosted"),
         models: ready.iter().flat_map(|ready| &ready.models).map(ModelDetails::of).collect(),
     };
     Probe { admits: now.state.admits(), body }
@@ -177,7 +177,7 @@ impl Limits {
     pub(crate) fn of(config: &Config, max_rows: usize, parts: &[Part]) -> Self {
         Self {
             max_body: config.max_body,
-            max_input_proxy_tokens: config.max_input_proxy_tokens,
+            max_input_proxy_tokens: config.rules.max_proxy_tokens,
             max_tokens: parts.iter().map(|part| part.max_tokens).min(),
             max_rows,
             max_queue: config.max_queue,

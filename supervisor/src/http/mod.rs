@@ -13,6 +13,7 @@ mod exchange;
 mod health;
 mod models;
 mod openapi;
+mod origin;
 mod page;
 mod routes;
 mod watch;

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 use super::envelope::Refusal;
 use crate::front::Front;
+use crate::keys::Caller;
 
 /// The name that TypeSafe's clients send unless told otherwise.
 const USUAL_NAME: &str = "jev-latest";
@@ -42,7 +43,7 @@ struct OpenAiModel {
     owned_by: &'static str,
 }
 
-pub(super) fn list(front: &Front) -> Result<Json<Models>, Refusal> {
+pub(super) fn list(front: &Front, _: &Caller) -> Result<Json<Models>, Refusal> {
     let Some(ready) = front.backend.snapshot().ready else {
         return Err(Error::new(Code::EngineUnavailable, "the model is still loading; retry").into());
     };

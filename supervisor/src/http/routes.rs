@@ -20,12 +20,11 @@ use super::openapi::requests::{
     BatchRequest, DecideRequest, FeaturesRequest, SharedRequest, SystemOneRequest,
 };
 use super::openapi::{self, Describe, Description};
-use super::{dashboard, decide, health, models, watch};
+use super::{dashboard, decide, health, models, origin, watch};
 use crate::front::Front;
 use crate::keys::Caller;
 
 pub(super) static ENDPOINTS: LazyLock<Vec<Endpoint>> = LazyLock::new(|| {
-    use Access::{Key, Open};
     vec![
         Endpoint::decision::<SystemOneRequest, SystemOneBody>("/v1/systemone", Api::SystemOne)
             .named("ask", "Answer questions about a state"),
@@ -41,20 +40,18 @@ pub(super) static ENDPOINTS: LazyLock<Vec<Endpoint>> = LazyLock::new(|| {
             .named("decideShared", "Make several decisions about one state"),
         Endpoint::decision::<FeaturesRequest, FeaturesResponse>("/v1/features", Api::Features)
             .named("features", "The vectors that `gavel fit` trains on"),
-        Endpoint::get("/v1/models", Key, models::list)
+        Endpoint::keyed("/v1/models", models::list)
             .named("models", "The models that are served")
             .failing_with(&[Code::EngineUnavailable]),
-        Endpoint::get("/livez", Open, health::livez).named("livez", "Whether the front runs"),
-        Endpoint::get("/healthz", Open, health::healthz).named("healthz", "Whether requests are admitted"),
-        Endpoint::get("/health", Open, health::health)
-            .named("health", "Readiness, with the model and the limits"),
-        Endpoint::get("/status", Key, watch::status)
-            .named("status", "The backend, the queue and the restarts"),
-        Endpoint::get("/metrics", Key, watch::metrics).named("metrics", "Metrics for Prometheus"),
-        Endpoint::get("/", Open, dashboard::page).named("dashboard", "The dashboard"),
-        Endpoint::get("/openapi.json", Open, openapi::document)
+        Endpoint::open("/livez", health::livez).named("livez", "Whether the front runs"),
+        Endpoint::open("/healthz", health::healthz).named("healthz", "Whether requests are admitted"),
+        Endpoint::open("/health", health::health).named("health", "Readiness, with the model and the limits"),
+        Endpoint::keyed("/status", watch::status).named("status", "The backend, the queue and the restarts"),
+        Endpoint::keyed("/metrics", watch::metrics).named("metrics", "Metrics for Prometheus"),
+        Endpoint::open("/", dashboard::page).named("dashboard", "The dashboard"),
+        Endpoint::open("/openapi.json", openapi::document)
             .named("openapi", "This API as an OpenAPI document"),
-        Endpoint::get("/docs", Open, openapi::page).named("docs", "The same as a page for people"),
+        Endpoint::open("/docs", openapi::page).named("docs", "The same as a page for people"),
     ]
 });
 
@@ -62,16 +59,9 @@ pub(super) static ENDPOINTS: LazyLock<Vec<Endpoint>> = LazyLock::new(|| {
 pub(super) struct Endpoint {
     pub method: Method,
     pub path: &'static str,
-    pub access: Access,
+    pub needs_key: bool,
     pub handler: MethodRouter<Arc<Front>>,
     pub description: Description,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Access {
-    Open,
-    /// The request needs a key, if the server has any.
-    Key,
 }
 
 /// Every route as `METHOD PATH`.
@@ -80,28 +70,40 @@ pub(super) fn names() -> Vec<String> {
 }
 
 impl Endpoint {
-    /// The reply's type is what describes the route. `reply` is not async, so it cannot wait on the backend.
-    fn get<Reply>(path: &'static str, access: Access, reply: fn(&Front) -> Reply) -> Self
+    /// Makes a route that needs no key. The reply's type is what describes it.
+    ///
+    /// `reply` is not async, so it cannot wait on the backend.
+    fn open<Reply>(path: &'static str, reply: fn(&Front) -> Reply) -> Self
+    where
+        Reply: IntoResponse + Describe + 'static,
+    {
+        let handler =
+            routing::get(move |State(front): State<Arc<Front>>| async move { reply(&front).into_response() });
+        Self { method: Method::GET, path, needs_key: false, handler, description: Description::of::<Reply>() }
+    }
+
+    /// Makes a route that needs a key, if the server has any.
+    fn keyed<Reply>(path: &'static str, reply: fn(&Front, &Caller) -> Reply) -> Self
     where
         Reply: IntoResponse + Describe + 'static,
     {
         let handler = routing::get(move |State(front): State<Arc<Front>>, request: Request| async move {
-            if access == Access::Key {
-                caller_of(&request)?;
-            }
-            Ok::<_, Refusal>(reply(&front).into_response())
+            Ok::<_, Refusal>(reply(&front, caller_of(&request)?).into_response())
         });
-        Self { method: Method::GET, path, access, handler, description: Description::of::<Reply>() }
+        Self { method: Method::GET, path, needs_key: true, handler, description: Description::of::<Reply>() }
     }
 
     fn decision<Ask: JsonSchema, Reply: JsonSchema>(path: &'static str, api: Api) -> Self {
         let handler = routing::post(move |State(front): State<Arc<Front>>, request: Request| async move {
             // The key is checked before the body is read.
             let owner = caller_of(&request)?.owner;
+            if !front.keys.are_required() {
+                origin::refuse_other_origins(request.headers())?;
+            }
             Ok::<_, Refusal>(decide::answer(front, api, owner, request).await)
         });
         let description = Description::of::<axum::Json<Reply>>().taking::<Ask>();
-        Self { method: Method::POST, path, access: Access::Key, handler, description }
+        Self { method: Method::POST, path, needs_key: true, handler, description }
             .failing_with(decide::ERRORS)
     }
 

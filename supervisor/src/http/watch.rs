@@ -6,17 +6,18 @@ use axum::response::{IntoResponse, Response};
 
 use super::openapi::{Describe, Replies, Schemas};
 use crate::front::Front;
+use crate::keys::Caller;
 use crate::status::Report;
 
 /// Metrics in Prometheus's text format.
 pub(super) struct Scrape(String);
 
-pub(super) fn status(front: &Front) -> Json<Report> {
-    Json(Report::of(front))
+pub(super) fn status(front: &Front, caller: &Caller) -> Json<Report> {
+    Json(Report::of(front, caller.scope()))
 }
 
-pub(super) fn metrics(front: &Front) -> Scrape {
-    Scrape(front.metrics.render(&front.backend.snapshot(), front.config.max_queue))
+pub(super) fn metrics(front: &Front, caller: &Caller) -> Scrape {
+    Scrape(front.metrics.render(&front.backend.snapshot(), front.config.max_queue, caller.scope()))
 }
 
 impl IntoResponse for Scrape {

@@ -165,9 +165,6 @@ impl Driver {
                 }
             }
             FromBackend::Profile(ops) => self.metrics.count_ops(ops),
-            FromBackend::Done { result: JobResult::Answered { effort, .. }, .. } => {
-                self.metrics.count_tokens(effort.computed_tokens, effort.saved_tokens);
-            }
             FromBackend::Done { result: JobResult::Failed { detail }, .. } => {
                 tracing::error!(detail = printable(detail), "the backend failed a request");
             }

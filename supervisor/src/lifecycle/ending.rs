@@ -14,6 +14,7 @@ pub(crate) struct Answered {
     pub by: Arc<Ready>,
     pub timing: Timing,
     pub computed_tokens: usize,
+    pub saved_tokens: usize,
     /// Tokens that came from the prefix cache.
     pub cached_tokens: usize,
 }

@@ -8,6 +8,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 
 use super::{HUNG_UP, Labels};
+use crate::keys::Scope;
 use crate::lifecycle::{Shed, Timing};
 use crate::status::{Account, AccountTokens, Requests};
 
@@ -37,16 +38,31 @@ pub(crate) struct Work {
     pub fingerprint: String,
     pub timing: Timing,
     pub tokens: AccountTokens,
+    pub saved_tokens: u64,
 }
 
+#[derive(Default)]
 pub(crate) struct Ledger {
+    all: Usage,
+    by_key: BTreeMap<String, Usage>,
+}
+
+/// The decisions of the whole server, or of the keys of one name.
+#[derive(Clone)]
+pub(crate) struct Usage {
     pub total: Account,
-    pub by_key: BTreeMap<String, Account>,
     pub by_model: BTreeMap<String, Account>,
+    pub saved_tokens: u64,
     /// By the reason's name.
     pub shed: BTreeMap<&'static str, u64>,
     /// The sum over answered requests.
     pub waited: Duration,
+}
+
+/// As much of the ledger as one caller may see.
+pub(crate) struct Statement {
+    pub usage: Usage,
+    pub by_key: BTreeMap<String, Account>,
 }
 
 impl Decision<'_> {
@@ -57,23 +73,45 @@ impl Decision<'_> {
 }
 
 impl Ledger {
-    pub fn new() -> Self {
+    pub fn enter(&mut self, decision: &Decision) {
+        self.all.enter(decision);
+        if let Some(key) = decision.key {
+            account(&mut self.by_key, key).enter(decision);
+        }
+    }
+
+    pub fn statement(&self, scope: Scope) -> Statement {
+        let totals = self.by_key.iter().map(|(name, usage)| (name.clone(), usage.total));
+        match scope {
+            Scope::Everything => Statement { usage: self.all.clone(), by_key: totals.collect() },
+            Scope::Key(own) => Statement {
+                usage: self.by_key.get(own).cloned().unwrap_or_default(),
+                by_key: totals.filter(|(name, _)| name == own).collect(),
+            },
+        }
+    }
+}
+
+impl Default for Usage {
+    fn default() -> Self {
         Self {
             total: Account::default(),
-            by_key: BTreeMap::new(),
             by_model: BTreeMap::new(),
+            saved_tokens: 0,
             shed: Shed::ALL.map(|reason| (reason.name(), 0)).into(),
             waited: Duration::ZERO,
         }
     }
+}
 
-    pub fn enter(&mut self, decision: &Decision) {
+impl Usage {
+    fn enter(&mut self, decision: &Decision) {
         charge(&mut self.total, decision);
-        if let Some(key) = decision.key {
-            charge(account(&mut self.by_key, key), decision);
-        }
         if let Some(model) = decision.model {
             charge(account(&mut self.by_model, model), decision);
+        }
+        if let Some(work) = decision.work {
+            self.saved_tokens += work.saved_tokens;
         }
         if let Some(reason) = decision.shed {
             *self.shed.entry(reason.name()).or_default() += 1;
@@ -82,23 +120,28 @@ impl Ledger {
             self.waited += timing.queue;
         }
     }
+}
 
+impl Statement {
     pub fn register(&self, registry: &mut Registry) {
-        let cached = ConstCounter::new(self.total.tokens.cached);
-        registry.register("tokens_cached", "Tokens that came from the prefix cache", cached);
+        let Usage { total, by_model, saved_tokens, shed, .. } = &self.usage;
+        let mut counter = |name, help, count| registry.register(name, help, ConstCounter::new(count));
+        counter("tokens_computed", "Tokens that went through the model", total.tokens.computed);
+        counter("tokens_saved", "Tokens that the prefix tree shared", *saved_tokens);
+        counter("tokens_cached", "Tokens that came from the prefix cache", total.tokens.cached);
 
-        let shed = Family::<Labels<1>, Counter>::default();
-        for (&reason, &count) in &self.shed {
-            shed.get_or_create(&[("reason", reason.into())]).inc_by(count);
+        let by_reason = Family::<Labels<1>, Counter>::default();
+        for (&reason, &count) in shed {
+            by_reason.get_or_create(&[("reason", reason.into())]).inc_by(count);
         }
-        registry.register("shed", "Requests turned away because the server was busy", shed);
+        registry.register("shed", "Requests turned away because the server was busy", by_reason);
 
         register_accounts(registry, "key", &self.by_key);
-        register_accounts(registry, "model", &self.by_model);
+        register_accounts(registry, "model", by_model);
     }
 }
 
-fn account<'a>(accounts: &'a mut BTreeMap<String, Account>, name: &str) -> &'a mut Account {
+fn account<'a, T: Default>(accounts: &'a mut BTreeMap<String, T>, name: &str) -> &'a mut T {
     let has_room = accounts.len() < MAX_ACCOUNTS || accounts.contains_key(name);
     accounts.entry(if has_room { name } else { OTHER }.into()).or_default()
 }
@@ -146,7 +189,7 @@ mod tests {
 
     #[test]
     fn names_beyond_the_bound_share_one_account_and_earlier_ones_keep_theirs() {
-        let mut ledger = Ledger::new();
+        let mut ledger = Ledger::default();
         for number in (0..MAX_ACCOUNTS + 5).chain([0]) {
             ledger.enter(&Decision {
                 route: "/decide",
@@ -159,7 +202,7 @@ mod tests {
             });
         }
         assert_eq!(ledger.by_key.len(), MAX_ACCOUNTS + 1);
-        assert_eq!(ledger.by_key[OTHER].requests.refused, 5);
-        assert_eq!(ledger.by_key["team 0"].requests.refused, 2);
+        assert_eq!(ledger.by_key[OTHER].total.requests.refused, 5);
+        assert_eq!(ledger.by_key["team 0"].total.requests.refused, 2);
     }
 }

@@ -7,6 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{Backend, HistoryEntry, Queue, Requests, Tokens};
 use crate::front::Front;
+use crate::keys::Scope;
+use crate::metrics::Statement;
 
 /// The backend, the queue and the counters.
 // The defaults let `gavel status` read a server that was started before an upgrade.
@@ -102,10 +104,10 @@ pub struct AccountTokens {
 }
 
 impl Report {
-    pub(crate) fn of(front: &Front) -> Self {
+    pub(crate) fn of(front: &Front, scope: Scope) -> Self {
         let now = front.backend.snapshot();
         let ready = now.ready.as_deref();
-        let ledger = front.metrics.ledger();
+        let Statement { usage, by_key } = front.metrics.ledger().statement(scope);
         let served = ready.iter().flat_map(|ready| &ready.models);
         let models = served.zip(&*now.lanes).map(|(served, lane)| ModelReport {
             name: served.name.clone(),
@@ -114,7 +116,7 @@ impl Report {
             waiting: lane.waiting,
             running: lane.running,
             tokens_per_second: lane.tokens_per_second,
-            account: ledger.by_model.get(served.label()).copied().unwrap_or_default(),
+            account: usage.by_model.get(served.label()).copied().unwrap_or_default(),
         });
         Self {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -132,20 +134,32 @@ impl Report {
                 memory: now.memory,
             },
             restarts: now.restarts,
-            history: now.history.to_vec(),
+            history: now.history.iter().map(|entry| as_seen_in(scope, entry.clone())).collect(),
             queue: QueueReport {
                 jobs: Queue { waiting: now.waiting, running: now.running, limit: front.config.max_queue },
                 backlog_tokens: now.backlog_tokens,
                 backlog_seconds: now.backlog.map(|backlog| backlog.as_secs_f64()),
                 tokens_per_second: now.tokens_per_second,
-                waited_seconds: ledger.waited.as_secs_f64(),
-                shed: ledger.shed.iter().map(|(&reason, &count)| (reason.into(), count)).collect(),
+                waited_seconds: usage.waited.as_secs_f64(),
+                shed: usage.shed.iter().map(|(&reason, &count)| (reason.into(), count)).collect(),
             },
-            requests: ledger.total.requests,
-            tokens: TokensReport { tokens: front.metrics.tokens(), cached: ledger.total.tokens.cached },
-            by_key: ledger.by_key.clone(),
-            by_model: ledger.by_model.clone(),
+            requests: usage.total.requests,
+            tokens: TokensReport {
+                tokens: Tokens { computed: usage.total.tokens.computed, saved: usage.saved_tokens },
+                cached: usage.total.tokens.cached,
+            },
+            by_key,
+            by_model: usage.by_model.clone(),
             models: models.collect(),
         }
     }
+}
+
+/// What a backend printed or said as it died may quote another key's text, or the operator's paths.
+fn as_seen_in(scope: Scope, mut entry: HistoryEntry) -> HistoryEntry {
+    if matches!(scope, Scope::Key(_)) {
+        entry.incident.last_words.clear();
+        entry.incident.message = "the backend was replaced; the server's operator can see why".into();
+    }
+    entry
 }

@@ -18,7 +18,7 @@ use serde_json::{Map, Value, json};
 
 use super::envelope::{ErrorResponse, JSON, Refusal, name_of};
 use super::page::Page;
-use super::routes::{Access, ENDPOINTS};
+use super::routes::ENDPOINTS;
 use crate::front::Front;
 
 /// What the document says about one route.
@@ -71,7 +71,7 @@ fn describe(front: &Front) -> Value {
     let mut schemas = Schemas::new();
     let mut paths = json!({});
     for endpoint in ENDPOINTS.iter() {
-        let needs_key = endpoint.access == Access::Key && has_keys;
+        let needs_key = endpoint.needs_key && has_keys;
         let method = endpoint.method.as_str().to_ascii_lowercase();
         paths[endpoint.path][method] = endpoint.description.operation(needs_key, &mut schemas);
     }
@@ -83,7 +83,7 @@ fn describe(front: &Front) -> Value {
         "license": {"name": env!("CARGO_PKG_LICENSE"), "identifier": env!("CARGO_PKG_LICENSE")},
     });
     let components = json!({
-        "schemas": schemas.into_definitions(&front.rules),
+        "schemas": schemas.into_definitions(&front.config.rules),
         "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
     });
     json!({"openapi": "3.1.0", "info": info, "paths": paths, "components": components})

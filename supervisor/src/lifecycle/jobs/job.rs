@@ -52,11 +52,11 @@ impl Job {
             Wanted::Answers | Wanted::Count => {
                 !fitted.is_empty() && fitted.contains(&QuestionKey::of(question))
             }
-            Wanted::UnfittedAnswers => false,
+            Wanted::UnfittedAnswers | Wanted::UnfittedCount => false,
             Wanted::Features => true,
         };
         let model = served.and_then(|served| served.name.clone());
-        let is_count = wanted == Wanted::Count;
+        let is_count = matches!(wanted, Wanted::Count | Wanted::UnfittedCount);
         let mut content = Sha256::new_with_prefix(json(&(&model, is_count)));
         let text = examine(owner, call, is_bare, &mut content);
         let Call { request, states, .. } = call;

@@ -177,6 +177,7 @@ impl Jobs {
                     by: self.ready.clone().expect("only a backend that got ready has jobs"),
                     timing: Timing { queue, plan: effort.plan, compute: effort.compute },
                     computed_tokens: effort.computed_tokens,
+                    saved_tokens: effort.saved_tokens,
                     cached_tokens: effort.cached_tokens,
                 })
             }
