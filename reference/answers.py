@@ -28,6 +28,8 @@ ANSWERS = FIXTURES / "answers"
 
 KNOWLINE: Json = {"knowline_layout.py": {}}
 PLAIN_D3 = {"prompt_layout": None, "temperature_by_questions": None}
+# This class splits words at combining marks, whatever tokenizer.json says.
+QWEN2_CLASS: Json = {"tokenizer_config.json": {"tokenizer_class": "Qwen2Tokenizer"}}
 
 OLDER_KNOWLINE: Json = {"knowline_server.py": {}}
 # It is an older release, so that short requests get the header too. A few are over the limit.
@@ -36,6 +38,7 @@ HEADED_KNOWLINE = OLDER_KNOWLINE | {"serve_knowline.sh": "python knowline_server
 # Each is a layout, a fixture, and for some of its files the settings to merge in, or the whole text.
 VARIANTS: dict[str, tuple[type[Layout], str, Json]] = {
     "decider": (layouts.Decider, "decider", {}),
+    "decider-qwen2-class": (layouts.Decider, "decider", QWEN2_CLASS),
     "decider-chat": (layouts.Decider, "decider-chat", {}),
     "decider-chat-gemma": (layouts.Decider, "gemma4-shared", {}),
     "decider-chat-llama": (layouts.Decider, "llama3", {"decider_config.json": {"layout": "chat"}}),
@@ -54,6 +57,7 @@ VARIANTS: dict[str, tuple[type[Layout], str, Json]] = {
     "instruct-smollm3": (layouts.Instruct, "smollm3", {}),
     "decider-chat-unified": (layouts.Decider, "gemma4-unified", {}),
     "intern": (layouts.Intern, "intern", {}),
+    "intern-qwen2-class": (layouts.Intern, "intern", QWEN2_CLASS),
     "knowline": (layouts.KnowLine, "knowline", {}),
     "knowline-qwen": (layouts.KnowLine, "qwen3", KNOWLINE),
     "knowline-alternating": (layouts.KnowLine, "llama3", KNOWLINE),

@@ -9,6 +9,7 @@ use gavel_kernels::fp8;
 use gavel_protocol::link::{DeviceId, Memory, Precision, Settings};
 
 use crate::host;
+use crate::limit::Limit;
 use crate::model::Blueprint;
 use crate::ops::cpu::{Use, WeightStore};
 #[cfg(feature = "cuda")]
@@ -45,13 +46,14 @@ pub struct Profile {
 }
 
 /// A device's memory before any weights are loaded.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Room {
     /// What this process already counts against a cap, and what its threads will keep.
     pub committed: u64,
-    /// The most that that could come to, given what else is running.
-    pub available: u64,
-    pub cap: Option<u64>,
+    /// The address space that it takes beyond that.
+    pub reserved: u64,
+    /// What limits it, other than `--memory-cap`.
+    pub limits: Vec<Limit>,
 }
 
 pub struct Device {
@@ -154,6 +156,9 @@ impl Device {
     /// Call once, on the thread that will drive the device. Its ops count their work in `progress`.
     pub fn open(options: &Options, progress: &Progress) -> Result<Self> {
         options.check()?;
+        if host::is_address_space_limited() {
+            cpu::share_heaps();
+        }
         let threads = options.threads.unwrap_or_else(host::cores);
         let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).use_current_thread();
         pool.build_global().context("the worker threads cannot be started; lower --threads")?;
@@ -251,25 +256,24 @@ impl Device {
         Memory { used, peak, cap: self.cap }
     }
 
-    pub fn room(&self) -> Room {
+    /// Measures the memory. `freed` is what another backend gives back before this one would load its weights.
+    pub fn room(&self, freed: u64) -> Room {
         match &self.store {
             Store::Host { path, .. } => {
                 cpu::release_freed_memory();
                 let scratch = rayon::current_num_threads() * gavel_kernels::THREAD_BYTES;
                 let committed = host::allocated_bytes() + scratch as u64;
                 let packed_already = path.as_deref().map_or(0, WeightStore::bytes_at);
-                Room {
-                    committed,
-                    available: committed.saturating_add(host::available_bytes(packed_already)),
-                    cap: self.cap,
-                }
+                let limits = host::memory_limits(committed, packed_already + freed);
+                Room { committed, reserved: host::reserved_bytes(), limits }
             }
             #[cfg(feature = "cuda")]
-            Store::Gpu(pool) => Room {
-                committed: pool.committed_bytes(),
-                available: pool.used_bytes() + pool.free_bytes(),
-                cap: self.cap,
-            },
+            Store::Gpu(pool) => {
+                let committed = pool.committed_bytes();
+                let card =
+                    Limit { kind: crate::limit::Kind::Card, bytes: pool.used_bytes() + pool.free_bytes() };
+                Room { committed, reserved: 0, limits: vec![card] }
+            }
         }
     }
 

@@ -2,7 +2,9 @@
 
 use std::fs;
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+
+use crate::limit::{Kind, Limit};
 
 pub fn processor_name() -> String {
     field("/proc/cpuinfo", "model name").unwrap_or_else(|| format!("{} CPU", std::env::consts::ARCH))
@@ -25,21 +27,39 @@ pub fn allocated_bytes() -> u64 {
     kibibytes("/proc/self/status", "VmData").unwrap_or(0)
 }
 
-/// Makes any allocation past `bytes` fail, which aborts this process and no other.
+/// Makes any allocation past `bytes` fail, which aborts this process and no other. A lower limit stays.
 pub fn cap_memory(bytes: u64) -> nix::Result<()> {
-    let (_, hard) = getrlimit(Resource::RLIMIT_DATA)?;
-    setrlimit(Resource::RLIMIT_DATA, bytes.min(hard), hard)
+    let (soft, hard) = getrlimit(Resource::RLIMIT_DATA)?;
+    setrlimit(Resource::RLIMIT_DATA, bytes.min(soft), hard)
 }
 
-/// How much more this process could allocate before the kernel kills something, as far as it can tell.
+/// The address space that is taken and that [`allocated_bytes`] leaves out: code, and what is only reserved.
+pub fn reserved_bytes() -> u64 {
+    kibibytes("/proc/self/status", "VmSize").unwrap_or(0).saturating_sub(allocated_bytes())
+}
+
+/// Finds the limits that Linux puts on this process's memory.
 ///
-/// `waiting` is memory that is taken already and that this process is about to make its own.
-pub fn available_bytes(waiting: u64) -> u64 {
-    let machine = kibibytes("/proc/meminfo", "MemAvailable").unwrap_or(u64::MAX).saturating_add(waiting);
-    match gavel_cgroup::memory_limit() {
-        Some(limit) => machine.min(limit.saturating_sub(resident_bytes())),
-        None => machine,
-    }
+/// `committed` is what the process has already. `waiting` is memory that is taken, and that it is about to make its own.
+pub fn memory_limits(committed: u64, waiting: u64) -> Vec<Limit> {
+    let machine = kibibytes("/proc/meminfo", "MemAvailable").map(|free| committed + waiting + free);
+    let group = gavel_cgroup::memory_limit().map(|limit| committed + limit.saturating_sub(resident_bytes()));
+    let limits = [
+        (Kind::Machine, machine),
+        (Kind::ControlGroup, group),
+        (Kind::Data, soft_limit(Resource::RLIMIT_DATA)),
+        (Kind::AddressSpace, soft_limit(Resource::RLIMIT_AS)),
+        (Kind::FileSize, soft_limit(Resource::RLIMIT_FSIZE)),
+    ];
+    limits.into_iter().filter_map(|(kind, bytes)| Some(Limit { kind, bytes: bytes? })).collect()
+}
+
+pub fn is_address_space_limited() -> bool {
+    soft_limit(Resource::RLIMIT_AS).is_some()
+}
+
+fn soft_limit(resource: Resource) -> Option<u64> {
+    getrlimit(resource).ok().map(|(soft, _)| soft).filter(|&soft| soft != RLIM_INFINITY)
 }
 
 /// When the machine runs out of memory, the backend should die and the front live to restart it.

@@ -13,10 +13,11 @@
 //! source  weights  tree
 //! report
 //! folder  host  progress  row
+//! limit
 //! ```
 //!
-//! This crate knows no HTTP. Its modules are public for the tests and benchmarks only; the supported
-//! interfaces are the `gavel` command and HTTP.
+//! This crate serves no HTTP, and is a client of the hub alone. Its modules are public for the tests and benchmarks
+//! only; the supported interfaces are the `gavel` command and HTTP.
 
 pub mod device;
 pub mod engine;
@@ -24,6 +25,7 @@ pub mod family;
 pub mod folder;
 mod host;
 pub mod layout;
+pub mod limit;
 pub mod memory;
 pub mod model;
 pub mod ops;

@@ -153,9 +153,7 @@ fn the_listed_files_are_all_that_a_layout_reads() {
         let whole = checkpoint.prompter().surface().clone();
         let files = std::fs::read_dir(checkpoint.path()).unwrap();
         let names: Vec<_> = files.map(|file| file.unwrap().file_name().into_string().unwrap()).collect();
-        let unlisted = names
-            .iter()
-            .filter(|name| ![layout::FILES, layout::FURTHER_FILES].concat().contains(&name.as_str()));
+        let unlisted = names.iter().filter(|name| !layout::FILES.contains(&name.as_str()));
         assert_eq!(unlisted.fold(checkpoint, |copy, name| copy.without(name)).prompter().surface(), &whole);
     }
 }

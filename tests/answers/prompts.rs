@@ -58,13 +58,26 @@ fn a_knowline_header_is_for_a_request_that_is_read_once_and_fits_with_it_exactly
 }
 
 #[test]
-fn intern_decision_splits_hindi_and_thai_as_its_tokenizer_file_does_whatever_class_it_names() {
-    let request = noul(json!("नमस्ते สวัสดี"));
-    let checkpoint = Checkpoint::variant("intern")
-        .with("tokenizer_config.json", json!({"tokenizer_class": "Qwen2Tokenizer"}));
-    let whole = checkpoint.tokenizer().encode(checkpoint.prompts(&request).remove(0), false).unwrap();
-    let rows = rows(&checkpoint.prompter(), &request.to_string()).unwrap();
-    assert_eq!(Vec::from_iter(rows[0].tokens()), whole.get_ids());
+fn hindi_and_thai_are_split_by_the_class_that_the_checkpoint_names_where_the_makers_server_does_so() {
+    let request = noul(json!("नमस्ते สวัสดี")).to_string();
+    for (variant, follows_class) in [
+        ("intern", true),
+        ("decider", true),
+        ("decider-chat", true),
+        ("d3-header", true),
+        ("kev-full", false),
+        ("clef", false),
+    ] {
+        let tokens = |class: &str| {
+            let checkpoint =
+                Checkpoint::variant(variant).with("tokenizer_config.json", json!({"tokenizer_class": class}));
+            Vec::from_iter(rows(&checkpoint.prompter(), &request).unwrap()[0].tokens())
+        };
+        // The exact tokens are held to the references' in `reference_rows`.
+        let is_split_at_marks = tokens("Qwen2Tokenizer").len() > tokens("Qwen3_5Tokenizer").len();
+        assert_eq!(is_split_at_marks, follows_class, "{variant}");
+        assert_eq!(tokens("Qwen2TokenizerFast"), tokens("Qwen2Tokenizer"), "{variant}");
+    }
 }
 
 #[test]

@@ -139,7 +139,7 @@ fn the_rows_of_a_request_hold_one_copy_of_its_state() {
     // Two orderings give even Intern-Decision a second row, but they give d3 a second header.
     // Laya's rows end with their state, and Clef has only one.
     for variant in variants().into_iter().filter(|variant| variant != "laya" && variant != "clef") {
-        request["orderings"] = if variant == "intern" { 2 } else { 1 }.into();
+        request["orderings"] = if variant.starts_with("intern") { 2 } else { 1 }.into();
         let checkpoint = Checkpoint::variant(&variant);
         let rows = rows(&checkpoint.prompter(), &request.to_string()).unwrap();
         assert!(rows.len() > 1, "{variant}");

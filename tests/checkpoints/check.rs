@@ -65,7 +65,7 @@ fn what_it_needs_is_the_sum_of_its_plan_and_a_cap_that_a_start_accepts() {
     // The program's own share varies a little from run to run.
     let enough = needs + (1 << 20);
     Server::real(&model).flags(&format!("--max-tokens 2048 --memory-cap {enough}")).start();
-    let short = needs - found["memory"]["scratch"].as_u64().unwrap() - (1 << 20);
+    let short = needs - (1 << 20);
     let flags = format!("--max-tokens 2048 --memory-cap {short}");
     for message in [printed(&check(&model, &flags)), Server::real(&model).flags(&flags).fail()] {
         assert_contains(last_error(&message), "raise the cap or lower --max-tokens");

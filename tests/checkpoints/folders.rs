@@ -21,11 +21,6 @@ fn edit(file: &Path, change: impl FnOnce(&mut Vec<u8>)) {
     fs::write(file, bytes).unwrap();
 }
 
-fn revision_of(folder: &Path) -> String {
-    let answer = Server::real(folder).start().ask(&example()).ok();
-    answer["model"].as_str().unwrap().rsplit_once('@').unwrap().1.into()
-}
-
 #[test]
 fn a_model_that_is_neither_folder_nor_repository_is_explained() {
     assert_says(&Server::real("/no/such/model").fail(), "no such folder", "owner/name");
@@ -144,34 +139,33 @@ fn sha256sums_is_enforced_however_it_was_written() {
 }
 
 #[test]
-fn a_folders_revision_follows_its_contents_and_not_its_place() {
-    let (first, second) = (copy_of("decider"), copy_of("decider"));
-    fs::write(second.path().join("notes.txt"), "unrelated").unwrap();
-    assert_eq!(revision_of(first.path()), revision_of(second.path()));
-    flip_a_bit(&second.path().join(WEIGHTS));
-    assert_ne!(revision_of(first.path()), revision_of(second.path()));
+fn a_file_that_sha256sums_lists_and_the_folder_lacks_stops_the_start() {
+    let lose = |folder: &Path| {
+        let file = folder.join("temperatures.json");
+        let sums = format!("{}  temperatures.json\n", sha256(&fs::read(&file).unwrap()));
+        fs::write(folder.join("SHA256SUMS"), sums).unwrap();
+        fs::remove_file(file).unwrap();
+    };
+    check("knowline", lose, "temperatures.json is missing", "may change the answers");
 }
 
 #[test]
-fn a_file_that_is_no_part_of_the_revision_changes_the_fingerprint_alone() {
-    let folder = copy_of("knowline");
-    let health = || Server::real(folder.path()).start().get("/health").ok();
-    let before = health();
-    fs::write(folder.path().join("serve_knowline.sh"), "python knowline_server.py --header-when-long 9000")
-        .unwrap();
-    let after = health();
-    assert_eq!(after["model"], before["model"]);
-    assert_ne!(after["fingerprint"], before["fingerprint"]);
+fn a_decision_model_that_has_lost_its_mark_is_not_read_as_a_chat_model() {
+    for (checkpoint, mark, sign) in [
+        ("knowline", "knowline_layout.py", "temperatures.json"),
+        ("d3", "decision_config.json", "readout.safetensors"),
+        ("clef", "joint_head_config.json", "joint_head.safetensors"),
+    ] {
+        let lose = |folder: &Path| fs::remove_file(folder.join(mark)).unwrap();
+        check(checkpoint, lose, &format!("it has {sign}"), "--layout");
+    }
 }
 
 #[test]
 fn a_model_that_is_read_as_instruct_gets_a_warning_unless_that_was_asked_for() {
     const WARNING: &str = "has no mark of a decision model";
-    let part = copy_of("knowline");
-    fs::remove_file(part.path().join("knowline_layout.py")).unwrap();
-    let log = Server::real(part.path()).flags("--log-level warn").start().log();
-    assert_says(&log, WARNING, "--layout");
-    assert!(!Server::real(part.path()).flags("--layout instruct").start().log().contains(WARNING));
+    assert_says(&Server::real("llama").flags("--log-level warn").start().log(), WARNING, "--layout");
+    assert!(!Server::real("llama").flags("--layout instruct").start().log().contains(WARNING));
     assert!(!Server::real("knowline").start().log().contains(WARNING));
 }
 

@@ -121,17 +121,32 @@ fn an_expired_token_is_left_out_for_a_public_repository_and_named_for_a_gated_on
 }
 
 #[test]
-fn a_mirror_that_no_proxy_names_is_reached_directly() {
-    let hub = MockHub::serving("decider");
-    let proxy = MockHub::serving("decider");
-    let pull =
-        |exempt| outcome(hub.command("pull acme/tiny").env("HTTP_PROXY", &proxy.url).env("NO_PROXY", exempt));
-    assert!(!pull("other.test").0);
-    assert!(proxy.state().requests[0].0.starts_with(&hub.url));
+fn a_first_start_tries_again_after_a_passing_fault_of_the_api() {
+    for call in ["/revision/", "/tree/"] {
+        for status in ["500 Internal Server Error", "502 Bad Gateway", "504 Gateway Timeout"] {
+            let hub = MockHub::serving("decider");
+            hub.state().fault = Some(Fault { call, status: Some(status), times: 2 });
+            let output = hub.run(CHECK);
+            assert!(output.status.success(), "{status} at {call}: {}", printed(&output));
+            assert_eq!(hub.state().fault.unwrap().times, 0);
+        }
+    }
+}
 
-    proxy.state().requests.clear();
-    assert!(pull("other.test, 127.0.0.1").0);
-    assert_eq!(proxy.state().requests, []);
+#[test]
+fn a_start_whose_cached_copy_is_not_whole_tries_again_too() {
+    let hub = MockHub::serving("decider");
+    assert!(hub.run(CHECK).status.success());
+    fs::remove_file(hub.cached(&format!("snapshots/{COMMIT}/decider_config.json"))).unwrap();
+    hub.state().fault = Some(Fault { call: "/revision/", status: Some("502 Bad Gateway"), times: 2 });
+    assert_contains(&printed(&hub.run(CHECK)), "layout    decider");
+}
+
+#[test]
+fn a_hub_that_redirects_for_ever_is_given_up() {
+    let hub = MockHub::serving("decider");
+    hub.state().redirects = vec![("/api", "/api".into())];
+    assert_says(&printed(&hub.run(CHECK)), "redirects more than", "HF_ENDPOINT");
 }
 
 #[test]

@@ -8,6 +8,8 @@ mod forms;
 mod harness;
 mod hub;
 mod hub_faults;
+mod hub_privacy;
+mod identity;
 mod mock_hub;
 
 use std::fs;

@@ -15,7 +15,7 @@ use crate::{files_of, hex, sha256};
 
 pub const COMMIT: &str = "0123456789abcdef0123456789abcdef01234567";
 /// Variables that would lead a test to the developer's own proxy, cache or token.
-const INHERITED: [&str; 12] = [
+const INHERITED: [&str; 16] = [
     "ALL_PROXY",
     "all_proxy",
     "HTTPS_PROXY",
@@ -28,6 +28,10 @@ const INHERITED: [&str; 12] = [
     "HF_HUB_CACHE",
     "HF_TOKEN",
     "HF_TOKEN_PATH",
+    "HF_HUB_DISABLE_IMPLICIT_TOKEN",
+    "HUGGINGFACE_HUB_CACHE",
+    "HUGGING_FACE_HUB_TOKEN",
+    "TRANSFORMERS_OFFLINE",
 ];
 
 pub struct MockHub {
@@ -44,6 +48,10 @@ pub struct State {
     pub base_files: Vec<(String, Vec<u8>)>,
     /// Each request's path, and the first byte that it asked for.
     pub requests: Vec<(String, usize)>,
+    /// Each request's lines, from the first to the last header.
+    pub heads: Vec<Vec<String>>,
+    /// A path that begins with the first of a pair is redirected, with the second in its place.
+    pub redirects: Vec<(&'static str, String)>,
     /// Downloads need this token.
     pub gate: Option<&'static str>,
     /// This token is refused everywhere.
@@ -103,6 +111,15 @@ impl MockHub {
         self.command(args).output().unwrap()
     }
 
+    /// For each request since the last call, the value of one of its headers.
+    pub fn take_headers(&self, name: &str) -> Vec<Option<String>> {
+        let value = |line: &String| {
+            let (found, value) = line.split_once(": ")?;
+            found.eq_ignore_ascii_case(name).then(|| value.to_owned())
+        };
+        std::mem::take(&mut self.state().heads).iter().map(|head| head.iter().find_map(value)).collect()
+    }
+
     pub fn home(&self) -> &Path {
         self.home.path()
     }
@@ -126,6 +143,13 @@ impl State {
         let header = |prefix| head.iter().find_map(|line| line.strip_prefix(prefix));
         let first = header("range: bytes=").map_or(0, |range| range.trim_end_matches('-').parse().unwrap());
         self.requests.push((path.into(), first));
+        self.heads.push(head.clone());
+        let redirect =
+            self.redirects.iter().find_map(|(from, to)| Some(format!("{to}{}", path.strip_prefix(from)?)));
+        if let Some(location) = redirect {
+            let _ = write!(peer, "HTTP/1.1 302 Found\r\nlocation: {location}\r\ncontent-length: 0\r\n\r\n");
+            return;
+        }
 
         let (mut status, mut body) = self.answer(path, header("authorization: Bearer "));
         if let Some(fault) = self.fault.as_mut().filter(|fault| path.contains(fault.call) && fault.times > 0)

@@ -3,13 +3,12 @@
 use anyhow::{Result, ensure};
 
 use crate::folder::Folder;
-use crate::layout::{self, CLEF_CONFIG, CLEF_WEIGHTS, LAYA_CONFIG, Prompter, TOKENIZER_FILE};
+use crate::layout::{self, CLEF_CONFIG, CLEF_WEIGHTS, LAYA_CONFIG, Prompter, READOUT, TOKENIZER_FILE};
 use crate::model;
 use crate::weights::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, Base, HeadFile, KEV_FILE};
 
 /// The folders of an ensemble that ships as one checkpoint.
 const PART_FOLDERS: [&str; 2] = ["part-g/", "part-q/"];
-const READOUT: &str = "readout.safetensors";
 const ENCODER_CONFIG: &str = "encoder/config.json";
 
 /// The others of each list count only where its first is present, since other checkpoints use their names too.

@@ -4,12 +4,13 @@ use std::cell::OnceCell;
 
 use anyhow::Result;
 
-use super::{d3, decider, intern, knowline, settings, template, tokenizer};
+use super::{clef, d3, decider, intern, knowline, settings, template, tokenizer};
 use crate::folder::Folder;
 use crate::weights::HeadFile;
 
-/// The small files that a layout or a tokenizer reads, or is recognised by. A folder's revision is a hash of them,
-/// so this list is fixed.
+/// The small files that a layout or a tokenizer reads, or is recognised by. A folder's digest is a hash of those
+/// that it has, in this order. Fitted files hold that digest, so a change that alters it for a checkpoint that
+/// is already served needs a migration.
 pub const FILES: &[&str] = &[
     tokenizer::ADDED_TOKENS,
     template::JINJA_FILE,
@@ -22,10 +23,12 @@ pub const FILES: &[&str] = &[
     intern::SCRIPT,
     knowline::SCRIPT,
     knowline::TEMPERATURES,
+    knowline::LAUNCHER,
+    knowline::SERVER,
 ];
 
-/// Those that are read too, and enter only the fingerprint.
-pub const FURTHER_FILES: &[&str] = &[knowline::LAUNCHER, knowline::SERVER];
+/// Files that a family keeps beside its mark. One of them without the mark shows a decision model that is not whole.
+const FAMILY_FILES: [&str; 4] = [d3::READOUT, clef::WEIGHTS, knowline::LAUNCHER, knowline::TEMPERATURES];
 
 /// Most files are read when they are first needed, so that a damaged one stops only the layouts that use it.
 pub struct Files<'a> {
@@ -56,6 +59,11 @@ impl<'a> Files<'a> {
             decider_config: OnceCell::new(),
             template_source: OnceCell::new(),
         })
+    }
+
+    /// Finds a file that only a decision model has.
+    pub fn sign_of_a_family(&self) -> Option<&'static str> {
+        FAMILY_FILES.into_iter().find(|name| self.folder.has(name))
     }
 
     /// Every setting is at its default if there is no such file.

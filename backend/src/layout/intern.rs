@@ -142,6 +142,8 @@ fn options<'a>(shown: &Shown<'a>) -> Vec<(String, Cow<'a, str>)> {
 }
 
 fn load(files: &Files, tokenizer: &mut Tokenizer) -> Result<Loaded> {
+    // The makers' server uses `AutoTokenizer` of transformers 5.14.1, which takes the class that the checkpoint names.
+    tokenizer.split_as_its_class_does()?;
     tokenizer.require_markers(&["<|im_start|>", "<|im_end|>", "<think>", "</think>"])?;
     let marker =
         tokenizer.marker(MARKER).with_context(|| format!("its tokenizer has no `{MARKER}` token"))?;

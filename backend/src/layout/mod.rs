@@ -28,14 +28,15 @@ mod tokenizer;
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use gavel_protocol::{Content, Error, MAX_OPTIONS, MOST_QUESTIONS, Question, QuestionType, Request, Route};
 
 use crate::row::Row;
 use crate::tree::Usage;
 pub use clef::{CONFIG as CLEF_CONFIG, WEIGHTS as CLEF_WEIGHTS};
+pub use d3::READOUT;
 pub use error::PromptError;
-pub use files::{FILES, FURTHER_FILES, Files};
+pub use files::{FILES, Files};
 use landmarks::FixedText;
 pub use laya::CONFIG as LAYA_CONFIG;
 pub use memory::{Allowance, parsing_bytes};
@@ -84,6 +85,8 @@ pub struct Prompter {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Surface {
     pub layout: &'static str,
+    /// Which form of the layout's prompts is written, where a folder's name can decide that. It is often empty.
+    pub variant: &'static str,
     pub max_questions: usize,
     pub max_options: usize,
     /// Whether an answer can change with the other questions of its request.
@@ -276,11 +279,19 @@ fn named_format(name: &str) -> Result<&'static Format> {
 
 fn recognised_format(files: &Files, tokenizer: &Tokenizer) -> Result<&'static Format> {
     for format in FORMATS {
+        if format.name == GENERAL
+            && let Some(file) = files.sign_of_a_family()
+        {
+            bail!(
+                "it has {file}, as a decision model does, but not the file that marks its family; copy or download \
+                 the whole checkpoint, or name its layout with --layout"
+            );
+        }
         if (format.recognises)(files, tokenizer)? {
             return Ok(format);
         }
     }
-    anyhow::bail!(
+    bail!(
         "this is not a decision checkpoint and it has no chat template; \
          use an instruction-tuned model, or read it as plain text with `--layout decider`"
     )
@@ -291,6 +302,7 @@ impl Default for Surface {
     fn default() -> Self {
         Self {
             layout: "",
+            variant: "",
             max_questions: MOST_QUESTIONS,
             max_options: MAX_OPTIONS,
             depends_on_siblings: false,

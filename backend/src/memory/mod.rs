@@ -15,16 +15,20 @@ pub use planning::{PlannerMemory, Planning};
 
 use crate::device::{Profile, Room};
 use crate::family::Family;
+use crate::limit::{Kind, Limit};
 use crate::tree::Extent;
 
 /// Of the memory beyond what is needed, planning gets one in this many bytes, and jobs the rest.
 const SPARE_PER_PLANNING_BYTE: u64 = 4;
 pub const DEFAULT_PREFIX_CACHE_BYTES: u64 = 512 << 20;
+/// What is spare where no limit is known: more than any machine has, and little enough that no sum overflows.
+const UNLIMITED_BYTES: u64 = u64::MAX / 2;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
     pub needs: Needs,
-    pub room: Room,
+    /// The limit that leaves the least to spare.
+    pub tightest: Option<Demand>,
     /// By part.
     pub footprints: Vec<Footprint>,
     pub engine: EngineLimits,
@@ -34,6 +38,7 @@ pub struct Plan {
 #[derive(Clone, Copy, Debug)]
 pub struct Options {
     pub max_rows: usize,
+    pub cap: Option<u64>,
     /// `None` for the default.
     pub prefix_cache: Option<u64>,
 }
@@ -58,21 +63,20 @@ pub struct Needs {
     pub largest_job: u64,
     /// Zero on CUDA, where requests are planned in the host's memory.
     pub planning: u64,
-    /// Only the rarest requests need this, so a cap that lacks it is a warning and not an error.
+    /// What single ops take for themselves.
     pub scratch: u64,
 }
 
+/// A limit, and how much of the needs count against it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Verdict {
-    Fits,
-    /// The start may go on, but the largest request could end the backend.
-    Risky,
-    OverTheCap,
+pub struct Demand {
+    pub limit: Limit,
+    pub bytes: u64,
 }
 
 impl Plan {
-    pub fn new(families: &[&Family], profile: &Profile, room: Room, options: Options) -> Self {
-        let Options { max_rows, prefix_cache } = options;
+    pub fn new(families: &[&Family], profile: &Profile, room: &Room, options: Options) -> Self {
+        let Options { max_rows, cap, prefix_cache } = options;
         let footprints: Vec<_> = families.iter().map(|family| Footprint::of(family, profile)).collect();
         let is_on_host = profile.id == DeviceId::Cpu;
         let mut needs = Needs {
@@ -92,9 +96,26 @@ impl Plan {
             needs.scratch = needs.scratch.max(footprint::scratch_bytes(family, profile));
         }
 
-        let mut spare = ceiling(&room).saturating_sub(needs.total());
+        let packed = if is_on_host && !profile.plain_ops { needs.weights } else { 0 };
+        let demand = |limit: Limit| {
+            let bytes = match limit.kind {
+                Kind::Data => needs.total() - packed,
+                Kind::AddressSpace => needs.total() + room.reserved,
+                Kind::FileSize => packed,
+                Kind::Cap | Kind::ControlGroup | Kind::Machine | Kind::Card => needs.total(),
+            };
+            Demand { limit, bytes }
+        };
+        let cap = cap.map(|bytes| Limit { kind: Kind::Cap, bytes });
+        // Nothing but the weights counts against a file's size, so a limit that they fit leaves the rest free.
+        let binds = |demand: &Demand| demand.limit.kind != Kind::FileSize || !demand.is_met();
+        let demands = room.limits.iter().copied().chain(cap).map(demand).filter(binds);
+        let tightest = demands.min_by_key(|demand| i128::from(demand.limit.bytes) - i128::from(demand.bytes));
+
+        let mut spare =
+            tightest.map_or(UNLIMITED_BYTES, |demand| demand.limit.bytes.saturating_sub(demand.bytes));
         let mut planning = Planning::uncapped();
-        if is_on_host && room.cap.is_some() {
+        if is_on_host {
             let extra = spare / SPARE_PER_PLANNING_BYTE;
             planning = Planning::within(needs.planning + extra);
             spare -= extra;
@@ -105,23 +126,24 @@ impl Plan {
         spare -= prefix_cache_bytes;
         let jobs_bytes = needs.largest_job + spare;
         let engine = EngineLimits { pass_tokens: profile.pass_tokens, jobs_bytes, prefix_cache_bytes };
-        Self { needs, room, footprints, engine, planning }
+        Self { needs, tightest, footprints, engine, planning }
     }
 
-    pub fn verdict(&self) -> Verdict {
-        if self.room.cap.is_some_and(|cap| cap < self.needs.total() - self.needs.scratch) {
-            Verdict::OverTheCap
-        } else if ceiling(&self.room) < self.needs.total() {
-            Verdict::Risky
-        } else {
-            Verdict::Fits
-        }
+    /// Gives the demand that a limit does not meet, if there is one.
+    pub fn shortage(&self) -> Option<Demand> {
+        self.tightest.filter(|demand| !demand.is_met())
+    }
+}
+
+impl Demand {
+    fn is_met(self) -> bool {
+        self.bytes <= self.limit.bytes
     }
 }
 
 impl Options {
     pub fn of(settings: &Settings) -> Self {
-        Self { max_rows: settings.max_rows, prefix_cache: settings.prefix_cache }
+        Self { max_rows: settings.max_rows, cap: settings.memory_cap, prefix_cache: settings.prefix_cache }
     }
 }
 
@@ -151,9 +173,4 @@ pub fn largest_extent(family: &Family, max_rows: usize) -> Extent {
 
 fn longest_pass(pass_tokens: usize) -> usize {
     pass_tokens + trickle(pass_tokens)
-}
-
-/// A cap above what the machine or the card has free does not make memory appear.
-fn ceiling(room: &Room) -> u64 {
-    room.available.min(room.cap.unwrap_or(u64::MAX))
 }

@@ -2,7 +2,7 @@
 
 use crate::host;
 
-/// Under a cap, all of this needs at least so much.
+/// Where memory is limited, all of this needs at least so much.
 pub const LEAST_BYTES: u64 = 64 << 20;
 const MOST_QUICK_PLANNERS: usize = 4;
 
@@ -28,7 +28,7 @@ pub struct PlannerMemory {
 }
 
 impl Planning {
-    /// Where nothing caps the host's memory, only the limits on requests bound it.
+    /// Beside a GPU the plan does not cover the host's memory, and only the limits on requests bound it.
     pub fn uncapped() -> Self {
         Self {
             window_bytes: u64::MAX,

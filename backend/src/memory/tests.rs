@@ -13,15 +13,23 @@ fn profile(id: DeviceId) -> Profile {
     Profile::of(&Options { id: Some(id), ..Options::default() })
 }
 
-fn plan(fixture: &str, id: DeviceId, available: u64, cap: Option<u64>) -> Plan {
+/// The address space that the program is taken to have reserved.
+const RESERVED: u64 = 100 << 20;
+
+fn plan(fixture: &str, id: DeviceId, free: u64, cap: Option<u64>) -> Plan {
+    plan_under(fixture, id, Limit { kind: Kind::Machine, bytes: free }, cap)
+}
+
+fn plan_under(fixture: &str, id: DeviceId, limit: Limit, cap: Option<u64>) -> Plan {
     let folder = Folder::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(fixture));
     let family = Family::read_folder(folder, &Default::default()).unwrap();
-    Plan::new(
-        &[&family],
-        &profile(id),
-        Room { committed: 0, available, cap },
-        super::Options::of(&Settings::default()),
-    )
+    let room = Room { committed: 0, reserved: RESERVED, limits: vec![limit] };
+    let settings = Settings { memory_cap: cap, ..Settings::default() };
+    Plan::new(&[&family], &profile(id), &room, super::Options::of(&settings))
+}
+
+fn kind_of_shortage(plan: Plan) -> Option<Kind> {
+    plan.shortage().map(|demand| demand.limit.kind)
 }
 
 fn gemma_31b() -> Blueprint {
@@ -42,22 +50,40 @@ fn a_cap_above_the_free_memory_counts_as_the_free_memory() {
         let beyond = plan("decider", id, GIB, Some(80 * GIB));
         assert_eq!(beyond.engine.jobs_bytes, plan("decider", id, 80 * GIB, Some(GIB)).engine.jobs_bytes);
         assert!(beyond.engine.jobs_bytes < GIB);
-        assert_eq!(plan("decider", id, 1 << 20, Some(80 * GIB)).verdict(), Verdict::Risky);
+        assert_eq!(kind_of_shortage(plan("decider", id, 1 << 20, Some(80 * GIB))), Some(Kind::Machine));
     }
 }
 
 #[test]
 fn a_cap_is_refused_below_the_needs_and_every_share_fits_above_them() {
     let needs = plan("d3", DeviceId::Cpu, GIB, None).needs;
-    let least = needs.total() - needs.scratch;
-    assert_eq!(plan("d3", DeviceId::Cpu, u64::MAX, Some(least - 1)).verdict(), Verdict::OverTheCap);
+    assert_eq!(
+        kind_of_shortage(plan("d3", DeviceId::Cpu, u64::MAX, Some(needs.total() - 1))),
+        Some(Kind::Cap)
+    );
     for cap in [needs.total(), needs.total() + 12_345_678, 100 * GIB] {
         let plan = plan("d3", DeviceId::Cpu, u64::MAX, Some(cap));
         let Planning { window_bytes, quick_planners, quick, large } = plan.planning;
         let planner = |memory: PlannerMemory| memory.scratch_bytes + memory.tree_bytes + memory.waiting_bytes;
         let planning = window_bytes + quick_planners as u64 * planner(quick) + planner(large);
-        assert_eq!(plan.verdict(), Verdict::Fits);
+        assert_eq!(plan.shortage(), None);
         assert!(needs.weights + needs.pass + needs.scratch + plan.engine.jobs_bytes + planning < cap);
+    }
+}
+
+#[test]
+fn each_limit_is_held_against_what_it_counts() {
+    let needs = plan("decider", DeviceId::Cpu, GIB, None).needs;
+    for (kind, counted) in [
+        (Kind::Data, needs.total() - needs.weights),
+        (Kind::AddressSpace, needs.total() + RESERVED),
+        (Kind::FileSize, needs.weights),
+        (Kind::ControlGroup, needs.total()),
+    ] {
+        let under = |bytes| plan_under("decider", DeviceId::Cpu, Limit { kind, bytes }, None);
+        assert_eq!(kind_of_shortage(under(counted - 1)), Some(kind));
+        assert_eq!(kind_of_shortage(under(counted)), None);
+        assert_eq!(under(counted).engine.prefix_cache_bytes > 0, kind == Kind::FileSize);
     }
 }
 
@@ -68,6 +94,7 @@ fn the_prefix_cache_has_its_default_or_half_of_what_is_spare_and_the_largest_job
         assert_eq!(plan("decider", id, 80 * GIB, None).engine.prefix_cache_bytes, GIB / 2);
         for spare in [0, 1 << 20, GIB / 2] {
             let engine = plan("decider", id, needs.total() + spare, None).engine;
+            let spare = if id == DeviceId::Cpu { spare - spare / SPARE_PER_PLANNING_BYTE } else { spare };
             assert_eq!(engine.prefix_cache_bytes, spare / 2);
             assert_eq!(engine.jobs_bytes, needs.largest_job + spare / 2);
         }

@@ -4,6 +4,7 @@
 
 mod hub;
 mod integrity;
+mod sums;
 
 use std::path::{Path, PathBuf};
 
@@ -13,7 +14,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::folder::Folder;
 use crate::report::Reporter;
+use integrity::Hashed;
 pub use integrity::Hashing;
+pub use sums::Sums;
 
 /// How many digits of a commit or digest name a revision.
 const REVISION_DIGITS: usize = 12;
@@ -31,10 +34,8 @@ pub struct Source<'a> {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Verified {
     place: Place,
-    /// A hash of the contents of the revision's files, unless [`Hashing`] left some out.
-    digest: Option<String>,
-    /// The same for the files that are no part of a revision.
-    further_digest: String,
+    /// Every file that is read, unless [`Hashing`] left some out.
+    files: Option<Vec<Hashed>>,
     /// A hash of their sizes and times. While it holds, the contents need no second reading.
     stamp: String,
 }
@@ -45,14 +46,6 @@ struct Place {
     name: String,
     /// The hub's commit; a folder has none.
     commit: Option<String>,
-}
-
-/// The files of a checkpoint that are read, by their paths from its root.
-#[derive(Default)]
-pub struct Used {
-    /// A folder's revision is a hash of these, in this order.
-    pub revision: Vec<String>,
-    pub further: Vec<String>,
 }
 
 /// What an earlier start found in the same place.
@@ -101,9 +94,10 @@ impl<'a> Source<'a> {
         Folder::new(self.place.root.join(subfolder).components().as_path())
     }
 
-    /// Whether the checkpoint has this file, here or on the hub.
+    /// Whether the checkpoint has this file: here, on the hub, or as a link whose target is gone.
     pub fn offers(&self, file: &str) -> bool {
-        self.place.root.join(file).exists() || self.snapshot.is_some_and(|snapshot| snapshot.lists(file))
+        let is_on_the_hub = self.snapshot.is_some_and(|snapshot| snapshot.hash_of(file).is_some());
+        is_on_the_hub || self.place.root.join(file).symlink_metadata().is_ok()
     }
 
     pub fn is_on_the_hub(&self) -> bool {
@@ -118,33 +112,36 @@ impl<'a> Source<'a> {
         Ok(self.place.root.join(file).exists())
     }
 
-    /// Whether the operator has asked for the cache as it is.
-    pub fn is_offline(&self) -> bool {
-        self.snapshot.is_some_and(hub::Snapshot::was_chosen_offline)
+    /// Reads the lists of hashes at the root and in `subfolders`.
+    pub fn sums(&self, subfolders: &[String]) -> Result<Sums> {
+        sums::read(&self.place.root, subfolders)
     }
 
-    /// Checks files against their published hashes, which may be listed at the root or in `subfolders`.
-    pub fn verify(self, used: &Used, subfolders: &[String], hashing: Hashing) -> Result<Verified> {
-        let Self { place, snapshot, earlier, reporter } = self;
-        let stamp = integrity::stamp(&place.root, &[&used.revision[..], &used.further].concat())?;
-        if let Some(earlier) = &earlier
+    /// Checks files against their published hashes. A folder's revision is a hash of them, in this order.
+    pub fn verify(self, used: &[String], sums: &Sums, hashing: Hashing) -> Result<Verified> {
+        let stamp = integrity::stamp(&self.place.root, used)?;
+        if let Some(earlier) = &self.earlier
             && earlier.verified.stamp == stamp
         {
             return Ok(earlier.verified.clone());
         }
-        reporter.enter(Phase::Verifying);
-        let digest = integrity::verify(&place.root, &used.revision, subfolders, hashing, reporter)?;
-        let further_digest = integrity::digest(&place.root, &used.further, reporter)?;
-        if let Some(Earlier { verified, may_have_changed: false }) = &earlier {
+        self.reporter.enter(Phase::Verifying);
+        let files = integrity::verify(&self, used, sums, hashing)?;
+        if let Some(earlier) = self.earlier.filter(|earlier| earlier.verified.files != files) {
+            // Other files under the same commit would give other answers under the same revision.
             ensure!(
-                verified.digest == digest && verified.further_digest == further_digest,
+                self.place.commit.is_none(),
+                "its files in the cache have changed since the server started; run `gavel pull` to mend them"
+            );
+            ensure!(
+                earlier.may_have_changed,
                 "its files have changed since the server started; run `gavel restart` to serve the new ones"
             );
         }
-        if let Some(snapshot) = snapshot {
+        if let Some(snapshot) = self.snapshot {
             snapshot.remember();
         }
-        Ok(Verified { place, digest, further_digest, stamp })
+        Ok(Verified { place: self.place, files, stamp })
     }
 }
 
@@ -157,12 +154,15 @@ impl Verified {
         self.place.commit.is_some()
     }
 
-    pub fn digest(&self) -> Option<&str> {
-        self.digest.as_deref()
+    /// Gives one hash of every file that is read.
+    pub fn digest(&self) -> Option<String> {
+        self.digest_without(&[])
     }
 
-    pub fn further_digest(&self) -> &str {
-        &self.further_digest
+    /// Gives the digest that the checkpoint would have without the files at these paths.
+    pub fn digest_without(&self, left_out: &[&str]) -> Option<String> {
+        let files = self.files.as_ref()?;
+        Some(integrity::digest(files.iter().filter(|file| !left_out.contains(&file.name.as_str()))))
     }
 
     /// The name of the part in `subfolder`.
@@ -173,7 +173,7 @@ impl Verified {
     /// `name@revision` for that part, or only its name if the revision is unknown.
     pub fn model_name(&self, subfolder: &str) -> String {
         let name = self.name(subfolder);
-        match self.place.commit.as_deref().or(self.digest()) {
+        match self.place.commit.clone().or_else(|| self.digest()) {
             Some(revision) => format!("{name}@{}", &revision[..REVISION_DIGITS]),
             None => name,
         }

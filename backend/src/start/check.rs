@@ -5,8 +5,8 @@ use gavel_protocol::link::{CheckOnly, Checked, DeviceId, Level, MemoryPlan, Purp
 
 use super::checkpoints::Checkpoints;
 use super::files::Files;
+use super::sizing;
 use crate::device::{self, Device, Profile, Room};
-use crate::host;
 use crate::memory::{Needs, Plan};
 use crate::report::Reporter;
 
@@ -33,37 +33,27 @@ pub fn check(settings: &Settings, reporter: &Reporter) -> Result<Checked> {
     } else if !cfg!(feature = "cuda") {
         reporter.log(Level::Warn, "this build can plan for CUDA, but has no support to serve on it".into());
     }
-    let (models, pin) = Checkpoints::read_all(settings, reporter)?;
-    let families: Vec<_> = models.iter().flat_map(|model| &model.families).collect();
-    let room = match &cpu {
-        Some(cpu) => {
-            let room = cpu.room();
-            Room {
-                available: room.committed.saturating_add(host::available_bytes(asked.freed_bytes)),
-                ..room
-            }
-        }
-        None => unopened_card(asked, settings.memory_cap),
-    };
-    let plan = super::plan(settings, &families, &profile, room, reporter)?;
+    let (mut models, pin) = Checkpoints::read_all(settings, reporter)?;
+    let room = cpu.as_ref().map_or_else(|| unopened_card(asked), |cpu| cpu.room(asked.freed_bytes));
+    let plan = sizing::plan(settings, &mut models, &profile, &room, reporter)?;
     Ok(Checked {
         models: models.into_iter().map(|model| model.served).collect(),
         folders: Vec::new(),
         device: Some(profile.id),
         needs_bytes: plan.needs.total(),
-        memory: describe(&plan, cpu.is_some()),
+        memory: describe(&plan, &room, settings.memory_cap),
         pin,
     })
 }
 
 /// Its free memory is unknown, so only the cap is judged.
-fn unopened_card(asked: CheckOnly, cap: Option<u64>) -> Room {
+fn unopened_card(asked: CheckOnly) -> Room {
     // A guess must not stop a restart that the card has room for.
     let committed = if asked.purpose == Purpose::Swap { 0 } else { USUAL_CONTEXT_BYTES };
-    Room { committed, available: u64::MAX, cap }
+    Room { committed, reserved: 0, limits: Vec::new() }
 }
 
-fn describe(plan: &Plan, knows_free_memory: bool) -> MemoryPlan {
+fn describe(plan: &Plan, room: &Room, cap: Option<u64>) -> MemoryPlan {
     let Needs { committed, weights, pass, largest_job, planning, scratch } = plan.needs;
     MemoryPlan {
         program: committed,
@@ -73,7 +63,7 @@ fn describe(plan: &Plan, knows_free_memory: bool) -> MemoryPlan {
         planning,
         scratch,
         prefix_cache: plan.engine.prefix_cache_bytes,
-        free: knows_free_memory.then_some(plan.room.available),
-        cap: plan.room.cap,
+        free: room.limits.iter().filter(|limit| limit.is_free_memory()).map(|limit| limit.bytes).min(),
+        cap,
     }
 }

@@ -3,16 +3,13 @@
 use anyhow::{Context, Result};
 use gavel_protocol::fitted::Basis;
 use gavel_protocol::link::{Fitting, Level, ModelSettings, Part, Phase, Pin, Served, Settings};
-use gavel_protocol::sha256_hex;
 
 use super::files::{Fetched, Files, failure_of};
+use super::identity;
 use crate::family::Family;
 use crate::layout;
 use crate::planner::{self, Heads};
 use crate::report::Reporter;
-use crate::source::Verified;
-
-const FINGERPRINT_DIGITS: usize = 16;
 
 /// One model, known in full and not yet loaded.
 pub struct Checkpoints {
@@ -29,35 +26,41 @@ impl Checkpoints {
     pub fn read_all(settings: &Settings, reporter: &Reporter) -> Result<(Vec<Self>, Pin)> {
         let (files, pin) = Files::fetch_all(settings, reporter)?;
         reporter.enter(Phase::Loading);
-        let read = |(model, files)| Self::read(model, files, settings.max_questions, reporter);
+        let read = |(model, files)| Self::read(model, files, settings, reporter);
         Ok((settings.models.iter().zip(files).map(read).collect::<Result<_>>()?, pin))
     }
 
-    fn read(
-        settings: &ModelSettings,
-        files: Files,
-        max_questions: usize,
-        reporter: &Reporter,
-    ) -> Result<Self> {
-        let digests: String =
-            files.verified.iter().chain(&files.bases).filter_map(Verified::digest).collect();
-        let further_digests: String = files.verified.iter().map(Verified::further_digest).collect();
+    /// Lowers each part's limit on a prompt's tokens to at most `most`.
+    pub fn limit_tokens(&mut self, most: usize) {
+        for (family, part) in self.families.iter_mut().zip(&mut self.served.parts) {
+            family.max_tokens = family.max_tokens.min(most);
+            part.max_tokens = family.max_tokens;
+        }
+    }
+
+    fn read(settings: &ModelSettings, files: Files, server: &Settings, reporter: &Reporter) -> Result<Self> {
+        let digest = identity::digest(&files);
+        let version_1_digest = identity::version_1_digest(&files);
         let names = files.names();
         let model = names.join("+");
         let families = read_families(settings, files, reporter)?;
-        let parts: Vec<_> =
-            families.iter().zip(names).map(|(family, name)| part(family, name, max_questions)).collect();
+        let parts: Vec<_> = families
+            .iter()
+            .zip(names)
+            .map(|(family, name)| part(family, name, server.max_questions))
+            .collect();
         let basis = match planner::why_unfittable(&families) {
             Some(reason) => Err(reason),
             None => Ok(Basis {
                 model: model.clone(),
-                digest: digests.clone(),
+                digest: digest.clone(),
                 layout: parts[0].layout.clone(),
                 precision: settings.precision.name().into(),
             }),
         };
         let width = families[0].blueprint.hidden;
-        let heads = Heads::load(&settings.fitted, basis.as_ref().map_err(String::as_str), &digests, width)?;
+        let heads =
+            Heads::load(&settings.fitted, basis.as_ref().map_err(String::as_str), &version_1_digest, width)?;
         let describe =
             |part: &Part| format!("{} checkpoint read in the {} layout", part.architecture, part.layout);
         let served = Served {
@@ -66,12 +69,12 @@ impl Checkpoints {
             description: parts.iter().map(describe).collect::<Vec<_>>().join(" and "),
             release_date: families.iter().map(|family| family.release_date.clone()).max().unwrap_or_default(),
             precision: settings.precision,
-            fingerprint: fingerprint([&digests, &further_digests], &parts, settings),
+            fingerprint: identity::fingerprint(&digest, &families, settings, server),
             fitting: Fitting { basis: basis.ok(), files: heads.files.clone(), questions: heads.questions() },
             parts,
         };
         // The layout chooses the head.
-        let packing = format!("{digests} {} {}\n", served.layout(), settings.precision.name());
+        let packing = format!("{digest} {} {}\n", served.layout(), settings.precision.name());
         Ok(Self { families, heads, served, packing })
     }
 }
@@ -109,16 +112,6 @@ fn part(family: &Family, model: String, max_questions: usize) -> Part {
         depends_on_siblings: surface.depends_on_siblings,
         temperatures: surface.temperatures.clone(),
     }
-}
-
-/// Two servers with the same fingerprint give the same answers, apart from their devices' rounding.
-fn fingerprint(digests: [&str; 2], parts: &[Part], settings: &ModelSettings) -> String {
-    let readings: Vec<_> = parts.iter().map(|part| (&part.layout, &part.temperatures)).collect();
-    // A file's name does not decide an answer, and neither does the order of the flags.
-    let mut fitted: Vec<_> = settings.fitted.iter().map(|file| sha256_hex(&*file.text)).collect();
-    fitted.sort();
-    let all = serde_json::json!([digests, readings, settings.precision, fitted]);
-    sha256_hex(all.to_string())[..FINGERPRINT_DIGITS].into()
 }
 
 /// A decision model that has lost its family's mark would otherwise give poor answers without a word.

@@ -5,13 +5,12 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use gavel_protocol::excerpt;
-use gavel_protocol::link::{Level, ModelSettings, Pin, Purpose, Settings};
+use gavel_protocol::link::{ModelSettings, Pin, Purpose, Settings};
 
 use crate::family::{self, Outline, Package};
 use crate::folder::Folder;
-use crate::layout;
 use crate::report::Reporter;
-use crate::source::{Hashing, Source, Used, Verified};
+use crate::source::{Hashing, Source, Sums, Verified};
 use crate::weights::{Base, KEV_FILE, Weights};
 
 /// What each source was found to be. A pin is this as JSON.
@@ -165,33 +164,33 @@ pub fn failure_of(model: &ModelSettings, checkpoint: &str) -> String {
 
 fn fetch(source: Source, hashing: Hashing, reporter: &Reporter) -> Result<(Verified, Vec<Own>)> {
     let subfolders = family::part_folders(|file| source.offers(file));
+    let sums = source.sums(&subfolders)?;
     // Weights come last, so a snapshot that has them has everything, and an unsupported model costs little.
     let mut outlines = Vec::new();
     for subfolder in &subfolders {
-        fetch_small_files(&source, subfolder, reporter)?;
+        fetch_small_files(&source, &sums, subfolder)?;
         outlines.push(read_outline(&source, subfolder)?);
     }
 
-    let mut used = Used::default();
+    let mut used = Vec::new();
     let mut parts = Vec::new();
     for (subfolder, outline) in subfolders.iter().cloned().zip(outlines) {
         let folder = source.folder(&subfolder);
         let present = |name: &str| folder.has(name).then(|| format!("{subfolder}{name}"));
-        used.revision.extend(family::small_files(|name| folder.has(name)).into_iter().filter_map(present));
-        used.further.extend(layout::FURTHER_FILES.iter().copied().filter_map(present));
+        used.extend(family::small_files(|name| folder.has(name)).into_iter().filter_map(present));
         parts.push(match outline {
             Described::Adapter(package, base) => Own::Adapter { subfolder, package, base },
             Described::Whole(outline) => {
                 for file in outline.weight_files.iter().map(|name| format!("{subfolder}{name}")) {
                     source.fetch(&file)?;
-                    used.revision.push(file);
+                    used.push(file);
                 }
                 let weights = outline.open_weights(&reporter.progress)?;
                 Own::Whole(Box::new(Fetched { subfolder, outline: *outline, weights }))
             }
         });
     }
-    Ok((source.verify(&used, &subfolders, hashing)?, parts))
+    Ok((source.verify(&used, &sums, hashing)?, parts))
 }
 
 fn read_outline(source: &Source, subfolder: &str) -> Result<Described> {
@@ -207,18 +206,19 @@ fn read_outline(source: &Source, subfolder: &str) -> Result<Described> {
     Ok(Described::Whole(Box::new(outline)))
 }
 
-fn fetch_small_files(source: &Source, subfolder: &str, reporter: &Reporter) -> Result<()> {
-    let small_files = family::small_files(|name| source.offers(&format!("{subfolder}{name}")));
-    for name in small_files.into_iter().chain(layout::FURTHER_FILES.iter().copied()) {
+/// Fetches a part's small files. Most are optional, so one that is lost would change the answers without a sign.
+fn fetch_small_files(source: &Source, sums: &Sums, subfolder: &str) -> Result<()> {
+    let is_expected = |name: &str| {
         let file = format!("{subfolder}{name}");
-        if !source.offers(&file) || source.fetch(&file)? {
-            continue;
-        }
-        let lack =
-            format!("the cached copy lacks {file}, which the hub has and which may change the answers");
-        // A cache that an earlier release filled has none of the further files, and must go on working.
-        ensure!(source.is_offline() || layout::FURTHER_FILES.contains(&name), lack);
-        reporter.log(Level::Warn, format!("{lack}; `gavel pull` fetches it"));
+        source.offers(&file) || sums.contains_key(&file)
+    };
+    for name in family::small_files(is_expected).into_iter().filter(|name| is_expected(name)) {
+        let file = format!("{subfolder}{name}");
+        ensure!(
+            source.fetch(&file)?,
+            "{file} is missing, though the checkpoint has it and it may change the answers; copy it again, or for a \
+             model from the hub, run `gavel pull`"
+        );
     }
     Ok(())
 }

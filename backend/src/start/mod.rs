@@ -5,20 +5,21 @@
 mod check;
 mod checkpoints;
 mod files;
+mod identity;
+mod sizing;
 mod trial;
 
-use anyhow::{Context, Result, bail};
-use bytesize::ByteSize;
-use gavel_protocol::link::{DeviceId, Level, Phase, Ready, Settings};
+use anyhow::{Context, Result};
+use gavel_protocol::link::{DeviceId, Phase, Ready, Settings};
 
-use crate::device::{self, Device, Profile, Room};
+use crate::device::{self, Device, Profile};
 use crate::engine::{self, Engine};
-use crate::family::Family;
-use crate::memory::{self, Plan, Verdict};
+use crate::memory::Plan;
 use crate::planner::{ModelPlanner, Planner};
 use crate::report::Reporter;
 pub use check::check;
 use checkpoints::Checkpoints;
+pub use sizing::tightest_limit;
 
 pub struct Started {
     pub device: Device,
@@ -30,9 +31,9 @@ pub struct Started {
 
 pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
     let mut device = open_device(settings, reporter)?;
-    let (models, pin) = Checkpoints::read_all(settings, reporter)?;
+    let (mut models, pin) = Checkpoints::read_all(settings, reporter)?;
+    let plan = sizing::plan(settings, &mut models, &device.profile, &device.room(0), reporter)?;
     let families: Vec<_> = models.iter().flat_map(|model| &model.families).collect();
-    let plan = plan(settings, &families, &device.profile, device.room(), reporter)?;
     let packing: String = models.iter().map(|model| model.packing.as_str()).collect();
     device.begin_loading(&packing, plan.needs.weights)?;
 
@@ -91,45 +92,4 @@ fn open_device(settings: &Settings, reporter: &Reporter) -> Result<Device> {
     let device = Device::open(&options, &reporter.progress)?;
     reporter.enter(Phase::Resolving);
     Ok(device)
-}
-
-/// Stops a start whose cap is too small, and warns of one that may run short.
-fn plan(
-    settings: &Settings,
-    families: &[&Family],
-    profile: &Profile,
-    room: Room,
-    reporter: &Reporter,
-) -> Result<Plan> {
-    let plan = Plan::new(families, profile, room, memory::Options::of(settings));
-    let tokens = families.iter().map(|family| family.max_tokens).max().unwrap_or(0);
-    let needed = ByteSize(plan.needs.total());
-    let weights = ByteSize(plan.needs.weights);
-    let need = format!("one request of --max-tokens {tokens} needs {needed}, of which {weights} is weights");
-    let supply = match plan.room.cap {
-        Some(cap) if cap < plan.needs.total() => format!("--memory-cap is {}", ByteSize(cap)),
-        _ => format!("about {} of memory is free", ByteSize(plan.room.available)),
-    };
-    match plan.verdict() {
-        Verdict::Fits => {}
-        Verdict::Risky => {
-            reporter.log(Level::Warn, format!("{supply}, but {need}; a long request may end the backend"))
-        }
-        Verdict::OverTheCap => bail!("{supply}, but {need}; raise the cap or lower --max-tokens"),
-    }
-    report_smaller_cache(&plan, settings, reporter);
-    Ok(plan)
-}
-
-fn report_smaller_cache(plan: &Plan, settings: &Settings, reporter: &Reporter) {
-    let asked = ByteSize(settings.prefix_cache.unwrap_or(memory::DEFAULT_PREFIX_CACHE_BYTES));
-    let given = ByteSize(plan.engine.prefix_cache_bytes);
-    if given < asked {
-        let level = if settings.prefix_cache.is_some() { Level::Warn } else { Level::Info };
-        let advice = "for more, allow more memory or lower --max-tokens";
-        reporter.log(
-            level,
-            format!("--prefix-cache is {asked}, but the memory plan leaves it {given}; {advice}"),
-        );
-    }
 }

@@ -3,17 +3,25 @@
 use gavel_protocol::link::{FatalCause, FromBackend};
 
 use crate::ops::Fault;
+use crate::start::tightest_limit;
 
 pub fn last_frame(error: &anyhow::Error) -> FromBackend {
     let fault = error.chain().find_map(|cause| Fault::of(cause.downcast_ref()?));
     let (cause, advice) = match fault {
-        Some(Fault::OutOfMemory) => (FatalCause::OutOfMemory, "; raise --memory-cap or lower --max-tokens"),
+        Some(Fault::OutOfMemory) => (FatalCause::OutOfMemory, advice_on_memory()),
         Some(Fault::Unsupported(_) | Fault::Disagrees { .. }) => {
-            (FatalCause::Other, "; --plain-ops runs without Gavel's kernels")
+            (FatalCause::Other, "; --plain-ops runs without Gavel's kernels".into())
         }
-        None => (FatalCause::Other, ""),
+        None => (FatalCause::Other, String::new()),
     };
     FromBackend::Fatal { cause, message: format!("{error:#}{advice}") }
+}
+
+fn advice_on_memory() -> String {
+    match tightest_limit() {
+        Some(limit) => format!("; {limit}, so {} or lower --max-tokens", limit.remedy()),
+        None => "; give the backend more memory".into(),
+    }
 }
 
 #[cfg(test)]

@@ -7,8 +7,8 @@ use nix::sys::signal::Signal;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::REBUILD_ADVICE;
 use super::blame::Origin;
+use super::{REBUILD_ADVICE, oom};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Incident {
@@ -131,13 +131,15 @@ impl Exit {
         let ended = match (&self.spawn_error, self.signal, self.code) {
             (Some(error), ..) => return (Cause::Crash, format!("{error}; {REBUILD_ADVICE}")),
             (_, Some(Signal::SIGABRT), _) if self.allocation_failed => {
-                let message = "the backend ran out of memory; raise --memory-cap or lower --max-tokens";
-                return (Cause::Oom, message.into());
+                return (
+                    Cause::Oom,
+                    format!("the backend ran out of memory; {}", *oom::AFTER_FAILED_ALLOCATION),
+                );
             }
             (_, Some(Signal::SIGKILL), _) if self.oom_kills_rose => {
                 let message =
-                    "the kernel killed the backend for lack of memory; give it more, or set --memory-cap";
-                return (Cause::Oom, message.into());
+                    format!("the kernel killed the backend for lack of memory; {}", *oom::AFTER_KILL);
+                return (Cause::Oom, message);
             }
             (_, Some(signal), _) => format!("the backend was killed by {signal}"),
             (_, None, Some(code)) => format!("the backend exited with code {code}"),

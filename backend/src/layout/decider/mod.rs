@@ -213,7 +213,9 @@ fn without_number(level: &str) -> Cow<'_, str> {
     NUMBER.replace(level, "")
 }
 
-fn load(files: &Files, tokenizer: &Tokenizer, is_chat: bool) -> Result<Loaded> {
+fn load(files: &Files, tokenizer: &mut Tokenizer, is_chat: bool) -> Result<Loaded> {
+    // decider-ai uses `AutoTokenizer` of transformers 5, which for Decider's architecture takes the class that is named.
+    tokenizer.split_as_its_class_does()?;
     let config = files.decider_config()?;
     ensure!(!config.schema_first, "{CONFIG}: `schema_first` prompts are not supported");
     ensure!(

@@ -265,6 +265,7 @@ fn load(files: &Files, tokenizer: &mut Tokenizer) -> Result<Loaded> {
     let release = Release::read(files.folder)?;
     // One more question can tip the whole request from two readings to one, and it changes a header.
     let depends_on_siblings = release.reads_twice || release.header_up_to.is_some();
+    let variant = if release.reads_twice { "" } else { "older" };
     let mut layout = KnowLine { template, labels: Vec::new(), release };
     // Labels are tried at the end of a real prompt, whose last option line is a noul's.
     let probe = layout.markup(&Encoder::unlimited(tokenizer), &"x".into(), Reading::Once)?;
@@ -277,6 +278,6 @@ fn load(files: &Files, tokenizer: &mut Tokenizer) -> Result<Loaded> {
     Ok(Loaded {
         layout: Box::new(layout),
         temperature: Rule::PerType { by_type: release::temperatures(files.folder)?, otherwise: 1.0 },
-        surface: Surface { depends_on_siblings, ..Surface::default() },
+        surface: Surface { variant, depends_on_siblings, ..Surface::default() },
     })
 }

@@ -11,6 +11,15 @@ pub fn keep_freed_memory() {
     }
 }
 
+/// Makes new threads share the heaps that exist. Each new heap would reserve 64 MiB of address space.
+pub fn share_heaps() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: this only sets one of the allocator's limits, under its own lock.
+    unsafe {
+        nix::libc::mallopt(nix::libc::M_ARENA_MAX, 1);
+    }
+}
+
 /// Returns what is free now, such as the remains of parsing a tokenizer.
 pub fn release_freed_memory() {
     #[cfg(all(target_os = "linux", target_env = "gnu"))]

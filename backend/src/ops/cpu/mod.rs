@@ -26,7 +26,7 @@ use gavel_kernels::InstructionSet;
 use gavel_protocol::link::Precision;
 
 pub use choice::{Use, check_kernels, chosen_instruction_set, packed_bytes};
-pub use heap::{keep_freed_memory, release_freed_memory};
+pub use heap::{keep_freed_memory, release_freed_memory, share_heaps};
 pub use packed::Packed;
 pub use peak::fma_peak;
 pub use store::WeightStore;

@@ -12,6 +12,7 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 
 const TREE_VERSION: u32 = 1;
@@ -97,7 +98,8 @@ impl Cache {
 
     pub fn add_tree(&self, commit: &str, tree: &Tree) -> io::Result<()> {
         let path = self.tree_path(commit);
-        if path.exists() {
+        // A whole file stays, even of a later version, which a later client needs.
+        if fs::read(&path).is_ok_and(|text| serde_json::from_slice::<IgnoredAny>(&text).is_ok()) {
             return Ok(());
         }
         replace(&path, &serde_json::to_vec(&TreeFile { format_version: TREE_VERSION, files: tree.clone() })?)

@@ -3,20 +3,23 @@
 mod cache;
 mod client;
 mod environment;
+mod http;
+mod proxy;
 mod transfer;
 mod waiting;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use gavel_protocol::link::Level;
 use serde::Deserialize;
 
 use super::integrity::is_hex;
 use crate::report::Reporter;
 use cache::{Cache, Listed, Tree};
-use client::{Busy, Client, WhenBusy};
+use client::{Busy, Client, OnTrouble};
 use environment::Environment;
+use http::Unreachable;
 use transfer::NotDownloaded;
 
 pub struct Repository<'a> {
@@ -31,8 +34,7 @@ pub struct Repository<'a> {
 pub struct Snapshot<'a> {
     pub commit: String,
     repository: &'a Repository<'a>,
-    /// Only a cached copy may be without one.
-    tree: Option<Tree>,
+    tree: Tree,
     /// `None` for a cached copy, which is used as it is.
     client: Option<Client<'a>>,
 }
@@ -76,57 +78,75 @@ impl<'a> Repository<'a> {
 
     /// Gives `take` the latest commit, and if that fails, the cached copy.
     pub fn open<T>(&self, take: impl Fn(&Snapshot) -> Result<T>) -> Result<T> {
-        let cached = self.cached();
-        if self.environment.is_offline {
-            let absent = "it is not in the cache, and HF_HUB_OFFLINE is set; check the name's spelling, or unset it \
-                          to download";
-            return take(&cached.context(absent)?);
+        let cached_commit = self.cached_commit();
+        if let Some(offline) = self.environment.offline_variable {
+            let commit = cached_commit.with_context(|| {
+                format!(
+                    "it is not in the cache, and {offline} is set; check the name's spelling, or unset it to download"
+                )
+            })?;
+            return take(&self.cached(commit)?);
         }
-        let Some(mut cached) = cached else { return take(&self.latest(WhenBusy::Wait)?) };
+        let Some(commit) = cached_commit else { return take(&self.latest(OnTrouble::Retry)?) };
 
-        let error = match self.latest(WhenBusy::GiveUp) {
+        let error = match self.latest(OnTrouble::GiveUp) {
             Err(error) => error,
             Ok(latest) => match take(&latest) {
                 Ok(taken) => return Ok(taken),
-                Err(error) if latest.commit != cached.commit => error,
-                Err(error) if error.is::<NotDownloaded>() => {
-                    cached.tree = latest.tree;
-                    error
-                }
+                Err(error) if latest.commit != commit || error.is::<NotDownloaded>() => error,
                 // The same files would fail in the same way.
                 Err(error) => return Err(error),
             },
         };
-        if let Ok(taken) = take(&cached) {
-            let copy = format!("the cached copy of {} at {}", self.id, cached.commit);
-            self.reporter.log(Level::Warn, format!("{copy} is used, because {error:#}"));
-            return Ok(taken);
-        }
-        if error.is::<Busy>() { take(&self.latest(WhenBusy::Wait)?) } else { Err(error) }
+        let copy = format!("the cached copy of {} at {commit}", self.id);
+        let flaw = match self.cached(commit).and_then(|cached| take(&cached)) {
+            Ok(taken) => {
+                self.reporter.log(Level::Warn, format!("{copy} is used, because {error:#}"));
+                return Ok(taken);
+            }
+            Err(flaw) => flaw,
+        };
+        let may_pass = error.is::<Busy>() || error.is::<Unreachable>();
+        let retried = if may_pass {
+            self.latest(OnTrouble::Retry).and_then(|latest| take(&latest))
+        } else {
+            Err(error)
+        };
+        retried.map_err(|error| anyhow!("{error:#}. Nor can {copy} be used: {flaw:#}"))
     }
 
     fn is_pinned(&self) -> bool {
         is_hex(&self.revision, 40)
     }
 
-    fn cached(&self) -> Option<Snapshot<'_>> {
+    fn cached_commit(&self) -> Option<String> {
         let commit = self.cache.commit_of(&self.revision).unwrap_or(self.revision.clone());
-        if !is_hex(&commit, 40) || !self.cache.snapshot(&commit).is_dir() {
-            return None;
-        }
-        Some(Snapshot { tree: self.cache.tree(&commit), commit, repository: self, client: None })
+        (is_hex(&commit, 40) && self.cache.snapshot(&commit).is_dir()).then_some(commit)
+    }
+
+    /// Opens the cached copy of a commit. Other programs fetch only the files that they read, so without the
+    /// commit's list a copy could lack its family's mark or its temperatures, and nothing would show it.
+    fn cached(&self, commit: String) -> Result<Snapshot<'_>> {
+        let tree = self.cache.tree(&commit).with_context(|| {
+            format!(
+                "the cache has no list of the commit's files, so one that changes the answers may be missing; run \
+                 `gavel pull` once with the hub in reach, or if the copy is whole, give --model {}",
+                self.cache.snapshot(&commit).display()
+            )
+        })?;
+        Ok(Snapshot { commit, repository: self, tree, client: None })
     }
 
     /// A pinned commit that has been listed before takes no request.
-    fn latest(&self, when_busy: WhenBusy) -> Result<Snapshot<'_>> {
-        let client = Client::new(self, when_busy)?;
+    fn latest(&self, on_trouble: OnTrouble) -> Result<Snapshot<'_>> {
+        let client = Client::new(self, on_trouble)?;
         let known = if self.is_pinned() { self.cache.tree(&self.revision) } else { None };
         let commit = if known.is_some() { self.revision.clone() } else { self.ask_for_commit(&client)? };
         let tree = match known {
             Some(tree) => tree,
             None => self.ask_for_tree(&client, &commit)?,
         };
-        Ok(Snapshot { commit, repository: self, tree: Some(tree), client: Some(client) })
+        Ok(Snapshot { commit, repository: self, tree, client: Some(client) })
     }
 
     fn ask_for_commit(&self, client: &Client) -> Result<String> {
@@ -171,23 +191,20 @@ impl Snapshot<'_> {
         self.client.is_some()
     }
 
-    pub fn was_chosen_offline(&self) -> bool {
-        self.repository.environment.is_offline
-    }
-
-    /// Whether the hub is known to have this file.
-    pub fn lists(&self, path: &str) -> bool {
-        self.tree.as_ref().is_some_and(|tree| tree.contains_key(path))
+    /// Gives the hub's hash of a file, or `None` if the commit has no such file.
+    pub fn hash_of(&self, path: &str) -> Option<&str> {
+        self.tree.get(path).map(Listed::hash)
     }
 
     /// Lets a later start find this commit without the hub. Call it when every file is there and sound.
     pub fn remember(&self) {
         let repository @ Repository { revision, cache, reporter, .. } = self.repository;
-        let Some(tree) = self.tree.as_ref().filter(|_| self.can_download()) else { return };
-        // The list only saves requests, and a cache may well be read-only.
-        let _ = cache.add_tree(&self.commit, tree);
+        if !self.can_download() {
+            return;
+        }
         let is_known = repository.is_pinned() || cache.commit_of(revision).as_ref() == Some(&self.commit);
-        if !is_known && let Err(error) = cache.set_commit_of(revision, &self.commit) {
+        let set_commit = |()| if is_known { Ok(()) } else { cache.set_commit_of(revision, &self.commit) };
+        if let Err(error) = cache.add_tree(&self.commit, &self.tree).and_then(set_commit) {
             let consequence = "so a start without the hub will not find this commit";
             reporter.log(Level::Warn, format!("the cache cannot be written ({error}), {consequence}"));
         }

@@ -12,12 +12,10 @@ use anyhow::{Context, Result, bail, ensure};
 use gavel_protocol::link::Phase;
 
 use super::cache::Listed;
-use super::client::{Client, Unreachable};
+use super::client::{ATTEMPTS, Client, PAUSE_PER_FAILURE};
+use super::http::Unreachable;
 use super::{Repository, Snapshot};
 use crate::source::integrity::{git_hash, is_hex, sha256};
-
-/// How many tries in a row may bring no new byte.
-const ATTEMPTS: usize = 4;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0} could not be downloaded")]
@@ -34,11 +32,11 @@ struct Transfer<'a> {
 impl Snapshot<'_> {
     /// Does nothing for a file that is here already, or for a cached copy.
     pub fn download(&self, path: &str) -> Result<()> {
-        let (Some(client), Some(tree)) = (&self.client, &self.tree) else { return Ok(()) };
+        let Some(client) = &self.client else { return Ok(()) };
         if self.root().join(path).exists() {
             return Ok(());
         }
-        let file = tree.get(path).with_context(|| format!("the repository has no {path}"))?;
+        let file = self.tree.get(path).with_context(|| format!("the repository has no {path}"))?;
         let transfer = Transfer { repository: self.repository, client, commit: &self.commit, path, file };
         transfer.run().context(NotDownloaded(path.into()))
     }
@@ -98,7 +96,7 @@ impl Transfer<'_> {
                     partial.set_len(0)?;
                     bail!("what arrives is shorter than the hub says; check any proxy, and try again later")
                 }
-                _ => std::thread::sleep(Duration::from_millis(250) * failures as u32),
+                _ => std::thread::sleep(PAUSE_PER_FAILURE * failures),
             }
         }
     }
@@ -113,7 +111,7 @@ impl Transfer<'_> {
             partial.set_len(0)?;
             done = 0;
         }
-        let mut body = response.take(self.file.size - done);
+        let mut body = response.into_reader().take(self.file.size - done);
         let mut buffer = vec![0; 256 << 10];
         loop {
             let count = self.client.read(&mut body, &mut buffer)?;

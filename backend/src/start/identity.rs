@@ -1,0 +1,54 @@
+//! What tells one model from another: the digest of its files, and the fingerprint of its answers.
+
+use gavel_protocol::link::{DeviceId, ModelSettings, Settings};
+use gavel_protocol::sha256_hex;
+use serde_json::json;
+
+use super::files::Files;
+use crate::device::{self, Profile};
+use crate::family::Family;
+use crate::source::Verified;
+
+/// 64 bits, so that two of a site's models never share one by chance.
+const FINGERPRINT_DIGITS: usize = 16;
+/// Fitted files of version 1 hold a digest that leaves these files out.
+const NOT_IN_VERSION_1: [&str; 2] = ["serve_knowline.sh", "knowline_server.py"];
+
+/// Gives the digest of every file that a model reads, those of an adapter's base included.
+pub fn digest(files: &Files) -> String {
+    sources(files).filter_map(Verified::digest).collect()
+}
+
+/// Gives the digest that a fitted file of version 1 holds for the same files.
+pub fn version_1_digest(files: &Files) -> String {
+    sources(files).filter_map(|source| source.digest_without(&NOT_IN_VERSION_1)).collect()
+}
+
+fn sources(files: &Files) -> impl Iterator<Item = &Verified> {
+    files.verified.iter().chain(&files.bases)
+}
+
+/// Hashes all that decides a model's answers, short of the last digits' rounding on another processor.
+///
+/// Limits such as `--max-tokens` are left out: they refuse a request, and never change its answer.
+pub fn fingerprint(digest: &str, families: &[Family], model: &ModelSettings, settings: &Settings) -> String {
+    let surfaces = families.iter().map(|family| family.prompter.surface());
+    let readings: Vec<_> =
+        surfaces.map(|surface| (surface.layout, surface.variant, &surface.temperatures)).collect();
+    // A file's name does not decide an answer, and neither does the order of the flags.
+    let mut fitted: Vec<_> = model.fitted.iter().map(|file| sha256_hex(&*file.text)).collect();
+    fitted.sort();
+    let all = json!({
+        // A release may mend how a checkpoint is read.
+        "release": env!("CARGO_PKG_VERSION"),
+        "files": digest,
+        "readings": readings,
+        "fitted": fitted,
+        "precision": model.precision,
+        // A GPU computes in 16 bits and a CPU in 32.
+        "is_on_cpu": Profile::of(&device::Options::of(settings)).id == DeviceId::Cpu,
+        "bf16": settings.bf16,
+        "plain_ops": settings.plain_ops,
+    });
+    sha256_hex(all.to_string())[..FINGERPRINT_DIGITS].into()
+}
