@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::Path;
 
+use gavel_kernels::InstructionSet;
 use serde_json::{Value, json};
 
 use crate::harness::{Launch, Server, assert_contains, copy_to, fixture, repository};
@@ -48,6 +49,8 @@ fn flags_that_change_the_arithmetic_change_the_fingerprint_and_limits_do_not() {
         let other = with(flags);
         assert!(other.0 == revision && other.1 != fingerprint, "{flags}: {other:?}");
     }
+    let portable = identity(Server::real("decider").env("GAVEL_INSTRUCTION_SET", "portable"));
+    assert_eq!(portable.1 == fingerprint, InstructionSet::fastest() == InstructionSet::PORTABLE);
     assert_eq!(with("--max-tokens 512 --max-rows 9 --memory-cap 1GiB --prefix-cache 0").1, fingerprint);
 }
 

@@ -69,7 +69,7 @@ impl Checkpoints {
             description: parts.iter().map(describe).collect::<Vec<_>>().join(" and "),
             release_date: families.iter().map(|family| family.release_date.clone()).max().unwrap_or_default(),
             precision: settings.precision,
-            fingerprint: identity::fingerprint(&digest, &families, settings, server),
+            fingerprint: identity::fingerprint(&digest, &families, settings, server)?,
             fitting: Fitting { basis: basis.ok(), files: heads.files.clone(), questions: heads.questions() },
             parts,
         };

@@ -1,5 +1,7 @@
 //! What tells one model from another: the digest of its files, and the fingerprint of its answers.
 
+use anyhow::Result;
+use gavel_kernels::InstructionSet;
 use gavel_protocol::link::{DeviceId, ModelSettings, Settings};
 use gavel_protocol::sha256_hex;
 use serde_json::json;
@@ -7,6 +9,7 @@ use serde_json::json;
 use super::files::Files;
 use crate::device::{self, Profile};
 use crate::family::Family;
+use crate::ops::cpu;
 use crate::source::Verified;
 
 /// 64 bits, so that two of a site's models never share one by chance.
@@ -28,10 +31,15 @@ fn sources(files: &Files) -> impl Iterator<Item = &Verified> {
     files.verified.iter().chain(&files.bases)
 }
 
-/// Hashes all that decides a model's answers, short of the last digits' rounding on another processor.
+/// Hashes all that decides a model's answers, short of the last digits on a GPU.
 ///
 /// Limits such as `--max-tokens` are left out: they refuse a request, and never change its answer.
-pub fn fingerprint(digest: &str, families: &[Family], model: &ModelSettings, settings: &Settings) -> String {
+pub fn fingerprint(
+    digest: &str,
+    families: &[Family],
+    model: &ModelSettings,
+    settings: &Settings,
+) -> Result<String> {
     let surfaces = families.iter().map(|family| family.prompter.surface());
     let readings: Vec<_> =
         surfaces.map(|surface| (surface.layout, surface.variant, &surface.temperatures)).collect();
@@ -45,10 +53,19 @@ pub fn fingerprint(digest: &str, families: &[Family], model: &ModelSettings, set
         "readings": readings,
         "fitted": fitted,
         "precision": model.precision,
-        // A GPU computes in 16 bits and a CPU in 32.
-        "is_on_cpu": Profile::of(&device::Options::of(settings)).id == DeviceId::Cpu,
+        "processor": processor(settings)?,
         "bf16": settings.bf16,
         "plain_ops": settings.plain_ops,
     });
-    sha256_hex(all.to_string())[..FINGERPRINT_DIGITS].into()
+    Ok(sha256_hex(all.to_string())[..FINGERPRINT_DIGITS].into())
+}
+
+/// Names the processors that round alike. At `int8` a difference in the last bit can grow until a choice changes.
+fn processor(settings: &Settings) -> Result<&'static str> {
+    if Profile::of(&device::Options::of(settings)).id != DeviceId::Cpu {
+        return Ok("cuda");
+    }
+    // The vector instruction sets all fuse a multiplication with its addition, and the portable code does not.
+    let is_portable = cpu::chosen_instruction_set()? == InstructionSet::PORTABLE;
+    Ok(if is_portable { "portable" } else { std::env::consts::ARCH })
 }
