@@ -34,6 +34,7 @@ services:
     image: nginxinc/nginx-unprivileged:1.28-alpine
     volumes:
       - ../nginx/gavel.conf:/etc/nginx/conf.d/default.conf:ro
+      - ./gavel-listen.conf:/etc/nginx/gavel-listen.conf:ro
       - ./gavel-replicas.conf:/etc/nginx/gavel-replicas.conf:ro
     tmpfs: [/tmp]
     ports: ["127.0.0.1:8080:8080"]

@@ -37,8 +37,8 @@ groups:
 
       - alert: GavelFailingRequests
         expr: >-
-          sum(rate(gavel_requests_total{route=~"/v1/systemone|/decide.*", code=~"5.."}[5m]))
-          / sum(rate(gavel_requests_total{route=~"/v1/systemone|/decide.*"}[5m])) > 0.05
+          sum(rate(gavel_requests_total{route=~"/v1/(systemone|decisions|features).*|/decide.*", code=~"5.."}[5m]))
+          / sum(rate(gavel_requests_total{route=~"/v1/(systemone|decisions|features).*|/decide.*"}[5m])) > 0.05
         for: 5m
         labels: {severity: critical}
         annotations:
@@ -61,7 +61,7 @@ groups:
       - alert: GavelShedding
         expr: >-
           sum by (instance) (rate(gavel_shed_total[5m]))
-          / sum by (instance) (rate(gavel_requests_total{route=~"/v1/systemone|/decide.*"}[5m])) > 0.01
+          / sum by (instance) (rate(gavel_requests_total{route=~"/v1/(systemone|decisions|features).*|/decide.*"}[5m])) > 0.01
         for: 5m
         labels: {severity: warning}
         annotations:
@@ -69,8 +69,8 @@ groups:
 
       - alert: GavelCallersHangingUp
         expr: >-
-          sum by (instance) (rate(gavel_requests_total{route=~"/v1/systemone|/decide.*", code="499"}[5m]))
-          / sum by (instance) (rate(gavel_requests_total{route=~"/v1/systemone|/decide.*"}[5m])) > 0.05
+          sum by (instance) (rate(gavel_requests_total{route=~"/v1/(systemone|decisions|features).*|/decide.*", code="499"}[5m]))
+          / sum by (instance) (rate(gavel_requests_total{route=~"/v1/(systemone|decisions|features).*|/decide.*"}[5m])) > 0.05
         for: 5m
         labels: {severity: warning}
         annotations:

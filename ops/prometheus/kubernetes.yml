@@ -1,4 +1,5 @@
-# Scrapes every Gavel pod, ready or not. Mount one of the API keys at the path below.
+# Scrapes every Gavel pod, ready or not. Mount an API key at the path below: one with no name, or one whose name
+# is given to --operator. Any other key sees only its own usage.
 rule_files: [alerts.yml]
 scrape_configs:
   - job_name: gavel

@@ -1,4 +1,5 @@
 # Scrapes each replica of the compose file directly: through nginx, their counters would mix.
+# The key has no name, so it sees every key's usage.
 global:
   scrape_interval: 15s
   evaluation_interval: 15s

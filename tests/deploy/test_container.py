@@ -45,6 +45,16 @@ def test_the_compose_file_is_valid_and_its_replicas_have_no_route_out(tmp_path):
         )
 
 
+def test_under_compose_nginx_takes_its_published_port_and_only_loopback_is_published():
+    services = yaml.safe_load((OPS / "compose" / "compose.yaml").read_text())["services"]
+    assert "./gavel-listen.conf:/etc/nginx/gavel-listen.conf:ro" in services["nginx"]["volumes"]
+    [port] = re.findall(r"^listen (\d+);", (OPS / "compose" / "gavel-listen.conf").read_text(), re.MULTILINE)
+    assert services["nginx"]["ports"] == [f"127.0.0.1:8080:{port}"]
+    assert all(
+        port.startswith("127.0.0.1:") for service in services.values() for port in service.get("ports", [])
+    )
+
+
 def test_under_compose_nginx_drains_for_as_long_as_the_replicas_and_finds_them_again():
     services = yaml.safe_load((OPS / "compose" / "compose.yaml").read_text())["services"]
     assert services["nginx"]["stop_signal"] == "SIGQUIT"

@@ -55,6 +55,28 @@ def test_the_dashboards_and_the_autoscalers_queries_parse(tmp_path):
     assert f"{len(rules)} rules found" in run("promtool", "check", "rules", tmp_path / "rules.yml")
 
 
+def test_every_query_of_requests_covers_the_decision_routes_and_no_others():
+    with serving() as server:
+        paths = server.get("/openapi.json").json()["paths"]
+    decisions = {path for path, methods in paths.items() if "post" in methods}
+    queries = " ".join([*panel_queries(), *(rule["expr"] for rule in RULES)])
+    selectors = re.findall(r"gavel_requests_total(\{.*?\})?", queries)
+    assert decisions and selectors
+    for selector in selectors:
+        [pattern] = re.findall(r'route=~"(.*?)"', selector)
+        # Prometheus anchors a pattern at both ends.
+        assert {path for path in paths if re.fullmatch(pattern, path)} == decisions, selector
+
+
+def test_a_key_with_no_name_scrapes_every_key_s_usage(tmp_path):
+    (tmp_path / "keys").write_text("scraper-secret\nsales-secret # sales\n")
+    with serving("--api-key-file", tmp_path / "keys") as server:
+        as_sales = {"authorization": "Bearer sales-secret"}
+        server.post("/v1/systemone", json=TICKET, headers=as_sales).raise_for_status()
+        scraped = server.get("/metrics", headers={"authorization": "Bearer scraper-secret"}).text
+    assert 'key="sales"' in scraped
+
+
 def test_every_metric_and_label_that_they_name_is_exported(exported):
     labels = {}
     for name, pairs in re.findall(r"^(gavel_\w+)(\{.*\})? ", exported, re.MULTILINE):
