@@ -81,7 +81,7 @@ class Split:
 
     def fit(self, precision: str, variant: str = "") -> Any:
         with self.serving(precision) as server:
-            flags = ["--sample=0", f"--output=topic{variant}.fitted"]
+            flags = ["--sample=0", "--overwrite", f"--output=topic{variant}.fitted"]
             return self.run(server, "fit", self.train, [variant], *flags)["questions"][0]
 
     def evaluate(self, server: Server, variants: list[str]) -> Any:

@@ -44,7 +44,7 @@ impl Question {
         }
     }
 
-    fn new(id: &str, question: &Content) -> Result<Self, String> {
+    pub fn new(id: &str, question: &Content) -> Result<Self, String> {
         let problem = |problem| format!("question `{}`: {problem}", excerpt(id));
         let kind = field(question, "type").and_then(|kind| QuestionType::from_name(&text(kind)));
         let kind = kind.ok_or_else(|| problem("`type` must be choice, noul or score"))?;
@@ -61,24 +61,24 @@ impl Question {
         Ok(Self { id: id.into(), kind, options: options.into() })
     }
 
-    /// Equal for two questions whose options differ only in an order that means nothing.
-    pub fn options_in_any_order(&self) -> Vec<&String> {
-        let mut options = Vec::from_iter(self.options.iter());
+    /// Gives the options in a form that ignores padding, and the order of a choice's.
+    pub fn options_in_any_order(&self) -> Vec<&str> {
+        let mut options = Vec::from_iter(self.options.iter().map(|name| name.trim()));
         if self.kind == QuestionType::Choice {
             options.sort();
         }
         options
     }
 
-    /// The index here of an option of `other`, which has the same options in some order.
+    /// Gives the index here of an option of `other`, which has the same options apart from order and padding.
     pub fn same_option(&self, other: &Self, option: usize) -> usize {
-        if self.options[option] == other.options[option] {
+        if self.kind != QuestionType::Choice {
             return option;
         }
-        self.options
-            .iter()
-            .position(|name| *name == other.options[option])
-            .expect("both have the same options")
+        let name = &other.options[option];
+        let exact = self.options.iter().position(|own| own == name);
+        let padded = || self.options.iter().position(|own| own.trim() == name.trim());
+        exact.or_else(padded).expect("both have the same options")
     }
 
     pub fn answer_in(&self, reply: &Reply) -> Result<Answer, String> {

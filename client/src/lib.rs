@@ -11,9 +11,10 @@
 
 mod answer;
 pub mod ask;
+mod aspect;
 mod calibration;
+mod destination;
 pub mod eval;
-mod files;
 pub mod fit;
 mod input;
 mod journal;
@@ -22,12 +23,14 @@ mod pool;
 mod request;
 mod server;
 mod sheet;
+mod source;
 mod sweep;
 mod terminal;
 
-const FINGERPRINT_DIGITS: usize = 32;
+/// These are 128 bits, so no two texts will ever share a hash by chance.
+const SHORT_HASH_DIGITS: usize = 32;
 
-/// The start of a text's SHA-256, in hex. It stands for the text in the files that these commands read back.
-fn fingerprint(text: &str) -> String {
-    gavel_protocol::sha256_hex(text)[..FINGERPRINT_DIGITS].into()
+/// Gives the start of a text's SHA-256, in hex. It stands for the text in the files that these commands read back.
+fn short_hash(text: &str) -> String {
+    gavel_protocol::sha256_hex(text)[..SHORT_HASH_DIGITS].into()
 }

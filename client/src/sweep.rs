@@ -8,12 +8,19 @@ use crate::{pool, terminal};
 
 pub struct Sweep<'a> {
     file: &'a str,
+    workers: usize,
+    reports_refusals: bool,
     progress: ProgressBar,
 }
 
 impl<'a> Sweep<'a> {
-    pub fn new(file: &'a str, records: usize) -> Self {
-        Self { file, progress: terminal::progress(records) }
+    pub fn new(file: &'a str, workers: usize) -> Self {
+        Self { file, workers, reports_refusals: true, progress: terminal::progress() }
+    }
+
+    /// Makes a sweep that leaves it to the caller to report refusals.
+    pub fn quiet(file: &'a str, workers: usize) -> Self {
+        Self { reports_refusals: false, ..Self::new(file, workers) }
     }
 
     /// What a request calls with the cause, before it is tried again.
@@ -34,17 +41,20 @@ impl<'a> Sweep<'a> {
     pub fn run<T: Sync, R: Send>(
         &self,
         items: &[T],
-        workers: usize,
         line_of: impl Fn(&T) -> usize,
         ask: impl Fn(&T) -> Result<R, Failure> + Sync,
         mut deliver: impl FnMut(&T, Result<R, String>) -> Result<()>,
     ) -> Result<()> {
-        let finished = pool::in_order(items, workers, ask, |item, outcome| {
+        self.progress.set_length(items.len() as u64);
+        self.progress.reset();
+        let finished = pool::in_order(items, self.workers, ask, |item, outcome| {
             let line = line_of(item);
             match outcome {
                 Ok(result) => deliver(item, Ok(result))?,
                 Err(Failure::Request(error)) => {
-                    self.report(line, &error);
+                    if self.reports_refusals {
+                        self.report(line, &error);
+                    }
                     deliver(item, Err(error))?;
                 }
                 Err(Failure::Server(cause)) => bail!("stopped at line {line} of {}: {cause}", self.file),

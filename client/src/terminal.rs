@@ -19,9 +19,9 @@ pub fn printable(text: &str) -> String {
 }
 
 /// A progress bar, which is drawn on stderr if that is a terminal.
-pub fn progress(records: usize) -> ProgressBar {
+pub fn progress() -> ProgressBar {
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} rows, {eta} left {wide_msg}");
-    ProgressBar::new(records as u64).with_style(style.expect("the template is valid"))
+    ProgressBar::new(0).with_style(style.expect("the template is valid"))
 }
 
 /// Shows why a request is waiting: beside the bar, or as a line where there is no bar.

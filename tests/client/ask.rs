@@ -83,6 +83,32 @@ fn the_key_comes_from_a_variable_or_a_file() {
 }
 
 #[test]
+fn the_key_follows_no_redirect_and_goes_to_no_proxy() {
+    let visits = Arc::new(AtomicUsize::new(0));
+    let counter = visits.clone();
+    let other = Stub::with_headers(move |_| {
+        counter.fetch_add(1, SeqCst);
+        (200, String::new(), json!({}))
+    });
+    for status in [302, 307] {
+        let location = format!("location: {}/v1/systemone\r\n", other.desk.url);
+        let desk = Stub::with_headers(move |_| (status, location.clone(), json!({}))).desk;
+        for args in ["ask Q", "eval labelled.jsonl", "fit messages.csv -q team.json -o team.fitted"] {
+            let proxies =
+                ["http_proxy", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"].map(|name| (name, &other.desk.url));
+            let mut command = desk.command(args);
+            command
+                .env("GAVEL_API_KEY", "secret")
+                .envs(proxies)
+                .env_remove("NO_PROXY")
+                .env_remove("no_proxy");
+            Ran::of(&mut command).fails_saying(&format!("answered {status}"));
+        }
+    }
+    assert_eq!(visits.load(SeqCst), 0);
+}
+
+#[test]
 fn a_server_that_is_not_there_is_named_at_once() {
     // The local port of an open connection refuses connections, and no other test's server can take it.
     let listener = TcpListener::bind("127.0.0.1:0").unwrap();

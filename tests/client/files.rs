@@ -121,10 +121,31 @@ fn csv_output_keeps_the_input_and_no_cell_becomes_a_formula() {
     let stub = Stub::agreeable();
     stub.desk.write("records.csv", "answer,text\n-5,=1+1\n@x\n");
     stub.desk.run("ask Q -i records.csv -o out.csv").fails_saying("1 of 2 rows answered");
-    let expected = "\u{feff}answer,text,gavel.answer,answer.probability,model,error,row,answer.yes\n\
-                    -5,'=1+1,yes,0.75,stub,,,0.75\n\
-                    ,,,,,the header has 2 columns and this row has 1,'@x,\n";
+    let expected = "\u{feff}answer,text,gavel.answer,answer.probability,model,error,row,answer.yes,answer.fitted\n\
+                    -5,'=1+1,yes,0.75,stub,,,0.75,\n\
+                    ,,,,,the header has 2 columns and this row has 1,'@x,,\n";
     assert_eq!(stub.desk.read("out.csv"), expected);
+}
+
+#[test]
+fn no_delimiter_finds_a_formula_in_csv_output_and_its_text_is_read_back_as_it_was() {
+    let stub = Stub::agreeable();
+    let texts = ["hi;=1+1;", "hi,=1+1,", "a\t+b", "a\n=1+1", "-ve", "'-ve", "a;'=b"];
+    let rows: String = texts.iter().map(|text| format!("1;\"{text}\"\n")).collect();
+    stub.desk.write("in.csv", format!("id;text\n{rows}"));
+    for (output, foreign) in [("out.csv", ";\t\n"), ("out.tsv", ";,\n"), ("same.csv --same-dialect", ",\t\n")]
+    {
+        stub.desk.run(&format!("ask Q -i in.csv --column text -o {output}")).ok();
+        let name = output.split(' ').next().unwrap();
+        let written = stub.desk.read(name);
+        // A spreadsheet with another delimiter does not see the quotes of any cell but the first.
+        let mut cells = written.split(|c| foreign.contains(c));
+        assert!(!cells.any(|cell| cell.starts_with(['=', '+', '-', '@'])), "{written}");
+        stub.take_bodies();
+        stub.desk.run(&format!("ask Q -j 1 -i {name} --column text")).ok();
+        assert_eq!(stub.take_states(), texts);
+    }
+    assert_contains(&stub.desk.read("out.csv"), "\"hi;'=1+1;\"");
 }
 
 #[test]
@@ -177,7 +198,7 @@ fn one_flag_writes_the_inputs_dialect() {
     desk.run("ask Q -i in.csv -o plain.csv").ok();
     assert_contains(&desk.read("plain.csv"), "\"Late, again\",yes,0.75,");
     desk.run("ask Q -i in.csv -o same.csv --same-dialect").ok();
-    assert_contains(&desk.read("same.csv"), "\n-1,50;Late, again;yes;0,75;stub;;;0,75\n");
+    assert_contains(&desk.read("same.csv"), "\n-1,50;Late, again;yes;0,75;stub;;;0,75;\n");
     desk.run("ask Q -i tickets.jsonl -o other.csv --same-dialect").fails_saying("is not CSV");
 }
 

@@ -1,4 +1,4 @@
-//! `gavel ask`, `gavel eval` and `gavel completions`, against the real server and against a stub of another.
+//! `gavel ask`, `eval`, `fit` and `completions`, against the real server and against stubs.
 
 #[path = "../harness/mod.rs"]
 mod harness;
@@ -6,13 +6,20 @@ mod harness;
 mod ask;
 mod eval;
 mod files;
+mod headed;
+mod interruptions;
+mod labels;
+mod outputs;
+mod refitting;
 mod resume;
+mod sources;
 mod stored;
 mod stub;
 mod tables;
 mod workbooks;
 
 use std::fs;
+use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
 use serde_json::Value;
@@ -55,12 +62,20 @@ impl Desk {
         Ran::of(&mut self.command(args))
     }
 
+    fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    fn has(&self, name: &str) -> bool {
+        self.path(name).exists()
+    }
+
     fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
-        fs::write(self.folder.path().join(name), bytes).unwrap();
+        fs::write(self.path(name), bytes).unwrap();
     }
 
     fn read(&self, name: &str) -> String {
-        fs::read_to_string(self.folder.path().join(name)).unwrap_or_default()
+        fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 }
 

@@ -33,7 +33,7 @@ fn a_killed_run_resumes_to_the_same_output_without_asking_twice() {
     let (stub, failing) = failing_on_c(503);
     let desk = &stub.desk;
     let mut first = desk.command(ASK).stderr(Stdio::null()).spawn().unwrap();
-    wait_until("two records", || desk.read("out.jsonl").lines().count() == 2);
+    wait_until("two records", || desk.read("out.jsonl.resume").lines().count() == 3);
     desk.run(ASK).fails_saying("another `gavel ask` is writing");
     first.kill().unwrap();
     first.wait().unwrap();
@@ -70,16 +70,18 @@ fn answers_to_another_question_or_in_another_format_are_never_reused() {
     stub.desk.run(ASK).fails_saying("3 of 4");
     stub.desk.run(&ASK.replace('Q', "Other")).fails_saying("Starting afresh");
     assert_eq!(stub.take_bodies().len(), 8);
-    stub.desk.run(ASK).fails_saying("Resuming with 3 answers");
-    stub.desk.write("out.jsonl.resume", "{\"format\":\"gavel-ask-resume\",\"version\":2}\n");
-    stub.desk.run(ASK).fails_saying("not in a format that this gavel reads");
+    // The only new row is refused, so one of the three is asked again to see what the server is now.
+    stub.desk.run(ASK).fails_saying("Resuming with 2 answers");
+    stub.desk.write("out.jsonl.resume", "{\"format\":\"gavel-ask-resume\",\"version\":3}\n");
+    stub.desk.run(ASK).fails_saying("not in a format that this gavel reads; --fresh");
+    stub.desk.run(&format!("{ASK} --fresh --overwrite")).fails_saying("3 of 4");
 }
 
 #[test]
 fn a_fault_of_the_whole_server_stops_the_run_and_says_how_to_go_on() {
     let (stub, _) = failing_on_c(401);
     stub.desk.run(ASK).fails_saying("Run the same command again to resume");
-    assert_eq!(stub.desk.read("out.jsonl").lines().count(), 2);
+    assert!(!stub.desk.has("out.jsonl"));
 }
 
 #[test]

@@ -16,27 +16,42 @@ pub struct Stub {
     bodies: Arc<Mutex<Vec<String>>>,
 }
 
+/// A request as it arrived.
+pub struct Incoming {
+    pub path: String,
+    /// In lower case, a line for each.
+    pub headers: String,
+    /// Null if there is no body.
+    pub json: Value,
+    body: String,
+}
+
 impl Stub {
-    /// `respond` gives the status and the body for each request.
+    /// `respond` gives the status and the body for each request. This server has no `/health`.
     pub fn new(respond: impl Fn(&Value) -> (u16, Value) + Send + Sync + 'static) -> Self {
+        Self::with_headers(move |incoming| {
+            let (status, body) =
+                if incoming.path == "/health" { (404, Value::Null) } else { respond(&incoming.json) };
+            (status, String::new(), body)
+        })
+    }
+
+    /// `respond` gives the status, any header lines, and the body.
+    pub fn with_headers(respond: impl Fn(&Incoming) -> (u16, String, Value) + Send + Sync + 'static) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let desk = Desk::new(format!("http://{}", listener.local_addr().unwrap()));
         let bodies = Arc::<Mutex<Vec<String>>>::default();
         let kept = bodies.clone();
         let serve = Arc::new(move |mut stream: TcpStream| {
-            let body = read_body(&stream);
-            let (status, reply) = match serde_json::from_str(&body) {
-                Ok(request) => {
-                    kept.lock().unwrap().push(body);
-                    respond(&request)
-                }
-                // `GET /health` has no body, and this server has no such route.
-                Err(_) => (404, Value::Null),
-            };
+            let Some(incoming) = read_request(&stream) else { return };
+            if !incoming.body.is_empty() {
+                kept.lock().unwrap().push(incoming.body.clone());
+            }
+            let (status, headers, reply) = respond(&incoming);
             let reply = reply.to_string();
             let head = format!("HTTP/1.1 {status} X\r\nconnection: close\r\ncontent-length: {}", reply.len());
             if status != HANG_UP {
-                let _ = write!(stream, "{head}\r\n\r\n{reply}");
+                let _ = stream.write_all(format!("{head}\r\n{headers}\r\n{reply}").as_bytes());
             }
         });
         std::thread::spawn(move || {
@@ -77,12 +92,15 @@ pub fn refusal(status: u16, message: &str) -> (u16, Value) {
     (status, json!({"error": {"message": message}}))
 }
 
-fn read_body(stream: &TcpStream) -> String {
+/// Gives `None` if the client went away before its request was whole.
+fn read_request(stream: &TcpStream) -> Option<Incoming> {
     let mut input = BufReader::new(stream);
-    let headers = (&mut input).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
-    let length = |line: String| line.to_lowercase().strip_prefix("content-length: ")?.parse::<u64>().ok();
-    let length = headers.filter_map(length).sum();
+    let mut lines = (&mut input).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
+    let first = lines.next()?;
+    let headers = Vec::from_iter(lines).join("\n").to_lowercase();
+    let length = headers.lines().find_map(|line| line.strip_prefix("content-length: ")?.parse().ok());
     let mut body = String::new();
-    let _ = input.take(length).read_to_string(&mut body);
-    body
+    input.take(length.unwrap_or(0)).read_to_string(&mut body).ok()?;
+    let json = if first.starts_with("GET") { Value::Null } else { serde_json::from_str(&body).ok()? };
+    Some(Incoming { path: first.split(' ').nth(1)?.into(), headers, json, body })
 }

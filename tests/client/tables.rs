@@ -35,10 +35,10 @@ fn new_columns_follow_row_and_a_threshold_marks_the_unsure_and_the_failed() {
     desk.run("ask -q q.json -i in.csv --column text --threshold team=80% -o out.csv")
         .fails_saying("2 rows marked for review");
     let expected = "\u{feff}id,text,team,team.probability,urgent,urgent.probability,model,error,row,\
-                    team.confidence,team.second,urgent.yes,needs_review\n\
-                    1,a 0.8,a,0.625,no,0.75,stub,,,0.8,b,0.25,no\n\
-                    2,b 0.79,b,0.625,no,0.75,stub,,,0.79,a,0.25,yes\n\
-                    ,,,,,,,the header has 2 columns and this row has 1,3,,,,yes\n";
+                    team.confidence,team.second,urgent.yes,needs_review,team.fitted,urgent.fitted\n\
+                    1,a 0.8,a,0.625,no,0.75,stub,,,0.8,b,0.25,no,,\n\
+                    2,b 0.79,b,0.625,no,0.75,stub,,,0.79,a,0.25,yes,,\n\
+                    ,,,,,,,the header has 2 columns and this row has 1,3,,,,yes,,\n";
     assert_eq!(desk.read("out.csv"), expected);
 
     desk.write("in.csv", "text\na 0.9\n");

@@ -57,13 +57,23 @@ fn a_workbook_holds_text_as_text_and_probabilities_as_numbers() {
     let rows = rows_of(&stub.desk, "out.xlsx");
     assert_eq!(
         rows[0],
-        ["text", "answer", "answer.probability", "model", "error", "row", "answer.yes"].map(text)
+        ["text", "answer", "answer.probability", "model", "error", "row", "answer.yes", "answer.fitted"]
+            .map(text)
     );
     for (row, written) in rows[1..].iter().zip(texts) {
         let yes = Data::Float(0.75);
         assert_eq!(
             *row,
-            [text(written), text("yes"), yes.clone(), text("stub"), Data::Empty, Data::Empty, yes]
+            [
+                text(written),
+                text("yes"),
+                yes.clone(),
+                text("stub"),
+                Data::Empty,
+                Data::Empty,
+                yes,
+                Data::Empty
+            ]
         );
     }
     stub.take_bodies();

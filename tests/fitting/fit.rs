@@ -174,3 +174,42 @@ fn rare_options_are_named_and_labels_that_say_nothing_do_not_help() {
         assert_contains(&said, words);
     }
 }
+
+#[test]
+fn ask_stops_at_a_question_or_a_state_that_a_head_did_not_learn_unless_it_is_unfitted() {
+    let server = desk("llama").start();
+    report(&server, &format!("{FIT} --sample 0"));
+    let served = desk("llama").arg("--fitted").arg(server.path("out.fitted")).start();
+    served.write("reworded.json", &questions().to_string().replace("Which?", "Which one?"));
+    served.write(
+        "padded.json",
+        &questions().to_string().replace("Which?", "Which? ").replace("\"b\"", "\" b\""),
+    );
+    for flags in ["-q reworded.json --column text", "-q questions.json"] {
+        let args = format!("ask -i labels.csv {flags}");
+        assert_fails(&served, &args, "stopped at line 2 of labels.csv: the server answered 422");
+        let unfitted = run(&served, &format!("{args} --unfitted"));
+        assert!(
+            unfitted.status.success() && !printed(&unfitted).contains("x_fitted"),
+            "{}",
+            printed(&unfitted)
+        );
+    }
+    let run = report(&served, "eval labels.csv -q padded.json --column text --label word=word");
+    assert!(run["overall"]["accuracy"].as_f64().unwrap() > 0.9, "{:#}", run["overall"]);
+    assert_contains(run["by_question"][0]["fitted"].as_str().unwrap(), "out.fitted@");
+}
+
+#[test]
+fn a_head_that_is_served_between_two_runs_of_ask_answers_every_row() {
+    const ASK: &str = "ask -i new.csv -q questions.json --column text";
+    let server = desk("decider").flags("--max-tokens 300").start();
+    server.write("new.csv", &(table(60..65) + &"long ".repeat(900) + ",c,false,3\n"));
+    assert_fails(&server, &format!("{ASK} -o out.jsonl"), "5 of 6 rows answered");
+    report(&server, &format!("{FIT} --sample 0"));
+    let served = desk("decider").arg("--fitted").arg(server.path("out.fitted")).start();
+    server.write("new.csv", &table(60..66));
+    let again = run(&server, &format!("{ASK} -o out.jsonl --url {}", served.url()));
+    assert!(again.status.success(), "{}", printed(&again));
+    assert_eq!(server.read("out.jsonl").matches("out.fitted@").count(), 6 * 3);
+}

@@ -4,7 +4,8 @@ use gavel_protocol::{Content, QuestionType};
 use indexmap::IndexSet;
 
 use super::review::{NEEDS_REVIEW, Review};
-use crate::answer::{Answer, Question, field, text};
+use crate::answer::{Question, field, text};
+use crate::aspect::{Aspect, PREFIX};
 use crate::input::Record;
 use crate::server::Reply;
 use crate::sheet::Cell;
@@ -23,16 +24,6 @@ enum Added<'a> {
     /// A record that is not an object has no cells of its own, so this shows it whole.
     Row,
     NeedsReview(&'a Review<'a>),
-}
-
-#[derive(Clone, Copy)]
-enum Aspect {
-    Pick,
-    Probability,
-    Score,
-    Yes,
-    Confidence,
-    Second,
 }
 
 impl<'a> Columns<'a> {
@@ -59,6 +50,7 @@ impl<'a> Columns<'a> {
         added.extend([Added::Model, Added::Error, Added::Row]);
         added.extend(after_row);
         added.extend(review.map(Added::NeedsReview));
+        added.extend((0..questions.len()).map(|index| Added::Answer(index, Aspect::Fitted)));
         Self { input, questions, added }
     }
 
@@ -74,7 +66,7 @@ impl<'a> Columns<'a> {
                 Added::NeedsReview(_) => NEEDS_REVIEW.into(),
             };
             while names.contains(&name) {
-                name.insert_str(0, "gavel.");
+                name.insert_str(0, PREFIX);
             }
             names.insert(name);
         }
@@ -99,29 +91,5 @@ impl<'a> Columns<'a> {
             Added::NeedsReview(_) => "no".into(),
         };
         self.input.iter().map(own).chain(self.added.iter().map(added)).collect()
-    }
-}
-
-impl Aspect {
-    fn ending(self) -> &'static str {
-        match self {
-            Self::Pick => "",
-            Self::Probability => ".probability",
-            Self::Score => ".score",
-            Self::Yes => ".yes",
-            Self::Confidence => ".confidence",
-            Self::Second => ".second",
-        }
-    }
-
-    fn cell(self, question: &Question, answer: &Answer) -> Cell {
-        match self {
-            Self::Pick => question.options[answer.pick()].as_str().into(),
-            Self::Probability => Cell::Number(answer.top_probability()),
-            Self::Score => Cell::Number(answer.mean_level()),
-            Self::Yes => Cell::Number(answer.probabilities[1]),
-            Self::Confidence => Cell::Number(answer.confidence),
-            Self::Second => question.options[answer.runner_up()].as_str().into(),
-        }
     }
 }

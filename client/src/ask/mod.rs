@@ -15,7 +15,7 @@ use indicatif::ProgressBar;
 
 use self::review::{NEEDS_REVIEW, Review, Threshold, parse_threshold};
 use crate::request;
-use crate::server::{Server, ServerArgs};
+use crate::server::{Heads, Server, ServerArgs};
 use crate::terminal;
 
 #[derive(clap::Args)]
@@ -38,6 +38,9 @@ pub struct Args {
     /// Mark for review a row with a confidence under this: 0.8, or team=0.8 for one question; may be repeated
     #[arg(long = "threshold", value_name = "[QUESTION=]CONFIDENCE", value_parser = parse_threshold)]
     thresholds: Vec<Threshold>,
+    /// Get the model's own answers, whatever fitted heads the server has
+    #[arg(long)]
+    unfitted: bool,
     #[command(flatten)]
     batch: batch::BatchArgs,
     #[command(flatten)]
@@ -49,15 +52,15 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let questions = request.questions.clone();
     let review = Review::new(&args.thresholds, &questions)?;
     if let Some(input) = &args.batch.input {
-        let server = Server::new(&args.server, args.batch.concurrency.into())?;
-        return batch::run(input, &args.batch, &request, review.as_ref(), &server);
+        return batch::run(input, &args, &request, review.as_ref());
     }
     let server = Server::new(&args.server, 1)?;
     let state = request.take_state(&args.request)?;
     let no_bar = ProgressBar::hidden();
     let body = server.body(request.about(state));
-    let reply = server.decide(&body, |cause| terminal::show_wait(&no_bar, cause));
-    let mut reply = reply.map_err(|failure| anyhow!("{}", failure.message()))?;
+    let heads = if args.unfitted { Heads::Bypassed } else { Heads::Used };
+    let reply = server.answer(&body, heads, &[], |cause| terminal::show_wait(&no_bar, cause));
+    let mut reply = reply.map_err(|failure| anyhow!("{}", failure.message()))?.response;
     let needs_review = review.map(|review| review.is_needed(Some(&reply)));
     let text = if args.json || !std::io::stdout().is_terminal() {
         reply

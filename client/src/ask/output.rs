@@ -1,7 +1,5 @@
 //! Each input record beside its answers or its error, as JSON Lines or as a table.
 
-use std::path::Path;
-
 use anyhow::Result;
 use gavel_protocol::{Content, Style};
 
@@ -13,19 +11,18 @@ use crate::server::Reply;
 use crate::sheet::{Form, Sheet, Sink};
 
 pub enum Output<'a> {
-    Lines(Sink, Option<&'a Review<'a>>),
-    Table(Sheet, Columns<'a>),
+    Lines(Sink<'a>, Option<&'a Review<'a>>),
+    Table(Sheet<'a>, Columns<'a>),
 }
 
 impl<'a> Output<'a> {
     pub fn create(
-        path: Option<&Path>,
+        sink: Sink<'a>,
         form: Form,
         input: &'a RecordFile,
         questions: &'a [Question],
         review: Option<&'a Review<'a>>,
     ) -> Result<Self> {
-        let sink = Sink::create(path)?;
         let columns = Columns::new(&input.columns, questions, review);
         Ok(match form {
             Form::JsonLines => Self::Lines(sink, review),

@@ -1,98 +1,98 @@
 //! Puts every labelled record to the server, and keeps the replies so that an interrupted run can go on.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
-use indexmap::IndexSet;
-use serde_json::Value;
+use anyhow::Result;
 
 use super::graded::Graded;
 use super::run::{Failed, Findings};
-use crate::fingerprint;
-use crate::journal::Journal;
+use crate::journal::{Journal, Query};
 use crate::labelled::{Case, Entry, Labelled};
-use crate::server::{Failure, Reply, Server};
+use crate::server::{Failure, Heads, Reply, Server};
+use crate::short_hash;
+use crate::source::Stamped;
 use crate::sweep::Sweep;
 
-pub struct Asking<'a> {
+struct EntryQuery<'a> {
     server: &'a Server,
-    /// What `/health` said before the run.
-    health: Option<Value>,
-    journal: Option<Journal<Reply>>,
+    heads: Heads,
+    entry: &'a Entry,
 }
 
-impl<'a> Asking<'a> {
-    /// The journal lies beside `save`, or else in the user's cache.
-    pub fn new(server: &'a Server, file: &Path, save: Option<&Path>, start_afresh: bool) -> Result<Self> {
-        let mut asking = Self { server, health: server.health(), journal: None };
-        asking.journal = match save {
-            Some(save) => Some(Journal::open("eval", save, start_afresh)?),
-            // Nobody asked for this one, so a run goes on without it, and never trusts a server that may have changed.
-            None if asking.served_fingerprint().is_empty() => None,
-            None => place_in_cache(server, file)
-                .and_then(|place| Journal::open("eval", &place, start_afresh).ok()),
-        };
-        Ok(asking)
+/// Opens the journal beside `save`, or else in the user's cache.
+pub fn open_journal(
+    server: &Server,
+    file: &Path,
+    save: Option<&Path>,
+    fresh: bool,
+) -> Result<Journal<Reply>> {
+    if let Some(save) = save {
+        return Journal::open("eval", save, fresh);
+    }
+    // Nobody asked for this one, so it is kept only where a fingerprint can vouch for it, and may fail to open.
+    let has_fingerprint = server.health().is_some_and(|health| health.get("fingerprint").is_some());
+    let place = has_fingerprint.then(|| place_in_cache(server, file)).flatten();
+    place.and_then(|place| Journal::open("eval", &place, fresh).ok()).map_or_else(Journal::nameless, Ok)
+}
+
+/// Asks and grades every record. Gives what was found, and the failure that cut the run short if one did.
+pub fn run(
+    server: &Server,
+    journal: &mut Journal<Reply>,
+    labelled: &Labelled,
+    unfitted: bool,
+    workers: usize,
+) -> (Findings, Result<()>) {
+    let cases = Vec::from_iter(labelled.entries.iter().flat_map(|entry| &entry.case));
+    let asks_alike = cases.windows(2).all(|pair| Arc::ptr_eq(&pair[0].request, &pair[1].request));
+    let heads = Heads::of_run(unfitted, asks_alike.then(|| cases.iter().map(|case| case.state.clone())));
+    let queries = Vec::from_iter(labelled.entries.iter().map(|entry| EntryQuery { server, heads, entry }));
+    let mut findings = Findings { records: labelled.entries.len(), ..Findings::default() };
+    let finished = journal.gather(&queries, &Sweep::new(&labelled.name, workers), |query, outcome| {
+        let line = query.line();
+        let graded = outcome.and_then(|reply| {
+            findings.model = reply.model().into();
+            Graded::all(line, query.case()?, &reply)
+        });
+        match graded {
+            Ok(graded) => findings.answers.extend(graded),
+            Err(error) => findings.failed.push(Failed { line, error }),
+        }
+        Ok(())
+    });
+    findings.fingerprint = journal.fingerprint();
+    if let Some(health) = server.health() {
+        findings.read_health(&health);
+    }
+    (findings, finished)
+}
+
+impl EntryQuery<'_> {
+    fn case(&self) -> Result<&Case, String> {
+        self.entry.case.as_ref().map_err(String::clone)
     }
 
-    /// Gives what was found, and the failure that cut the run short if one did.
-    pub fn run(&mut self, labelled: &Labelled, workers: usize) -> (Findings, Result<()>) {
-        let body_of = |case: &Case| self.server.body(case.request.about(case.state.clone()));
-        // Replies from before a change of model or heads are not reused.
-        let key_of = |body: &str| format!("{}\n{body}", self.served_fingerprint());
-        if let Some(journal) = &self.journal {
-            journal.announce(
-                labelled.entries.iter().flat_map(|entry| &entry.case).map(|case| key_of(&body_of(case))),
-            );
-        }
-        let sweep = Sweep::new(&labelled.name, labelled.entries.len());
-        let ask = |entry: &Entry| {
-            let case = entry.case.as_ref().map_err(|problem| Failure::Request(problem.clone()))?;
-            let body = body_of(case);
-            let graded: Vec<_> = case.labels.iter().map(|&label| case.question(label).clone()).collect();
-            let send = || self.server.answer(&body, &graded, sweep.waiting());
-            let reply = match &self.journal {
-                Some(journal) => journal.recall_or(&key_of(&body), send)?,
-                None => send()?,
-            };
-            Ok((Graded::all(entry.line, case, &reply).map_err(Failure::Request)?, reply.model().to_owned()))
-        };
-        let mut findings = Findings { records: labelled.entries.len(), ..Findings::default() };
-        let mut models = IndexSet::new();
-        let mut finished = sweep.run(
-            &labelled.entries,
-            workers,
-            |entry| entry.line,
-            ask,
-            |entry, outcome| {
-                match outcome {
-                    Ok((graded, model)) => {
-                        findings.answers.extend(graded);
-                        models.insert(model);
-                    }
-                    Err(error) => findings.failed.push(Failed { line: entry.line, error }),
-                }
-                Ok(())
-            },
-        );
-        findings.model = Vec::from_iter(models).join(", ");
-        if let Some(health) = self.server.health().or(self.health.take()) {
-            findings.read_health(&health);
-        }
-        if self.journal.is_some() {
-            finished = finished.map_err(|error| anyhow!("{error:#}\nRun the same command again to resume."));
-        }
-        (findings, finished)
+    fn body(&self, case: &Case) -> String {
+        self.server.body(case.request.about(case.state.clone()))
+    }
+}
+
+impl Query for EntryQuery<'_> {
+    type Response = Reply;
+
+    fn line(&self) -> usize {
+        self.entry.line
     }
 
-    /// Call once nothing can be lost any more.
-    pub fn forget(self) -> Result<()> {
-        self.journal.map_or(Ok(()), Journal::remove)
+    fn key(&self) -> Result<String, String> {
+        Ok(self.heads.key(&self.body(self.case()?)))
     }
 
-    /// It is empty for a server that has none.
-    fn served_fingerprint(&self) -> &str {
-        self.health.as_ref().and_then(|health| health["fingerprint"].as_str()).unwrap_or_default()
+    fn send(&self, waiting: impl FnMut(&str)) -> Result<Stamped<Reply>, Failure> {
+        let case = self.case().map_err(Failure::Request)?;
+        let graded = Vec::from_iter(case.labels.iter().map(|&label| case.question(label).clone()));
+        self.server.answer(&self.body(case), self.heads, &graded, waiting)
     }
 }
 
@@ -100,5 +100,5 @@ fn place_in_cache(server: &Server, file: &Path) -> Option<PathBuf> {
     let folder = dirs::cache_dir()?.join("gavel");
     std::fs::create_dir_all(&folder).ok()?;
     let run = format!("{}\n{}", server.address(), std::path::absolute(file).ok()?.display());
-    Some(folder.join(format!("eval-{}", fingerprint(&run))))
+    Some(folder.join(format!("eval-{}", short_hash(&run))))
 }

@@ -88,7 +88,7 @@ impl Change {
         let moved = if same_options {
             before.answer.pick() != after.answer.pick()
         } else {
-            before.picked() != after.picked()
+            before.picked().trim() != after.picked().trim()
         };
         if !moved {
             return None;
@@ -100,7 +100,7 @@ impl Change {
             right: if same_options {
                 graded.answer.pick() == after.expected
             } else {
-                graded.picked() == expected
+                graded.picked().trim() == expected.trim()
             },
         };
         Some(Self {
@@ -121,7 +121,7 @@ fn shift(before: &Graded, after: &Graded) -> f64 {
         let at = if options.get(index) == Some(option) {
             Some(index)
         } else {
-            options.iter().position(|other| other == option)
+            options.iter().position(|other| other.trim() == option.trim())
         };
         at.map_or(0.0, |at| before.answer.probabilities[at])
     };

@@ -4,15 +4,15 @@ use gavel_protocol::{Content, Style};
 use serde::{Deserialize, Serialize};
 
 use crate::answer::{Answer, Question};
-use crate::fingerprint;
 use crate::labelled::{Case, Label};
 use crate::server::Reply;
+use crate::short_hash;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Graded {
     pub line: usize,
     pub id: Option<String>,
-    /// The fingerprint of the state. It finds this record in another run, wherever the record has moved.
+    /// The hash of the state. It finds this record in another run, wherever the record has moved.
     pub state: String,
     #[serde(flatten)]
     pub question: Question,
@@ -27,7 +27,7 @@ pub struct Graded {
 impl Graded {
     /// One for each label of the record at `line`.
     pub fn all(line: usize, case: &Case, reply: &Reply) -> Result<Vec<Self>, String> {
-        let state = fingerprint_of(&case.state);
+        let state = hash_of(&case.state);
         let grade = |&label: &Label| {
             Ok(Self {
                 line,
@@ -52,11 +52,11 @@ impl Graded {
 
     /// Splits the records in two by their state, so that one state's questions are never on both sides.
     pub fn is_held_out(&self) -> bool {
-        // The fingerprint is in hex, so half of all states begin with one of 8 to f.
+        // The hash is in hex, so half of all states begin with one of 8 to f.
         self.state.starts_with(|digit| digit >= '8')
     }
 }
 
-pub fn fingerprint_of(state: &Content) -> String {
-    fingerprint(&state.to_json(Style::Compact))
+pub fn hash_of(state: &Content) -> String {
+    short_hash(&state.to_json(Style::Compact))
 }

@@ -4,6 +4,7 @@ mod asking;
 mod changes;
 mod graded;
 mod metrics;
+mod outputs;
 mod questions;
 mod report;
 mod run;
@@ -18,14 +19,14 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use gavel_protocol::Content;
 
-use self::asking::Asking;
 use self::changes::Changes;
+use self::outputs::Outputs;
 use self::run::{Findings, Run};
+use crate::journal::Journal;
 use crate::labelled::LabelledArgs;
-use crate::server::{Server, ServerArgs};
-use crate::sheet::Form;
+use crate::server::{Reply, Server, ServerArgs};
 use crate::terminal::note;
-use crate::{files, input, terminal};
+use crate::{input, terminal};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -58,9 +59,15 @@ pub struct Args {
     /// Write the wrong answers here, with their text: .xlsx, .csv, .tsv, or else JSON Lines
     #[arg(long, value_name = "FILE")]
     wrong: Option<PathBuf>,
-    /// Start afresh, and not from the answers of an interrupted run
+    /// Replace the files that --save and --wrong name, whatever they hold
     #[arg(long)]
     overwrite: bool,
+    /// Discard the answers that an interrupted run has kept
+    #[arg(long)]
+    fresh: bool,
+    /// Grade the model's own answers, whatever fitted heads the server has
+    #[arg(long)]
+    unfitted: bool,
     /// Print the run as JSON, as --save writes it
     #[arg(long)]
     json: bool,
@@ -76,51 +83,34 @@ pub struct Args {
 pub fn run(args: Args) -> Result<ExitCode> {
     let name = input::name(&args.file);
     let json = args.labelled.read_json(&args.file)?;
-    // The other files are checked now, so that a mistake in them does not waste a long run.
     let earlier = args.against.as_deref().map(run::load).transpose()?;
-    check_outputs(&args)?;
     if let Some(saved) = json.as_deref().map(|json| run::parse(&name, json)).transpose()?.flatten() {
         ensure!(!saved.answers.is_empty(), "{name} holds no answers");
+        let journal = Journal::nameless()?;
+        let outputs = Outputs::new(&args, &journal)?;
         if args.wrong.is_some() {
             note("A saved run holds no text, so the wrong answers are listed by their lines and ids.");
         }
         let run = show(&args, saved, earlier.as_ref())?;
-        let is_whole = keep(&args, &run, &HashMap::new())?;
-        return verdict(&args, &run, is_whole);
+        return conclude(&args, &run, &outputs, &HashMap::new(), journal);
     }
 
     let labelled = args.labelled.labelled(&args.file, json)?;
-    let server = Server::new(&args.server, args.concurrency.into())?;
-    let mut asking = Asking::new(&server, &args.file, args.save.as_deref(), args.overwrite)?;
-    let (findings, finished) = asking.run(&labelled, args.concurrency.into());
+    let workers = args.concurrency.into();
+    let server = Server::new(&args.server, workers)?;
+    let mut journal = asking::open_journal(&server, &args.file, args.save.as_deref(), args.fresh)?;
+    let outputs = Outputs::new(&args, &journal)?;
+    let (findings, finished) = asking::run(&server, &mut journal, &labelled, args.unfitted, workers);
     if findings.answers.is_empty() {
         finished?;
-        asking.forget()?;
         bail!("no row of {name} could be evaluated");
     }
     let run = show(&args, findings, earlier.as_ref())?;
     // A run that the server cut short is shown but not saved, so that it cannot replace a whole one.
     finished?;
     let cases = labelled.entries.iter().flat_map(|entry| &entry.case);
-    let states = cases.map(|case| (graded::fingerprint_of(&case.state), &case.state)).collect();
-    let is_whole = keep(&args, &run, &states)?;
-    asking.forget()?;
-    verdict(&args, &run, is_whole)
-}
-
-fn check_outputs(args: &Args) -> Result<()> {
-    for (flag, path) in [("--save", &args.save), ("--wrong", &args.wrong)] {
-        if let Some(path) = path {
-            args.labelled.ensure_distinct(path, &args.file)?;
-            files::ensure_replaceable(flag, path)?;
-        }
-    }
-    if let Some(wrong) = &args.wrong {
-        Form::named_by(wrong)?;
-        ensure!(args.save != args.wrong, "--save and --wrong name the same file");
-        args.against.iter().try_for_each(|against| files::ensure_distinct(wrong, against))?;
-    }
-    Ok(())
+    let states = cases.map(|case| (graded::hash_of(&case.state), &case.state)).collect();
+    conclude(&args, &run, &outputs, &states, journal)
 }
 
 fn show(args: &Args, findings: Findings, earlier: Option<&Findings>) -> Result<Run> {
@@ -130,18 +120,19 @@ fn show(args: &Args, findings: Findings, earlier: Option<&Findings>) -> Result<R
     Ok(run)
 }
 
-/// Writes the files that were asked for, and gives whether they hold everything.
-fn keep(args: &Args, run: &Run, states: &HashMap<String, &Content>) -> Result<bool> {
-    if let Some(path) = &args.save {
-        files::replace(path, &run.to_json())?;
-    }
-    args.wrong.as_deref().map_or(Ok(true), |path| wrong::write(path, &run.answers, states))
-}
-
-fn verdict(args: &Args, run: &Run, is_whole: bool) -> Result<ExitCode> {
-    if let Some(changes) = &run.against {
-        changes.ensure_at_most(args.max_changed)?;
-    }
+/// Writes the files that were asked for, and gives the exit status.
+fn conclude(
+    args: &Args,
+    run: &Run,
+    outputs: &Outputs,
+    states: &HashMap<String, &Content>,
+    journal: Journal<Reply>,
+) -> Result<ExitCode> {
+    let comparison = run.against.as_ref().map_or(Ok(()), |changes| changes.ensure_at_most(args.max_changed));
+    let is_whole = outputs.write_wrong(run, states, &journal)?;
+    outputs.save(run, comparison.is_ok())?;
+    journal.remove()?;
+    comparison?;
     Ok(if run.failed.is_empty() && is_whole { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 

@@ -74,9 +74,13 @@ pub struct Findings {
 }
 
 impl Findings {
+    /// Takes the temperatures of the model that answered, if `/health` still shows it.
     pub fn read_health(&mut self, health: &Value) {
-        self.fingerprint = health["fingerprint"].as_str().map(String::from);
-        self.read_temperatures(|kind| &health["temperatures"][kind]);
+        let mut models = std::iter::once(health).chain(health["models"].as_array().into_iter().flatten());
+        if let Some(model) = models.find(|model| model["fingerprint"].as_str() == self.fingerprint.as_deref())
+        {
+            self.read_temperatures(|kind| &model["temperatures"][kind]);
+        }
     }
 
     fn read_temperatures<'a>(&mut self, of_kind: impl Fn(&str) -> &'a Value) {

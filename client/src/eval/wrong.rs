@@ -1,7 +1,6 @@
 //! `--wrong`: a file of the answers that are not their label, beside the text that they were about.
 
 use std::collections::HashMap;
-use std::path::Path;
 
 use anyhow::Result;
 use gavel_protocol::Content;
@@ -10,7 +9,6 @@ use serde_json::{Map, Value};
 use super::graded::Graded;
 use crate::answer::text;
 use crate::sheet::{Cell, Form, Sheet, Sink};
-use crate::terminal::{counted, note};
 
 const HEADER: [&str; 9] = [
     "line",
@@ -24,35 +22,32 @@ const HEADER: [&str; 9] = [
     "text",
 ];
 
-/// `states` are by the record's fingerprint. The most confident mistakes come first, since those are often wrong
-/// labels. Gives whether every cell could be written.
-pub fn write(path: &Path, answers: &[Graded], states: &HashMap<String, &Content>) -> Result<bool> {
-    let mut wrong: Vec<_> = answers.iter().filter(|graded| !graded.is_right()).collect();
-    wrong.sort_by(|a, b| b.answer.confidence.total_cmp(&a.answer.confidence));
-    let rows = wrong.iter().map(|graded| (graded.line, cells(graded, states.get(&graded.state).copied())));
-    let form = Form::named_by(path)?;
-    let mut sink = Sink::create(Some(path))?;
+/// Writes the mistakes, the most confident first, since those are often wrong labels. `states` are by their hash.
+///
+/// Gives a line and a message for each cell that could not be written.
+pub fn write(
+    mut sink: Sink,
+    form: Form,
+    mut mistakes: Vec<&Graded>,
+    states: &HashMap<String, &Content>,
+) -> Result<Vec<(usize, String)>> {
+    mistakes.sort_by(|a, b| b.answer.confidence.total_cmp(&a.answer.confidence));
+    let rows = mistakes.iter().map(|graded| (graded.line, cells(graded, states.get(&graded.state).copied())));
     let header = HEADER.map(String::from).into();
-    let mut is_whole = true;
-    let sheet = match form {
-        Form::Delimited(dialect) => Some(Sheet::delimited(sink, dialect, header)?),
-        Form::Workbook => Some(Sheet::workbook(sink, header, wrong.len())?),
+    let mut sheet = match form {
+        Form::Delimited(dialect) => Sheet::delimited(sink, dialect, header)?,
+        Form::Workbook => Sheet::workbook(sink, header, mistakes.len())?,
         Form::JsonLines => {
-            sink.put(rows.clone().map(|(_, cells)| json_line(cells)).collect::<String>().as_bytes())?;
-            None
+            sink.put(rows.map(|(_, cells)| json_line(cells)).collect::<String>().as_bytes())?;
+            return Ok(Vec::new());
         }
     };
-    if let Some(mut sheet) = sheet {
-        for (line, cells) in rows {
-            for problem in sheet.add_row(cells)? {
-                note(format!("{}, for line {line}: {problem}", path.display()));
-                is_whole = false;
-            }
-        }
-        sheet.finish()?;
+    let mut problems = Vec::new();
+    for (line, cells) in rows {
+        problems.extend(sheet.add_row(cells)?.into_iter().map(|problem| (line, problem)));
     }
-    note(format!("Wrote {} to {}.", counted(wrong.len(), "wrong answer"), path.display()));
-    Ok(is_whole)
+    sheet.finish()?;
+    Ok(problems)
 }
 
 fn cells(graded: &Graded, state: Option<&Content>) -> Vec<Cell> {

@@ -1,20 +1,22 @@
 //! What `fit` needs of the server: every record's features, and the model's own answers for a sample.
 
 use std::collections::{BTreeMap, HashMap};
-use std::path::Path;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, bail};
 use gavel_protocol::Content;
-use gavel_protocol::fitted::{Basis, Floats, MAX_FEATURE_QUESTIONS};
+use gavel_protocol::fitted::{self, Basis, FeaturesResponse, Floats, MAX_FEATURE_QUESTIONS};
 use serde::{Deserialize, Serialize};
 
 use super::lessons::{Item, Lesson};
 use crate::answer::object;
-use crate::journal::Journal;
+use crate::journal::{Journal, Query};
 use crate::labelled::{Case, Labelled};
-use crate::server::{Failure, Reply, Server};
+use crate::server::{Body, Failure, Heads, Reply, Server};
+use crate::source::{Response, Stamped};
 use crate::sweep::Sweep;
 use crate::terminal::{self, counted, note};
+
+const CHANGED: &str = "the server's model, precision or heads changed during the fit";
 
 pub struct Collector<'a> {
     server: &'a Server,
@@ -22,10 +24,9 @@ pub struct Collector<'a> {
     workers: usize,
     pub basis: Basis,
     width: usize,
-    pub journal: Journal<Kept>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Kept {
     /// One for each question of the request.
@@ -36,11 +37,18 @@ pub enum Kept {
 /// By the index of an entry, and of a question in its request.
 pub type Features = HashMap<(usize, usize), Floats>;
 
-/// One request for features.
-struct Errand<'a> {
+/// A request for one record's features.
+struct FeaturesQuery<'a> {
+    collector: &'a Collector<'a>,
     entry: usize,
     case: &'a Case,
     questions: Vec<usize>,
+}
+
+/// A request for the model's own answer to one label's question.
+struct UnfittedQuery<'a> {
+    collector: &'a Collector<'a>,
+    item: &'a Item<'a>,
 }
 
 impl<'a> Collector<'a> {
@@ -50,144 +58,173 @@ impl<'a> Collector<'a> {
         labelled: &'a Labelled,
         lesson: &Lesson,
         workers: usize,
-        output: &Path,
-        start_afresh: bool,
+        journal: &mut Journal<Kept>,
     ) -> Result<Self> {
-        let body = features_body(server, "".into(), [(lesson.question.id.as_str(), lesson.written)]);
+        let body = features_body(server, &"".into(), [(lesson.question.id.as_str(), lesson.written)]);
         let no_bar = indicatif::ProgressBar::hidden();
         let probe = server.features(&body, |cause| terminal::show_wait(&no_bar, cause));
         let probe =
             probe.map_err(|failure| anyhow!("{}", failure.message())).context("cannot get features")?;
-        let width = probe.features.first().map(|(_, features)| features.len()).filter(|&width| width > 0);
-        let width = width.context("the server sent no features; check --url")?;
-        let journal = Journal::open("fit", output, start_afresh)?;
-        Ok(Self { server, labelled, workers, basis: probe.basis, width, journal })
+        let width = probe.response.features.first().map(|(_, features)| features.len());
+        let width = width.filter(|&width| width > 0).context("the server sent no features; check --url")?;
+        let basis = probe.response.basis.clone();
+        journal.observe(&probe.map(Kept::from));
+        Ok(Self { server, labelled, workers, basis, width })
     }
 
-    /// Also gives how many requests the server refused. Their records have no features.
-    pub fn features(&self, lessons: &[Lesson]) -> Result<(Features, usize)> {
-        let errands = errands(lessons);
-        self.journal.announce(errands.iter().map(|errand| self.key(&self.body_of(errand))));
-        note(format!(
-            "Reading {} with {}.",
-            counted(errands.len(), "row"),
-            terminal::printable(&self.basis.model)
-        ));
-        let sweep = Sweep::new(&self.labelled.name, errands.len());
-        let ask = |errand: &Errand| {
-            let body = self.body_of(errand);
-            let send = || {
-                let response = self.server.features(&body, sweep.waiting())?;
-                if response.basis != self.basis {
-                    return Err(Failure::Server("the server's model or precision has changed".into()));
-                }
-                Ok(Kept::Features(response.features.into_values().map(Floats::from_iter).collect()))
-            };
-            let is_sound =
-                |vector: &Floats| vector.len() == self.width && vector.iter().all(|value| value.is_finite());
-            match self.journal.recall_or(&self.key(&body), send)? {
-                Kept::Features(vectors)
-                    if vectors.len() == errand.questions.len() && vectors.iter().all(is_sound) =>
-                {
-                    Ok(vectors)
-                }
-                _ => Err(Failure::Server("these features are damaged; --overwrite starts afresh".into())),
-            }
-        };
+    /// Gets the features of every label, and counts the requests that were refused. Their records have none.
+    pub fn features(&self, lessons: &[Lesson], journal: &mut Journal<Kept>) -> Result<(Features, usize)> {
+        let queries = self.features_queries(lessons);
+        let model = terminal::printable(&self.basis.model);
+        note(format!("Reading {} with {model}.", counted(queries.len(), "row")));
+        let is_sound =
+            |vector: &Floats| vector.len() == self.width && vector.iter().all(|value| value.is_finite());
         let mut features = Features::new();
         let mut refused = 0;
-        sweep.run(
-            &errands,
-            self.workers,
-            |errand| self.line_of(errand.entry),
-            ask,
-            |errand, outcome| {
-                refused += usize::from(outcome.is_err());
-                let places = errand.questions.iter().map(|&question| (errand.entry, question));
-                features.extend(places.zip(outcome.unwrap_or_default()));
-                Ok(())
-            },
-        )?;
+        journal.gather(&queries, &Sweep::new(&self.labelled.name, self.workers), |query, outcome| {
+            match outcome {
+                Ok(Kept::Features(vectors))
+                    if vectors.len() == query.questions.len() && vectors.iter().all(is_sound) =>
+                {
+                    let places = query.questions.iter().map(|&question| (query.entry, question));
+                    features.extend(places.zip(vectors));
+                }
+                Ok(_) => {
+                    bail!("the features for line {} are damaged; --fresh reads them again", query.line())
+                }
+                Err(_) => refused += 1,
+            }
+            Ok(())
+        })?;
         Ok((features, refused))
     }
 
-    /// For each item, whether the model's own answer is right, or why it gave none.
-    pub fn unfitted(&self, items: &[&Item]) -> Result<Vec<Result<bool, String>>> {
-        let sweep = Sweep::new(&self.labelled.name, items.len());
-        let ask = |item: &&Item| {
-            let question = item.case.question(item.label);
-            let mut fields = item.case.request.about(item.case.state.clone());
-            let written = item.case.request.written_question(item.label.question);
-            fields.insert("questions".into(), Content::Object(object([(&question.id, written.clone())])));
-            let body = self.server.body(fields);
-            let send = || self.server.answer_unfitted(&body, sweep.waiting()).map(Kept::Unfitted);
-            // A refusal here is no fault of the record: a question may be too long only with its options.
-            match self.journal.recall_or(&self.key(&format!("unfitted {body}")), send) {
-                Ok(Kept::Unfitted(reply)) => {
-                    Ok(question.answer_in(&reply).and_then(|answer| match answer.fitted {
-                        None => Ok(answer.pick() == item.label.option),
-                        Some(_) => Err("the server answered with a fitted head all the same".into()),
-                    }))
-                }
-                Ok(Kept::Features(_)) => Ok(Err("the kept answer is damaged".into())),
-                Err(Failure::Request(refusal)) => Ok(Err(refusal)),
-                Err(failure) => Err(failure),
-            }
-        };
+    /// Finds for each item whether the model's own answer is right, or why it gave none.
+    pub fn unfitted(
+        &self,
+        items: &[&Item],
+        journal: &mut Journal<Kept>,
+    ) -> Result<Vec<Result<bool, String>>> {
+        let queries = Vec::from_iter(items.iter().map(|item| UnfittedQuery { collector: self, item }));
+        let fingerprint = journal.fingerprint();
         let mut verdicts = Vec::new();
-        sweep.run(
-            items,
-            self.workers,
-            |item| self.line_of(item.entry),
-            ask,
-            |_, verdict| {
-                verdicts.push(verdict.flatten());
-                Ok(())
-            },
-        )?;
+        // A refusal here is no fault of the record: a question may be too long only with its options.
+        journal.gather(&queries, &Sweep::quiet(&self.labelled.name, self.workers), |query, outcome| {
+            let Item { case, label, .. } = query.item;
+            verdicts.push(outcome.and_then(|kept| match kept {
+                Kept::Unfitted(reply) => Ok(case.question(*label).answer_in(&reply)?.pick() == label.option),
+                Kept::Features(_) => Err("the kept answer is damaged".into()),
+            }));
+            Ok(())
+        })?;
+        // A head is judged against the model whose features it learned from.
+        if journal.fingerprint() != fingerprint {
+            return Err(journal.with_advice(anyhow!(CHANGED)));
+        }
         Ok(verdicts)
     }
 
-    fn line_of(&self, entry: usize) -> usize {
-        self.labelled.entries[entry].line
+    /// Puts a record's questions together, so that its state is computed once.
+    fn features_queries<'b>(&'b self, lessons: &[Lesson<'b>]) -> Vec<FeaturesQuery<'b>> {
+        let mut by_entry = BTreeMap::new();
+        for item in lessons.iter().flat_map(|lesson| &lesson.items) {
+            by_entry.entry(item.entry).or_insert((item.case, Vec::new())).1.push(item.label.question);
+        }
+        let mut queries = Vec::new();
+        for (entry, (case, questions)) in by_entry {
+            let query =
+                |chunk: &[usize]| FeaturesQuery { collector: self, entry, case, questions: chunk.into() };
+            queries.extend(questions.chunks(MAX_FEATURE_QUESTIONS).map(query));
+        }
+        queries
     }
 
-    /// What another model or precision gave is never reused.
-    fn key(&self, body: &str) -> String {
+    /// Puts the basis before a request, since the kept response does not say what it came from.
+    fn key(&self, request: &str) -> String {
         let Basis { digest, layout, precision, .. } = &self.basis;
-        format!("{digest} {layout} {precision}\n{body}")
+        format!("{digest} {layout} {precision}\n{request}")
     }
+}
 
-    fn body_of(&self, errand: &Errand) -> String {
-        let request = &errand.case.request;
+impl FeaturesQuery<'_> {
+    fn body(&self) -> String {
+        let request = &self.case.request;
         let question =
             |&index: &usize| (request.questions[index].id.as_str(), request.written_question(index));
-        features_body(self.server, errand.case.state.clone(), errand.questions.iter().map(question))
+        features_body(self.collector.server, &self.case.state, self.questions.iter().map(question))
     }
 }
 
-/// A record's questions go together, so that its state is computed once.
-fn errands<'a>(lessons: &[Lesson<'a>]) -> Vec<Errand<'a>> {
-    let mut by_entry = BTreeMap::new();
-    for item in lessons.iter().flat_map(|lesson| &lesson.items) {
-        by_entry.entry(item.entry).or_insert((item.case, Vec::new())).1.push(item.label.question);
+impl Query for FeaturesQuery<'_> {
+    type Response = Kept;
+
+    fn line(&self) -> usize {
+        self.collector.labelled.entries[self.entry].line
     }
-    let mut errands = Vec::new();
-    for (entry, (case, questions)) in by_entry {
-        errands.extend(questions.chunks(MAX_FEATURE_QUESTIONS).map(|chunk| Errand {
-            entry,
-            case,
-            questions: chunk.into(),
-        }));
+
+    fn key(&self) -> Result<String, String> {
+        Ok(self.collector.key(&self.body()))
     }
-    errands
+
+    fn send(&self, waiting: impl FnMut(&str)) -> Result<Stamped<Kept>, Failure> {
+        let stamped = self.collector.server.features(&self.body(), waiting)?;
+        if stamped.response.basis != self.collector.basis {
+            return Err(Failure::Server(CHANGED.into()));
+        }
+        Ok(stamped.map(Kept::from))
+    }
 }
 
+impl UnfittedQuery<'_> {
+    fn body(&self) -> String {
+        let Item { case, label, .. } = self.item;
+        let mut fields = case.request.about(case.state.clone());
+        let written = case.request.written_question(label.question).clone();
+        fields.insert("questions".into(), Content::Object(object([(&case.question(*label).id, written)])));
+        self.collector.server.body(fields)
+    }
+}
+
+impl Query for UnfittedQuery<'_> {
+    type Response = Kept;
+
+    fn line(&self) -> usize {
+        self.collector.labelled.entries[self.item.entry].line
+    }
+
+    fn key(&self) -> Result<String, String> {
+        Ok(self.collector.key(&Heads::Bypassed.key(&self.body())))
+    }
+
+    fn send(&self, waiting: impl FnMut(&str)) -> Result<Stamped<Kept>, Failure> {
+        let question = std::slice::from_ref(self.item.case.question(self.item.label));
+        Ok(self
+            .collector
+            .server
+            .answer(&self.body(), Heads::Bypassed, question, waiting)?
+            .map(Kept::Unfitted))
+    }
+}
+
+impl From<FeaturesResponse> for Kept {
+    fn from(response: FeaturesResponse) -> Self {
+        Self::Features(response.features.into_values().map(Floats::from_iter).collect())
+    }
+}
+
+impl Response for Kept {
+    /// The key holds the model, and no head has a part in these.
+    fn body(&self) -> Option<&Body> {
+        None
+    }
+}
+
+/// Makes a request for the features of a state, in the form in which a served head will get it.
 fn features_body<'a>(
     server: &Server,
-    state: Content,
+    state: &Content,
     questions: impl IntoIterator<Item = (&'a str, &'a Content)>,
 ) -> String {
     let questions = questions.into_iter().map(|(id, question)| (id.to_owned(), question.clone())).collect();
-    server.body(object([("state", state), ("questions", Content::Object(questions))]))
+    server.body(object([("state", fitted::plain(state).clone()), ("questions", Content::Object(questions))]))
 }

@@ -4,13 +4,13 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use gavel_protocol::fitted::{self, QuestionKey};
+use gavel_protocol::fitted::{self, QuestionKey, StateForms};
 use gavel_protocol::{Content, Style, excerpt};
 use indexmap::IndexMap;
 
 use crate::answer::Question;
-use crate::fingerprint;
 use crate::labelled::{Case, Label, Labelled};
+use crate::short_hash;
 use crate::terminal::{counted, note};
 
 /// With fewer labels than this, an option is answered poorly.
@@ -34,7 +34,7 @@ pub struct Item<'a> {
     pub label: Label,
     /// An index into the options of the lesson's question.
     pub option: usize,
-    /// The fingerprint of the state.
+    /// The hash of the state, as the head reads it.
     pub state: String,
 }
 
@@ -51,7 +51,7 @@ pub fn gather(labelled: &Labelled) -> Result<Vec<Lesson<'_>>> {
                 continue;
             }
         };
-        let state = fingerprint(&case.state.to_json(Style::Compact));
+        let state = short_hash(&fitted::plain(&case.state).to_json(Style::Compact));
         for &label in &case.labels {
             let question = case.question(label);
             let written = case.request.written_question(label.question);
@@ -97,6 +97,15 @@ pub fn keep_learnable(lessons: Vec<Lesson>) -> Result<Vec<Lesson>> {
 }
 
 impl Lesson<'_> {
+    /// Gives the forms of the states that the head learns from.
+    pub fn state_forms(&self) -> StateForms {
+        let mut forms = StateForms::default();
+        for item in &self.items {
+            forms.include(&item.case.state);
+        }
+        forms
+    }
+
     /// By option, how many different states have it as their label.
     fn distinct_labels(&self) -> Vec<usize> {
         let distinct: HashSet<_> = self.items.iter().map(|item| (item.option, &item.state)).collect();

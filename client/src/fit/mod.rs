@@ -2,24 +2,26 @@
 
 mod collect;
 mod lessons;
+mod output;
 mod report;
 mod train;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use gavel_protocol::excerpt;
 use gavel_protocol::fitted::{Fitted, Head};
 
-use self::collect::{Collector, Features};
+use self::collect::{Collector, Features, Kept};
 use self::lessons::{Item, Lesson};
+use self::output::Output;
 use self::report::Report;
 use self::train::{Example, Trained};
+use crate::journal::Journal;
 use crate::labelled::LabelledArgs;
 use crate::server::{Server, ServerArgs};
-use crate::terminal::{counted, note, printable};
-use crate::{files, terminal};
+use crate::terminal::{self, counted, note, printable};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -32,15 +34,18 @@ FILE is read as `gavel eval` reads it. Run an interrupted command again to resum
 pub struct Args {
     /// A labelled table or labelled requests, or - for standard input
     file: PathBuf,
-    /// The fitted file to write or replace, for `gavel serve --fitted`
+    /// The fitted file to write or replace, for `gavel serve --fitted`. An earlier one is kept as FITTED.previous
     #[arg(short, long, value_name = "FITTED")]
     output: PathBuf,
     /// How many rows the unfitted model is tried on, for comparison; 0 skips that
     #[arg(long, value_name = "N", default_value_t = 50)]
     sample: usize,
-    /// Start afresh, and replace the output whatever it holds
+    /// Replace the output, whatever it holds and however poor the new heads are
     #[arg(long)]
     overwrite: bool,
+    /// Discard the features that an unfinished run has kept
+    #[arg(long)]
+    fresh: bool,
     /// Print the report as JSON
     #[arg(long)]
     json: bool,
@@ -54,7 +59,8 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    check_output(&args)?;
+    let inputs = [Some(&*args.file), args.labelled.questions_file(), args.server.key_file()];
+    let output = Output::new(&args.output, &Vec::from_iter(inputs.into_iter().flatten()), args.overwrite)?;
     let labelled = args.labelled.labelled(&args.file, args.labelled.read_json(&args.file)?)?;
     let mut lessons = lessons::gather(&labelled)?;
     for lesson in &lessons {
@@ -62,9 +68,9 @@ pub fn run(args: Args) -> Result<ExitCode> {
     }
     let workers = args.concurrency.into();
     let server = Server::new(&args.server, workers)?;
-    let collector = Collector::new(&server, &labelled, &lessons[0], workers, &args.output, args.overwrite)?;
-    let resumable = |error| anyhow!("{error:#}\nRun the same command again to resume.");
-    let (features, refused) = collector.features(&lessons).map_err(resumable)?;
+    let mut journal = Journal::open("fit", &args.output, args.fresh)?;
+    let collector = Collector::new(&server, &labelled, &lessons[0], workers, &mut journal)?;
+    let (features, refused) = collector.features(&lessons, &mut journal)?;
     if refused > 0 {
         for lesson in &mut lessons {
             lesson.items.retain(|item| features.contains_key(&(item.entry, item.label.question)));
@@ -76,18 +82,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let mut reports = Vec::new();
     for lesson in &lessons {
         let trained = train_on(lesson, &features);
-        let sample = try_unfitted(&collector, lesson, &trained, args.sample).map_err(resumable)?;
+        let sample = try_unfitted(&collector, &mut journal, lesson, &trained, args.sample)?;
         reports.push(Report::new(lesson, &trained, &sample));
         let Trained { biases, weights, .. } = trained;
         heads.push(Head {
             id: lesson.question.id.clone(),
             question: lesson.written.clone(),
-            states: None,
+            states: Some(lesson.state_forms()),
             biases,
             weights,
         });
     }
-    files::replace(&args.output, &Fitted { basis: collector.basis.clone(), heads }.to_json())?;
     if args.json {
         let report =
             serde_json::json!({"basis": collector.basis, "refused_rows": refused, "questions": reports});
@@ -95,32 +100,31 @@ pub fn run(args: Args) -> Result<ExitCode> {
     } else {
         terminal::print(&Vec::from_iter(reports.iter().map(Report::render)).join("\n"))?;
     }
+    let kept =
+        format!("{} holds the features that were read; delete it if you do not run again.", journal.name());
+    let written = output.write(&Fitted { basis: collector.basis, heads }, flaw(&reports, refused));
+    written.map_err(|error| anyhow!("{error:#}\n{kept}"))?;
     conclude(&args, &reports);
 
     if refused == 0 {
-        collector.journal.remove()?;
+        journal.remove()?;
         return Ok(ExitCode::SUCCESS);
     }
     note(format!(
-        "The server refused {}, which the heads did not learn from. Mend them and run the same command again, or \
-         delete {}, which holds the others' features.",
+        "The server refused {}, which the heads did not learn from. Mend them and run the same command \
+         again{}.\n{kept}",
         counted(refused, "row"),
-        collector.journal.path().display()
+        journal.without_fresh()
     ));
     Ok(ExitCode::FAILURE)
 }
 
-/// Fitting again replaces a fitted file, but a slip of the hand must not cost any other.
-fn check_output(args: &Args) -> Result<()> {
-    args.labelled.ensure_distinct(&args.output, &args.file)?;
-    files::ensure_replaceable("--output", &args.output)?;
-    let existing = std::fs::read(&args.output).unwrap_or_default();
-    ensure!(
-        args.overwrite || existing.is_empty() || Fitted::seems_to_be(&String::from_utf8_lossy(&existing)),
-        "{} exists and is not a fitted file; --overwrite replaces it",
-        args.output.display()
-    );
-    Ok(())
+/// Says why these heads should not take the place of earlier ones, if there is a reason.
+fn flaw(reports: &[Report], refused: usize) -> Option<String> {
+    if let Some(report) = reports.iter().find(|report| !report.helped) {
+        return Some(format!("the new head for `{}` is not worth serving", excerpt(&report.question)));
+    }
+    (refused > 0).then(|| format!("the server refused {} of this fit", counted(refused, "row")))
 }
 
 fn train_on(lesson: &Lesson, features: &Features) -> Trained {
@@ -135,6 +139,7 @@ fn train_on(lesson: &Lesson, features: &Features) -> Trained {
 /// For up to `size` items that have a held-out answer: the item's index, and whether the unfitted model is right.
 fn try_unfitted(
     collector: &Collector,
+    journal: &mut Journal<Kept>,
     lesson: &Lesson,
     trained: &Trained,
     size: usize,
@@ -150,7 +155,7 @@ fn try_unfitted(
     let id = excerpt(&lesson.question.id);
     note(format!("Asking the unfitted model `{id}` about {}, for comparison.", counted(sample.len(), "row")));
     let items: Vec<&Item> = sample.iter().map(|&index| &lesson.items[index]).collect();
-    let verdicts = collector.unfitted(&items)?;
+    let verdicts = collector.unfitted(&items, journal)?;
     let refusals: Vec<_> = verdicts.iter().filter_map(|verdict| verdict.as_ref().err()).collect();
     if let Some(first) = refusals.first() {
         note(format!("warning: unfitted, {} got no answer: {first}", counted(refusals.len(), "row")));

@@ -10,7 +10,7 @@ use crate::terminal::{counted, percent};
 
 #[derive(Serialize)]
 pub struct Report {
-    question: String,
+    pub question: String,
     #[serde(rename = "type")]
     kind: QuestionType,
     labels: usize,

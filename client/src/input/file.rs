@@ -10,7 +10,9 @@ use indexmap::{IndexMap, IndexSet};
 
 use super::table::Table;
 use super::{Record, delimited, json, workbook};
-use crate::answer::field;
+use crate::answer::{field, text};
+use crate::aspect::holds_answers;
+use crate::sheet::formula;
 use crate::terminal::{counted, note};
 
 /// How many of the input's columns are listed when a flag names none of them.
@@ -100,7 +102,30 @@ impl RecordFile {
         if let Some(line) = table.guessed_header {
             note(format!("{name}: taking line {line} as the header; --header-line names another"));
         }
-        Self { name, records: table.records, columns: table.columns.into_iter().collect(), kind }
+        let mut file =
+            Self { name, records: table.records, columns: table.columns.into_iter().collect(), kind };
+        if kind != Kind::Workbook && file.has_answers() {
+            file.unescape_formulas();
+        }
+        file
+    }
+
+    /// Whether `gavel ask` wrote this table.
+    pub fn has_answers(&self) -> bool {
+        self.columns.iter().any(|column| holds_answers(&self.columns, column))
+    }
+
+    /// Takes away the marks that `ask` added. In anyone else's file an apostrophe is part of the text.
+    fn unescape_formulas(&mut self) {
+        self.columns = self.columns.iter().map(|name| formula::unescape(name)).collect();
+        for record in &mut self.records {
+            if let Content::Object(cells) = &mut record.content {
+                let unescape = |(name, cell): (&String, &Content)| {
+                    (formula::unescape(name), Content::String(formula::unescape(&text(cell))))
+                };
+                *cells = cells.iter().map(unescape).collect();
+            }
+        }
     }
 
     /// Prefers the exact name, and otherwise takes one that differs only in case.

@@ -1,25 +1,66 @@
 //! Which option a label names.
 
+use anyhow::{Result, bail};
 use gavel_protocol::{Content, QuestionType, excerpt};
 
 use crate::answer::{Question, text};
+use crate::sheet::formula;
 
-/// A table's cell is always text, so a name wins. It can be an index only where no name is a number.
-pub fn of_cell(question: &Question, cell: &str) -> Result<usize, String> {
-    if let Some(index) = named_option(question, cell) {
-        return Ok(index);
-    }
-    if question.options.iter().any(|name| name.trim().parse::<f64>().is_ok()) {
-        return Err(problem(
-            question,
-            cell,
-            &format!("not one of {}", excerpt(&question.options.join(", "))),
-        ));
-    }
-    of_json(question, &cell.into())
+/// How the cells of one column name the options of its question.
+#[derive(Clone, Copy)]
+pub enum Spelling {
+    Names,
+    /// Numbers, of which this one is the first option.
+    NumbersFrom(usize),
 }
 
-/// A label is an option's name or its index from 0. One that could be either of two options is refused.
+impl Spelling {
+    /// Finds a column's spelling from all of its labels. `first` is what `--labels-from` gave.
+    ///
+    /// It fails if they are numbers and do not show where they begin, since a guess could shift every label.
+    pub fn of(question: &Question, column: &str, cells: &[String], first: Option<usize>) -> Result<Self> {
+        let options = &question.options;
+        let numbers: Option<Vec<f64>> = cells.iter().map(|cell| number(cell)).collect();
+        let Some(numbers) = numbers.filter(|numbers| is_worded(question) && !numbers.is_empty()) else {
+            return Ok(Self::Names);
+        };
+        let count = options.len();
+        match (first, numbers.contains(&0.0), numbers.contains(&(count as f64))) {
+            (Some(first), ..) => Ok(Self::NumbersFrom(first)),
+            (None, true, false) => Ok(Self::NumbersFrom(0)),
+            (None, false, true) => Ok(Self::NumbersFrom(1)),
+            (None, has_both, _) => bail!(
+                "the labels in `{}` are numbers with {}, so they do not show whether `{}` is 0 or 1; give \
+                 --labels-from 0 or --labels-from 1",
+                excerpt(column),
+                if has_both { format!("both a 0 and a {count}") } else { format!("no 0 and no {count}") },
+                excerpt(&options[0])
+            ),
+        }
+    }
+
+    /// Gives the index of the option that a cell names.
+    pub fn option(self, question: &Question, cell: &str) -> Result<usize, String> {
+        let count = question.options.len();
+        let (option, cause) = match self {
+            Self::NumbersFrom(first) => (
+                (0..count).find(|index| number(cell) == Some((first + index) as f64)),
+                format!("the options are numbered {first} to {}", first + count - 1),
+            ),
+            // A name that looks like a formula keeps its mark when a CSV file is saved in another form.
+            Self::Names => (
+                named_option(question, cell).or_else(|| named_option(question, &formula::unescape(cell))),
+                format!("not one of {}", excerpt(&question.options.join(", "))),
+            ),
+        };
+        let is_stray_number = matches!(self, Self::Names) && is_worded(question) && number(cell).is_some();
+        let advice =
+            if is_stray_number { "; numbers count only if every label in the column is one" } else { "" };
+        option.ok_or_else(|| problem(question, cell, &(cause + advice)))
+    }
+}
+
+/// Reads a request's label: an option's name or its index from 0. One that could be either of two is refused.
 pub fn of_json(question: &Question, label: &Content) -> Result<usize, String> {
     let options = &question.options;
     let spelled = text(label);
@@ -50,8 +91,8 @@ fn problem(question: &Question, label: &str, cause: &str) -> String {
 
 fn named_option(question: &Question, label: &str) -> Option<usize> {
     match (question.kind, label.trim().to_lowercase().as_str()) {
-        (QuestionType::Noul, "false" | "no" | "n") => Some(0),
-        (QuestionType::Noul, "true" | "yes" | "y") => Some(1),
+        (QuestionType::Noul, "false" | "no" | "n" | "0" | "0.0") => Some(0),
+        (QuestionType::Noul, "true" | "yes" | "y" | "1" | "1.0") => Some(1),
         _ => index_by_name(&question.options, label),
     }
 }
@@ -67,4 +108,13 @@ fn index_by_name(options: &[String], name: &str) -> Option<usize> {
         [only] => Some(only),
         _ => None,
     }
+}
+
+/// Whether no number names an option of this question. A noul's `0` and `1` do.
+fn is_worded(question: &Question) -> bool {
+    question.kind != QuestionType::Noul && question.options.iter().all(|name| number(name).is_none())
+}
+
+fn number(text: &str) -> Option<f64> {
+    text.trim().parse().ok().filter(|number: &f64| number.is_finite())
 }

@@ -25,6 +25,9 @@ pub struct LabelledArgs {
     /// The column that holds a question's label; may be repeated [default: the column named as the question is]
     #[arg(long = "label", value_name = "QUESTION=COLUMN", requires = "questions")]
     labels: Vec<String>,
+    /// The number of the first option, where labels are numbers [default: what the labels show]
+    #[arg(long, value_name = "0|1", requires = "questions", value_parser = clap::value_parser!(u8).range(0..=1))]
+    labels_from: Option<u8>,
     #[command(flatten)]
     pub reading: ReadingArgs,
 }
@@ -74,12 +77,9 @@ impl LabelledArgs {
         }
     }
 
-    /// Refuses to write `output` over one of the files that are read.
-    pub fn ensure_distinct(&self, output: &Path, path: &Path) -> Result<()> {
-        for input in self.questions.as_deref().into_iter().chain([path]) {
-            crate::files::ensure_distinct(output, input)?;
-        }
-        Ok(())
+    /// The file of questions, which no output may replace.
+    pub fn questions_file(&self) -> Option<&Path> {
+        self.questions.as_deref()
     }
 }
 

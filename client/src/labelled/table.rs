@@ -6,9 +6,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use gavel_protocol::{Content, excerpt};
 
-use super::{Case, Entry, Label, Labelled, LabelledArgs, label};
+use super::label::Spelling;
+use super::{Case, Entry, Label, Labelled, LabelledArgs};
 use crate::answer::{field, text};
-use crate::input::{Kind, Record, RecordFile};
+use crate::aspect::holds_answers;
+use crate::input::{Record, RecordFile};
 use crate::request::Request;
 use crate::terminal::{counted, note};
 
@@ -16,23 +18,36 @@ use crate::terminal::{counted, note};
 struct Reading<'a> {
     request: Arc<Request>,
     state_columns: Vec<&'a str>,
-    /// Each labelled question's index, and its column.
-    label_columns: Vec<(usize, &'a str)>,
+    label_columns: Vec<LabelColumn<'a>>,
     id_column: Option<&'a str>,
-    is_json: bool,
+}
+
+struct LabelColumn<'a> {
+    /// An index into the request's questions.
+    question: usize,
+    name: &'a str,
+    spelling: Spelling,
 }
 
 pub fn read(path: &Path, questions: &Path, args: &LabelledArgs) -> Result<Labelled> {
     let request = Arc::new(Request::of_file(questions)?);
     let file = RecordFile::read(path, &args.reading)?;
+    let spelled = |(question, name)| {
+        let cells = Vec::from_iter(file.records.iter().filter_map(|record| label_in(record, name)));
+        let first = args.labels_from.map(usize::from);
+        let spelling = Spelling::of(&request.questions[question], name, &cells, first)?;
+        Ok(LabelColumn { question, name, spelling })
+    };
     let reading = Reading {
-        label_columns: label_columns(&file, &request, &args.labels)?,
+        label_columns: label_columns(&file, &request, &args.labels)?
+            .into_iter()
+            .map(spelled)
+            .collect::<Result<_>>()?,
         state_columns: file.state_columns(&args.columns)?,
         id_column: file.find_column("", "id").ok(),
-        is_json: file.kind == Kind::Json,
         request,
     };
-    for (_, column) in &reading.label_columns {
+    for LabelColumn { name: column, .. } in &reading.label_columns {
         let is_in_state = reading.state_columns.contains(column);
         ensure!(
             !is_in_state,
@@ -41,6 +56,11 @@ pub fn read(path: &Path, questions: &Path, args: &LabelledArgs) -> Result<Labell
         );
     }
     if args.columns.is_empty() {
+        ensure!(
+            !file.has_answers(),
+            "{} has columns from `gavel ask`, which would give the answers away; give --column NAME for the text",
+            file.name
+        );
         note("Each row is sent whole, without its labels; --column NAME would send only that.");
     }
 
@@ -57,6 +77,7 @@ pub fn read(path: &Path, questions: &Path, args: &LabelledArgs) -> Result<Labell
     Ok(Labelled { name: file.name.clone(), entries })
 }
 
+/// Gives each labelled question's index and its column.
 fn label_columns<'a>(
     file: &'a RecordFile,
     request: &Request,
@@ -81,6 +102,15 @@ fn label_columns<'a>(
         columns.extend(
             ids().enumerate().filter_map(|(index, id)| Some((index, file.find_column("", id).ok()?))),
         );
+        for &(question, column) in &columns {
+            ensure!(
+                !holds_answers(&file.columns, column),
+                "`{column}` holds the answers of `gavel ask`, not labels; give --label {id}=COLUMN, or --label \
+                 {id}={column} if you corrected them in place",
+                id = excerpt(&request.questions[question].id),
+                column = excerpt(column)
+            );
+        }
     }
     ensure!(
         !columns.is_empty(),
@@ -89,30 +119,29 @@ fn label_columns<'a>(
     Ok(columns)
 }
 
+/// Gives a record's label in a column, if it has one.
+fn label_in(record: &Record, column: &str) -> Option<String> {
+    field(&record.content, column).filter(|cell| !cell.is_blank()).map(text)
+}
+
 impl Reading<'_> {
     fn has_label(&self, record: &Record) -> bool {
-        self.label_cells(record).next().is_some()
-    }
-
-    fn label_cells<'r>(&self, record: &'r Record) -> impl Iterator<Item = (usize, &'r Content)> {
-        let cells = self
-            .label_columns
-            .iter()
-            .filter_map(|&(index, column)| Some((index, field(&record.content, column)?)));
-        cells.filter(|(_, cell)| !cell.is_blank())
+        self.label_columns.iter().any(|column| label_in(record, column.name).is_some())
     }
 
     fn case(&self, record: &Record) -> Result<Case, String> {
         let mut state = record.state(&self.state_columns)?;
         if let (Content::Object(cells), []) = (&mut state, &self.state_columns[..]) {
-            cells.retain(|name, _| !self.label_columns.iter().any(|(_, column)| column == name));
+            cells.retain(|name, _| !self.label_columns.iter().any(|column| column.name == name));
         }
         let mut labels = Vec::new();
-        for (question, cell) in self.label_cells(record) {
-            let asked = &self.request.questions[question];
-            let option =
-                if self.is_json { label::of_json(asked, cell) } else { label::of_cell(asked, &text(cell)) };
-            labels.push(Label { question, option: option? });
+        for &LabelColumn { question, name, spelling } in &self.label_columns {
+            if let Some(cell) = label_in(record, name) {
+                labels.push(Label {
+                    question,
+                    option: spelling.option(&self.request.questions[question], &cell)?,
+                });
+            }
         }
         let id = self.id_column.and_then(|column| field(&record.content, column)).map(text);
         Ok(Case { id, state, request: self.request.clone(), labels })

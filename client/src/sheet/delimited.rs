@@ -1,8 +1,9 @@
 //! Lines of CSV that a spreadsheet opens as they were meant.
 
 use anyhow::Result;
+use csv::{QuoteStyle, WriterBuilder};
 
-use super::Cell;
+use super::{Cell, formula};
 
 /// Without this at the start of a CSV file, Excel reads UTF-8 as the local code page.
 const BYTE_ORDER_MARK: &str = "\u{feff}";
@@ -28,23 +29,17 @@ impl Dialect {
     }
 
     pub(super) fn line(self, cells: Vec<Cell>) -> Result<Vec<u8>> {
-        let mut writer = csv::WriterBuilder::new().delimiter(self.delimiter).from_writer(Vec::new());
+        // The writer quotes only for its own delimiter, but some spreadsheets split at all the usual ones at once.
+        let could_split = |cell: &Cell| matches!(cell, Cell::Text(text) if text.contains([';', '\t']));
+        let style =
+            if cells.iter().any(could_split) { QuoteStyle::NonNumeric } else { QuoteStyle::Necessary };
+        let mut writer =
+            WriterBuilder::new().delimiter(self.delimiter).quote_style(style).from_writer(Vec::new());
         writer.write_record(cells.into_iter().map(|cell| match cell {
-            Cell::Text(text) => self.escape_formula(text),
+            Cell::Text(text) => formula::escape(&text, self.delimiter.into()),
             Cell::Number(number) if self.has_decimal_comma => number.to_string().replace('.', ","),
             Cell::Number(number) => number.to_string(),
         }))?;
         Ok(writer.into_inner()?)
-    }
-
-    /// A spreadsheet runs a cell that begins like a formula, unless an apostrophe marks it as text.
-    fn escape_formula(self, cell: String) -> String {
-        let with_point = if self.has_decimal_comma { cell.replace(',', ".") } else { cell.clone() };
-        let is_number = with_point.parse::<f64>().is_ok_and(f64::is_finite);
-        if cell.trim_start().starts_with(['=', '+', '-', '@']) && !is_number {
-            format!("'{cell}")
-        } else {
-            cell
-        }
     }
 }

@@ -1,10 +1,11 @@
 //! Writing a table, as CSV or as a workbook. Users' text stays text in both.
 
 mod delimited;
+pub mod formula;
 mod workbook;
 
-use std::fs::File;
-use std::io::{self, Write};
+use std::fmt::Display;
+use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -24,15 +25,15 @@ pub enum Form {
     Workbook,
 }
 
-/// A file, or standard output.
-pub struct Sink {
-    writer: Box<dyn Write>,
+/// A file's draft, or standard output.
+pub struct Sink<'a> {
+    writer: &'a mut dyn Write,
     name: String,
 }
 
-pub enum Sheet {
-    Delimited(Sink, Dialect),
-    Workbook(Sink, Box<workbook::Draft>),
+pub enum Sheet<'a> {
+    Delimited(Sink<'a>, Dialect),
+    Workbook(Sink<'a>, Box<workbook::Draft>),
 }
 
 impl Form {
@@ -50,16 +51,9 @@ impl Form {
     }
 }
 
-impl Sink {
-    pub fn create(path: Option<&Path>) -> Result<Self> {
-        let Some(path) = path else {
-            return Ok(Self { writer: Box::new(io::stdout()), name: "standard output".into() });
-        };
-        let name = path.display().to_string();
-        Ok(Self {
-            writer: Box::new(File::create(path).with_context(|| format!("cannot write {name}"))?),
-            name,
-        })
+impl<'a> Sink<'a> {
+    pub fn new(writer: &'a mut dyn Write, name: impl Display) -> Self {
+        Self { writer, name: name.to_string() }
     }
 
     pub fn put(&mut self, bytes: &[u8]) -> Result<()> {
@@ -67,14 +61,14 @@ impl Sink {
     }
 }
 
-impl Sheet {
-    pub fn delimited(mut sink: Sink, dialect: Dialect, header: Vec<String>) -> Result<Self> {
+impl<'a> Sheet<'a> {
+    pub fn delimited(mut sink: Sink<'a>, dialect: Dialect, header: Vec<String>) -> Result<Self> {
         sink.put(&dialect.first_line(header)?)?;
         Ok(Self::Delimited(sink, dialect))
     }
 
     /// `rows` is how many will follow the header.
-    pub fn workbook(sink: Sink, header: Vec<String>, rows: usize) -> Result<Self> {
+    pub fn workbook(sink: Sink<'a>, header: Vec<String>, rows: usize) -> Result<Self> {
         let draft =
             workbook::Draft::new(header, rows).with_context(|| format!("cannot write {}", sink.name))?;
         Ok(Self::Workbook(sink, Box::new(draft)))

@@ -2,7 +2,7 @@ use gavel_protocol::fitted::Head;
 use gavel_protocol::{Content, first_maximum};
 
 use super::*;
-use crate::fingerprint;
+use crate::short_hash;
 
 struct Point {
     features: Vec<f32>,
@@ -12,7 +12,7 @@ struct Point {
 
 /// Roughly normal, and the same for the same name.
 fn noise(name: &str) -> f32 {
-    let digits = fingerprint(name);
+    let digits = short_hash(name);
     (digits.chars().filter_map(|digit| digit.to_digit(16)).sum::<u32>() as f32 - 240.0) / 26.0
 }
 
@@ -27,7 +27,7 @@ fn points(set: &str, count: usize, options: usize, width: usize, signal: f32) ->
         Point {
             features: (0..width).map(feature).collect(),
             label,
-            state: fingerprint(&format!("{set} {number}")),
+            state: short_hash(&format!("{set} {number}")),
         }
     };
     (0..count).map(point).collect()
@@ -44,6 +44,7 @@ fn train_on(points: &[Point], options: usize) -> Trained {
 
 fn probabilities(trained: &Trained, point: &Point) -> Vec<f64> {
     let head = Head {
+        states: None,
         id: String::new(),
         question: Content::Null,
         biases: trained.biases.clone(),

@@ -1,21 +1,27 @@
 //! One request to a server, tried again while the server is busy or restarting.
 
+mod args;
+mod heads;
+
 use std::io::Read;
-use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use gavel_protocol::fitted::{FeaturesResponse, UNFITTED_HEADER};
-use gavel_protocol::{Content, Style, excerpt, key_lines};
+use gavel_protocol::{Content, Style};
 use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use ureq::OrAnyStatus;
 
 use crate::answer::Question;
-use crate::input;
+use crate::source::{Response, Stamped};
 use crate::terminal::printable;
+pub use args::ServerArgs;
+pub use heads::Heads;
 
+const FINGERPRINT_HEADER: &str = "x-gavel-fingerprint";
 const MAX_RESPONSE_BYTES: u64 = 64 << 20;
 /// How much of an error response is shown when it holds no message.
 const SHOWN_ERROR_BYTES: usize = 300;
@@ -38,10 +44,12 @@ pub struct Server {
     given_up: AtomicBool,
 }
 
+/// A response's fields.
+pub type Body = IndexMap<String, Content>;
+
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Reply {
-    /// The response's fields.
-    pub body: IndexMap<String, Content>,
+    pub body: Body,
     /// How long the successful attempt took.
     pub latency: Duration,
 }
@@ -53,33 +61,9 @@ pub enum Failure {
     Server(String),
 }
 
-#[derive(clap::Args)]
-#[command(next_help_heading = "Server")]
-pub struct ServerArgs {
-    /// The server's base URL
-    #[arg(long, env = "GAVEL_URL", default_value = "http://127.0.0.1:8080")]
-    url: String,
-    /// A key file like the server's, whose first key is sent. Without it, GAVEL_API_KEY is used if set
-    #[arg(long, env = "GAVEL_API_KEY_FILE", value_name = "FILE")]
-    api_key_file: Option<PathBuf>,
-    /// Send this as each request's `model`; `name@revision` makes any other model refuse
-    #[arg(long, value_name = "NAME")]
-    model: Option<String>,
-    /// Read each choice in up to this many option orders
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=16))]
-    orderings: Option<u8>,
-    /// How long to keep trying a request while the server is busy or restarting
-    #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = humantime::parse_duration)]
-    retry_for: Duration,
-    /// How long one attempt may take
-    #[arg(long, value_name = "DURATION", default_value = "330s", value_parser = humantime::parse_duration)]
-    timeout: Duration,
-}
-
 #[derive(Clone, Copy, PartialEq)]
 enum Call {
-    Answers,
-    UnfittedAnswers,
+    Answers(Heads),
     Features,
 }
 
@@ -97,15 +81,11 @@ impl Server {
             .timeout_connect(CONNECT_TIMEOUT)
             .timeout(args.timeout)
             .max_idle_connections_per_host(connections)
+            // The key and the users' text go to --url and nowhere else.
             .redirects(0)
+            .try_proxy_from_env(false)
             .build();
-        let base = base_url(&args.url);
-        let url = agent.get(&base).request_url();
-        ensure!(
-            url.is_ok_and(|url| ["http", "https"].contains(&url.scheme())),
-            "--url: `{}` is not an address like http://127.0.0.1:8080",
-            excerpt(&args.url)
-        );
+        let key = args.key()?;
         let mut settings = IndexMap::new();
         if let Some(name) = args.model.as_deref() {
             settings.insert("model".into(), name.into());
@@ -114,8 +94,8 @@ impl Server {
             settings.insert("orderings".into(), usize::from(count).into());
         }
         Ok(Self {
-            base,
-            key: key(args)?,
+            base: args.base_url(key.is_some())?,
+            key,
             agent,
             retry_for: args.retry_for,
             settings,
@@ -134,40 +114,17 @@ impl Server {
         &self.base
     }
 
-    /// Sends a request until it is answered or `--retry-for` is up. Before each pause it calls `waiting`
-    /// with the cause.
-    pub fn decide(&self, body: &str, waiting: impl FnMut(&str)) -> Result<Reply, Failure> {
-        self.reply(Call::Answers, body, &[], waiting)
-    }
-
-    /// The same, but a reply counts only if it answers each of `questions`.
+    /// Sends a request until it is answered or `--retry-for` is up. Before each pause it calls `waiting` with
+    /// the cause. A reply counts only if it answers each of `questions`.
     pub fn answer(
         &self,
         body: &str,
+        heads: Heads,
         questions: &[Question],
         waiting: impl FnMut(&str),
-    ) -> Result<Reply, Failure> {
-        self.reply(Call::Answers, body, questions, waiting)
-    }
-
-    /// The model's own answers, whatever heads it is served with.
-    pub fn answer_unfitted(&self, body: &str, waiting: impl FnMut(&str)) -> Result<Reply, Failure> {
-        self.reply(Call::UnfittedAnswers, body, &[], waiting)
-    }
-
-    pub fn features(&self, body: &str, waiting: impl FnMut(&str)) -> Result<FeaturesResponse, Failure> {
-        let (bytes, _) = self.post(Call::Features, body, waiting)?;
-        serde_json::from_slice(&bytes).map_err(|_| self.wrong_server("features"))
-    }
-
-    fn reply(
-        &self,
-        call: Call,
-        body: &str,
-        questions: &[Question],
-        waiting: impl FnMut(&str),
-    ) -> Result<Reply, Failure> {
-        let (bytes, latency) = self.post(call, body, waiting)?;
+    ) -> Result<Stamped<Reply>, Failure> {
+        let Stamped { fingerprint, response: (bytes, latency) } =
+            self.post(Call::Answers(heads), body, waiting)?;
         let reply = match Content::parse(&bytes) {
             Ok(Content::Object(body)) if matches!(body.get("answers"), Some(Content::Object(_))) => {
                 Reply { body, latency }
@@ -175,9 +132,23 @@ impl Server {
             _ => return Err(self.wrong_server("answers")),
         };
         for question in questions {
-            question.answer_in(&reply).map_err(Failure::Request)?;
+            let answer = question.answer_in(&reply).map_err(Failure::Request)?;
+            // A proxy may have dropped the header.
+            if heads == Heads::Bypassed && answer.fitted.is_some() {
+                return Err(Failure::Request("the server answered with a fitted head all the same".into()));
+            }
         }
-        Ok(reply)
+        Ok(Stamped { fingerprint, response: reply })
+    }
+
+    pub fn features(
+        &self,
+        body: &str,
+        waiting: impl FnMut(&str),
+    ) -> Result<Stamped<FeaturesResponse>, Failure> {
+        let Stamped { fingerprint, response: (bytes, _) } = self.post(Call::Features, body, waiting)?;
+        let response = serde_json::from_slice(&bytes).map_err(|_| self.wrong_server("features"))?;
+        Ok(Stamped { fingerprint, response })
     }
 
     fn wrong_server(&self, missing: &str) -> Failure {
@@ -191,7 +162,7 @@ impl Server {
         call: Call,
         body: &str,
         mut waiting: impl FnMut(&str),
-    ) -> Result<(Vec<u8>, Duration), Failure> {
+    ) -> Result<Stamped<(Vec<u8>, Duration)>, Failure> {
         let started = Instant::now();
         let mut backoff = FIRST_PAUSE;
         loop {
@@ -216,22 +187,16 @@ impl Server {
         }
     }
 
-    /// What `GET /health` holds, if the server has that route.
+    /// Gives what `GET /health` holds, if the server has that route.
     pub fn health(&self) -> Option<Value> {
         let request = self.agent.get(&format!("{}/health", self.base)).timeout(HEALTH_TIMEOUT);
-        let mut health: Value = request.call().ok()?.into_json().ok()?;
-        let Some(Content::String(asked)) = self.settings.get("model") else { return Some(health) };
-        let models = health.get_mut("models").and_then(Value::as_array_mut);
-        let chosen = models.and_then(|models| {
-            models.iter().find(|model| model["name"] == **asked || model["model"] == **asked)
-        });
-        Some(chosen.cloned().unwrap_or(health))
+        request.call().or_any_status().ok()?.into_json().ok()
     }
 
-    fn attempt(&self, call: Call, body: &str) -> Result<(Vec<u8>, Duration), Setback> {
+    fn attempt(&self, call: Call, body: &str) -> Result<Stamped<(Vec<u8>, Duration)>, Setback> {
         let route = if call == Call::Features { "features" } else { "systemone" };
         let mut request = self.agent.post(&format!("{}/v1/{route}", self.base));
-        if call == Call::UnfittedAnswers {
+        if call == Call::Answers(Heads::Bypassed) {
             request = request.set(UNFITTED_HEADER, "true");
         }
         if let Some(key) = &self.key {
@@ -248,14 +213,15 @@ impl Server {
         self.reached.store(true, Ordering::Relaxed);
         let status = response.status();
         let retry_after = response.header("retry-after").and_then(|seconds| seconds.trim().parse().ok());
+        let fingerprint = response.header(FINGERPRINT_HEADER).map(String::from);
         let mut bytes = Vec::new();
         let read = response.into_reader().take(MAX_RESPONSE_BYTES).read_to_end(&mut bytes);
         read.map_err(|error| self.unreachable(&error.to_string()))?;
         let latency = started.elapsed();
         if status != 200 {
-            return Err(self.refusal(status, &bytes, Duration::from_secs(retry_after.unwrap_or(0))));
+            return Err(self.refusal(call, status, &bytes, Duration::from_secs(retry_after.unwrap_or(0))));
         }
-        Ok((bytes, latency))
+        Ok(Stamped { fingerprint, response: (bytes, latency) })
     }
 
     fn unreachable(&self, cause: &str) -> Setback {
@@ -265,7 +231,7 @@ impl Server {
         Setback { failure, retry_after: reached.then_some(Duration::ZERO) }
     }
 
-    fn refusal(&self, status: u16, body: &[u8], retry_after: Duration) -> Setback {
+    fn refusal(&self, call: Call, status: u16, body: &[u8], retry_after: Duration) -> Setback {
         let error = &serde_json::from_slice::<Value>(body).unwrap_or_default()["error"];
         let cause = match error["message"].as_str() {
             Some(message) => printable(message),
@@ -277,6 +243,14 @@ impl Server {
             429 | 502..=504 => Failure::Server(message),
             401 | 403 => Failure::Server(format!("{message}; set GAVEL_API_KEY or --api-key-file")),
             404 if error["code"] == "model_not_found" => Failure::Server(message),
+            422 if error["code"] == "not_fitted" => {
+                let message = format!("{message}; --unfitted asks the model without its heads");
+                if call == Call::Answers(Heads::UsedAlike) {
+                    Failure::Server(message)
+                } else {
+                    Failure::Request(message)
+                }
+            }
             300..=399 | 404 | 405 => Failure::Server(format!("{message}; check --url")),
             _ => Failure::Request(message),
         };
@@ -294,30 +268,15 @@ impl Reply {
     }
 }
 
+impl Response for Reply {
+    fn body(&self) -> Option<&Body> {
+        Some(&self.body)
+    }
+}
+
 impl Failure {
     pub fn message(&self) -> &str {
         let (Self::Request(message) | Self::Server(message)) = self;
         message
     }
-}
-
-/// Takes a base URL, with or without its scheme, or the route's own URL.
-fn base_url(given: &str) -> String {
-    let url = given.trim().trim_end_matches('/');
-    let url = url.strip_suffix("/v1/systemone").or(url.strip_suffix("/v1")).unwrap_or(url);
-    if url.contains("://") { url.into() } else { format!("http://{url}") }
-}
-
-fn key(args: &ServerArgs) -> Result<Option<String>> {
-    let key = match &args.api_key_file {
-        Some(path) => {
-            let text = input::read_text(path)?;
-            let first = key_lines(&text).next();
-            first.with_context(|| format!("{} holds no key", path.display()))?.key.to_owned()
-        }
-        None => std::env::var("GAVEL_API_KEY").unwrap_or_default().trim().to_owned(),
-    };
-    // This is checked here because the HTTP client's own error for a bad header would print the key.
-    ensure!(key.bytes().all(|byte| (b' '..=b'~').contains(&byte)), "the API key must be printable ASCII");
-    Ok(Some(key).filter(|key| !key.is_empty()))
 }

@@ -1,0 +1,63 @@
+//! The columns that `ask` gives each question in a table, and how to know them when the table is read again.
+
+use indexmap::IndexSet;
+
+use crate::answer::{Answer, Question};
+use crate::sheet::Cell;
+
+/// An added column gets this before its name, as often as it takes to find one that is free.
+pub const PREFIX: &str = "gavel.";
+
+#[derive(Clone, Copy)]
+pub enum Aspect {
+    Pick,
+    Probability,
+    Score,
+    Yes,
+    Confidence,
+    Second,
+    Fitted,
+}
+
+impl Aspect {
+    /// What follows the question's id in the column's name.
+    pub fn ending(self) -> &'static str {
+        match self {
+            Self::Pick => "",
+            Self::Probability => ".probability",
+            Self::Score => ".score",
+            Self::Yes => ".yes",
+            Self::Confidence => ".confidence",
+            Self::Second => ".second",
+            Self::Fitted => ".fitted",
+        }
+    }
+
+    pub fn cell(self, question: &Question, answer: &Answer) -> Cell {
+        match self {
+            Self::Pick => question.options[answer.pick()].as_str().into(),
+            Self::Probability => Cell::Number(answer.top_probability()),
+            Self::Score => Cell::Number(answer.mean_level()),
+            Self::Yes => Cell::Number(answer.probabilities[1]),
+            Self::Confidence => Cell::Number(answer.confidence),
+            Self::Second => question.options[answer.runner_up()].as_str().into(),
+            Self::Fitted => answer.fitted.as_deref().unwrap_or_default().into(),
+        }
+    }
+}
+
+/// Whether `ask` filled this column with its answers.
+///
+/// Each run adds one column of answers and one of each aspect. Where the answers are the more, the input had a
+/// column of that name before, and that one has the fewest prefixes.
+pub fn holds_answers(columns: &IndexSet<String>, column: &str) -> bool {
+    let id = column.trim_start_matches(PREFIX);
+    let runs_with = |aspect: Aspect| {
+        let name = format!("{id}{}", aspect.ending());
+        columns.iter().filter(|other| other.trim_start_matches(PREFIX) == name).count()
+    };
+    let signs = [Aspect::Probability, Aspect::Yes, Aspect::Confidence, Aspect::Second, Aspect::Fitted];
+    let runs = signs.map(runs_with).into_iter().max().unwrap_or(0);
+    let is_later = |other: &&String| other.trim_start_matches(PREFIX) == id && other.len() > column.len();
+    columns.iter().filter(is_later).count() < runs
+}
