@@ -25,7 +25,7 @@ fn main() -> io::Result<()> {
             }
         }
     }
-    let hash: String = hasher.finalize()[..SHOWN_BYTES].iter().map(|byte| format!("{byte:02x}")).collect();
+    let hash = hex::encode(&hasher.finalize()[..SHOWN_BYTES]);
     println!("cargo::rustc-env=BUILD_ID={}+{hash}", env!("CARGO_PKG_VERSION"));
     Ok(())
 }

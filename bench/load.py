@@ -10,104 +10,50 @@ Each scenario starts a server of its own, and prints a Markdown table.
 """
 
 import argparse
-import statistics
 import subprocess
-import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import wait
-from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import repeat
 from pathlib import Path
-from typing import Any
 
-from huggingface_hub import snapshot_download
-
+import fairness
 import servers
 from compare import seconds_to_recover
+from load_rig import BUSY_CALLERS, KEY, Rig, Site
 from outcomes import answered, longest, median_seconds, outcomes, require_answers, row, span, table
-from traffic import LONG, MIX, SMALL, VERY_LONG, Call, Callers, for_seconds
+from traffic import LONG, LONGER, MIX, SMALL, VERY_LONG, Callers, for_seconds
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-KEY = "kept-key"
 NEW_KEY = "new-key"
-# Enough to fill every pass, and too few to be refused.
-BUSY_CALLERS = 8
 PROBES = 5
+MAX_STATES = 64
 # The share of capacity that arrives while an operator acts.
 BACKGROUND_LOAD = 0.3
 # How long traffic runs before each step of an operator's scenario, and after the last.
 SETTLE_S = 1.5
 
 
-@dataclass
-class Site:
-    """A running server, with its callers and the folder that holds its key file and control socket."""
-
-    server: servers.Server
-    callers: Callers
-    folder: Path
-
-    def status(self) -> Any:
-        return self.server.http.get("/status").json()
-
-
-@dataclass
-class Capacity:
-    tokens_a_second: float
-    # By a request's lines.
-    tokens: dict[int, int]
-
-    def requests_a_second(self, sizes: list[int]) -> float:
-        return self.tokens_a_second / statistics.mean(self.tokens[lines] for lines in sizes)
-
-
-class Bench:
-    def __init__(self, args: argparse.Namespace) -> None:
-        self.args = args
-        self.model = checkpoint(args.model)
-
-    @contextmanager
-    def site(self, timeout: float | None = None) -> Iterator[Site]:
-        with tempfile.TemporaryDirectory() as name:
-            folder = Path(name)
-            (folder / "keys").write_text(f"{KEY}\n")
-            command = [str(self.args.gavel), "serve", "--model", str(self.model), *self.args.flags.split()]
-            command += ["--api-key-file", f"{folder}/keys", "--control-socket", f"{folder}/control.sock"]
-            if timeout:
-                command += ["--request-timeout", f"{round(timeout * 1000)}ms"]
-            # A variable and not a flag, because a build without a prefix cache ignores it.
-            with servers.running(command, GAVEL_PREFIX_CACHE="0") as server:
-                server.http.headers["authorization"] = f"Bearer {KEY}"
-                yield Site(server, Callers(server.http.base_url.port or 80, KEY, self.args.seed), folder)
-
-    @cached_property
-    def capacity(self) -> Capacity:
-        with self.site() as site:
-            samples = [site.callers.begin(lines).result() for lines in sorted(set(MIX))]
-            require_answers(samples)
-            tokens = {call.lines: call.tokens for call in samples}
-            if self.args.capacity:
-                return Capacity(self.args.capacity, tokens)
-            duration = for_seconds(self.args.seconds * 2 / 3)
-            calls = site.callers.keep_busy(site.callers.mixed(), BUSY_CALLERS, duration)
-        require_answers(calls)
-        return Capacity(sum(call.tokens for call in calls) / span(calls), tokens)
-
+class Bench(Rig):
     def show_capacity(self) -> None:
         capacity = self.capacity
         mix = ", ".join(f"{count} of {capacity.tokens[lines]}" for lines, count in Counter(MIX).items())
         table("Capacity, tokens/s", "Requests/s", f"Tokens of every {len(MIX)} requests")
         row(f"{capacity.tokens_a_second:.0f}", f"{capacity.requests_a_second(MIX):.1f}", mix)
 
-    def overload(self, callers_hang_up: bool) -> None:
+    def overload(self, callers_hang_up: bool, limit: float) -> None:
         capacity = self.capacity
-        limit = self.args.timeout
-        title = f"{'Callers hang up' if callers_hang_up else 'The server gives up'} after {limit:g} s"
-        table(title, "Share of capacity", "Outcomes", "Long ones answered", "Median answer", "Median 503")
+        title = f"{'Callers hang up' if callers_hang_up else 'The server gives up'} after {limit:.2g} s"
+        table(
+            title,
+            "Share of capacity",
+            "The longest ones' share",
+            "Outcomes",
+            "Long ones answered",
+            "Median answer",
+            "Median 503",
+        )
         for times in self.args.times:
             with self.site(None if callers_hang_up else limit) as site:
                 # Until one timeout has passed the queue is still young, and any server does well.
@@ -120,15 +66,22 @@ class Bench:
                     limit if callers_hang_up else servers.PATIENCE_S,
                 )
             calls = [call for call in calls if opens <= call.ended < closes]
-            share = sum(call.tokens for call in calls) / self.args.seconds / capacity.tokens_a_second
+            possible = self.args.seconds * capacity.tokens_a_second
             row(
                 f"{times:g} times capacity",
-                f"{share:.0%}",
+                f"{sum(call.tokens for call in calls) / possible:.0%}",
+                f"{sum(call.tokens for call in calls if call.lines == LONGER) / possible:.0%}",
                 outcomes(calls),
                 answered([call for call in calls if call.lines >= LONG]),
                 median_seconds([call for call in calls if call.is_answered]),
                 median_seconds([call for call in calls if call.status == 503]),
             )
+
+    def tight(self) -> None:
+        """Both overloads, with only three times the time that the longest request takes alone."""
+        limit = 3 * self.capacity.tokens[LONGER] / self.capacity.tokens_a_second
+        for callers_hang_up in (False, True):
+            self.overload(callers_hang_up, limit)
 
     def patient(self) -> None:
         table("Patient callers at once", "Outcomes", "The last ends after", "Tokens/s")
@@ -148,7 +101,11 @@ class Bench:
                 # Hundreds would take minutes, so their callers leave once the probes are long over.
                 long_ones = [site.callers.begin(LONG, 2 * self.args.seconds) for _ in range(count)]
                 time.sleep(1)
-                probes = [probe(site) for _ in range(PROBES)]
+                probes = []
+                for _ in range(PROBES):
+                    # The pause is random, so that tries arrive at different points of a pass.
+                    time.sleep(site.callers.chance.uniform(0.1, 0.5))
+                    probes.append(site.probe(site.callers))
                 long_calls = [call.result() for call in long_ones]
             small_calls = [call for call, _ in probes]
             passes = ", ".join(str(passes) for _, passes in probes)
@@ -174,6 +131,19 @@ class Bench:
             long_calls = [call.result() for call in long_ones]
         in_time = sum(call.result().is_answered for call in ended)
         row(len(long_calls), in_time, longest(long_calls), outcomes(small_calls))
+
+    def long_batch(self) -> None:
+        table("A batch of states that are all too long", "Refused", "After")
+        question = {"type": "noul", "instructions": "Did any request fail?"}
+        with self.site() as site:
+            states = [site.callers.access_log(fairness.LINES_IN_97_KB) for _ in range(MAX_STATES)]
+            started = time.perf_counter()
+            response = site.server.http.post(
+                "/v1/systemone/batch", json={"states": states, "questions": {"q": question}}
+            )
+            seconds = time.perf_counter() - started
+        refused = sum("error" in result for result in response.raise_for_status().json()["results"])
+        row(f"{len(states)} of 97 KB", refused, f"{seconds:.1f} s")
 
     def recovery(self) -> None:
         model = self.args.large_model or self.model
@@ -235,25 +205,14 @@ class Bench:
         return subprocess.run([self.args.gavel, *args], capture_output=True, check=False).returncode
 
 
-def probe(site: Site) -> tuple[Call, int]:
-    """A small request, and how many passes ended while it was under way, its own included."""
-    # The pause is random, so that tries arrive at different points of a pass.
-    time.sleep(site.callers.chance.uniform(0.1, 0.5))
-    before = site.server.metric("gavel_pass_tokens_count")
-    call = site.callers.begin(SMALL).result()
-    return call, round(site.server.metric("gavel_pass_tokens_count") - before)
-
-
-def checkpoint(model: str) -> Path:
-    if Path(model).is_dir():
-        return Path(model).resolve()
-    return Path(snapshot_download(model, allow_patterns=["*.json", "*.safetensors"], ignore_patterns="*/*"))
-
-
 SCENARIOS: dict[str, Callable[[Bench], None]] = {
     "capacity": Bench.show_capacity,
-    "deadline": lambda bench: bench.overload(callers_hang_up=False),
-    "hang-ups": lambda bench: bench.overload(callers_hang_up=True),
+    "deadline": lambda bench: bench.overload(callers_hang_up=False, limit=bench.args.timeout),
+    "hang-ups": lambda bench: bench.overload(callers_hang_up=True, limit=bench.args.timeout),
+    "tight": Bench.tight,
+    "quiet-key": fairness.quiet_key,
+    "two-floods": fairness.two_floods,
+    "long-batch": Bench.long_batch,
     "patient": Bench.patient,
     "behind": Bench.behind,
     "starvation": Bench.starvation,

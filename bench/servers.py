@@ -25,6 +25,7 @@ PATIENCE_S = 3600
 class Server:
     http: httpx.Client
     start_seconds: float
+    process: subprocess.Popen[bytes]
 
     def ask(self, request: Request) -> tuple[float, dict[str, Any]]:
         """The seconds that a request took, and its response."""
@@ -32,6 +33,11 @@ class Server:
         response = self.http.post("/v1/systemone", json=request)
         seconds = time.perf_counter() - started
         return seconds, response.raise_for_status().json()
+
+    def stop_now(self) -> None:
+        """Ends the server without waiting for the requests that it has admitted."""
+        self.process.kill()
+        self.process.wait()
 
     def backend_pid(self) -> int | None:
         backend = self.http.get("/status").json()["backend"]
@@ -87,7 +93,7 @@ def running(command: list[str], *, log_file: Path | None = None, **variables: An
                     said = log.read().decode(errors="replace")[-2000:]
                     raise SystemExit(f"{' '.join(command)} did not start:\n{said}")
                 time.sleep(0.05)
-            yield Server(http, time.perf_counter() - started)
+            yield Server(http, time.perf_counter() - started, process)
         finally:
             process.send_signal(signal.SIGTERM)
             with suppress(subprocess.TimeoutExpired):

@@ -28,6 +28,8 @@ HUNG_UP = 499
 # The connection failed before any response.
 BROKEN = 0
 MAX_CALLERS = 2048
+# A refused caller of a closed loop waits this long, or the callers would take a core from the server.
+RETRY_PAUSE_S = 0.25
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,10 @@ class Callers:
     def __init__(self, port: int, key: str, seed: int) -> None:
         self.port = port
         self.key = key
+        self.route = "/v1/systemone"
+        # Bodies are filled with spaces up to this size.
+        self.padded_bytes = 0
+        self.write_state: Callable[[int], str] = self.access_log
         self.chance = random.Random(seed)
         self.threads = ThreadPoolExecutor(MAX_CALLERS)
 
@@ -78,11 +84,22 @@ class Callers:
 
     def keep_busy(self, sizes: Iterator[int], callers: int, goes_on: Callable[[], bool]) -> list[Call]:
         """A closed loop: each caller sends its next request when the last has ended."""
-        calls = [self.begin(next(sizes)) for _ in range(callers)]
+
+        def call_and_pause(lines: int, body: bytes) -> Call:
+            call = self.call(lines, body, PATIENCE_S)
+            if not call.is_answered:
+                time.sleep(RETRY_PAUSE_S)
+            return call
+
+        def begin() -> Future[Call]:
+            lines = next(sizes)
+            return self.threads.submit(call_and_pause, lines, self.body(lines))
+
+        calls = [begin() for _ in range(callers)]
         under_way = set(calls)
         while goes_on():
             ended, under_way = wait(under_way, return_when=FIRST_COMPLETED)
-            following = [self.begin(next(sizes)) for _ in ended]
+            following = [begin() for _ in ended]
             calls += following
             under_way.update(following)
         return [call.result() for call in calls]
@@ -99,28 +116,32 @@ class Callers:
             finished.set()
         calls += running.result()
 
-    def body(self, lines: int) -> bytes:
-        """No two states are alike, and those of one size have nearly the same number of tokens."""
-        orders = [self.chance.randrange(1000, 10_000) for _ in range(lines)]
-        state = "\n".join(
-            f"GET /orders/{order} {self.chance.choice([200, 404, 503])} "
+    def access_log(self, lines: int) -> str:
+        """No two are alike, and those of one size have nearly the same number of tokens."""
+        return "\n".join(
+            f"GET /orders/{self.chance.randrange(1000, 10_000)} {self.chance.choice([200, 404, 503])} "
             f"in {self.chance.randrange(100, 900)} ms"
-            for order in orders
+            for _ in range(lines)
         )
-        question = {"type": "noul", "instructions": f"Did the request for order {orders[0]} fail?"}
-        return json.dumps({"state": state, "questions": {"failed": question}}).encode()
+
+    def body(self, lines: int) -> bytes:
+        order = self.chance.randrange(1000, 10_000)
+        question = {"type": "noul", "instructions": f"Did the request for order {order} fail?"}
+        request = {"state": self.write_state(lines), "questions": {"failed": question}}
+        return json.dumps(request).encode().ljust(self.padded_bytes)
 
     def call(self, lines: int, body: bytes, patience: float) -> Call:
         sent = time.perf_counter()
         tokens = 0
         with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=patience)) as connection:
             try:
-                connection.request("POST", "/v1/systemone", body, {"authorization": f"Bearer {self.key}"})
+                connection.request("POST", self.route, body, {"authorization": f"Bearer {self.key}"})
                 response = connection.getresponse()
                 status = response.status
                 text = response.read()
                 if status == 200:
-                    tokens = json.loads(text)["usage"]["input_tokens"]
+                    # A count has no usage.
+                    tokens = json.loads(text).get("usage", {}).get("input_tokens", 0)
             except TimeoutError:
                 status = HUNG_UP
             except (OSError, http.client.HTTPException):

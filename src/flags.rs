@@ -183,7 +183,7 @@ impl Flags {
         let usual_max_questions = if self.is_hosted() { MOST_QUESTIONS } else { MAX_QUESTIONS };
         Ok(Settings {
             models: [self.model()?].into_iter().chain(named_models).collect(),
-            build: Some(env!("BUILD_ID").into()),
+            build: env!("BUILD_ID").into(),
             device: self.device,
             threads: self.threads,
             max_questions: self.limits.max_questions.unwrap_or(usual_max_questions),

@@ -35,7 +35,7 @@ pub fn run(args: Args, warnings: &[String]) -> Result<ExitCode> {
     let flush = logging::start(Format::Text, LevelFilter::INFO, warnings);
     let settings = Settings {
         models: vec![ModelSettings { sources: split_at_commas(&args.model), ..ModelSettings::default() }],
-        build: Some(env!("BUILD_ID").into()),
+        build: env!("BUILD_ID").into(),
         ..Settings::default()
     };
     let pulled = pull(&find_backend(args.backend)?, settings, args.stall_timeout)?;

@@ -28,7 +28,7 @@ pub struct Args {
 
 pub fn run(args: &Args) -> Result<ExitCode> {
     let models = args.models.iter().map(|model| from_any_folder(model)).collect::<Result<_>>()?;
-    let restarted = args.target.connect()?.restart_in_detail(models)?;
+    let restarted = args.target.connect()?.restart(models)?;
     let _ = writeln!(std::io::stdout(), "Restarted; serving {}", restarted.model);
     if !restarted.needs_stop.is_empty() {
         let names = restarted.needs_stop.join(", ");

@@ -7,8 +7,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use gavel_supervisor::status::{Account, HistoryEntry, ModelReport, Report};
-use gavel_supervisor::{Cause, State};
+use gavel_protocol::status::{Account, Cause, HistoryEntry, ModelStatus, State, Status};
 
 use crate::target::Target;
 
@@ -28,7 +27,7 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let status = args.target.connect()?.report()?;
+    let status = args.target.connect()?.status()?;
     let mut out = io::stdout().lock();
     // The exit code is the answer even if nobody reads the rest.
     let _ = if args.json {
@@ -39,7 +38,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Ok(if status.backend.state == State::Ready { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn describe(out: &mut impl Write, status: &Report) -> io::Result<()> {
+fn describe(out: &mut impl Write, status: &Status) -> io::Result<()> {
     let backend = &status.backend;
     match backend.state.name() {
         state if state == backend.phase => writeln!(out, "state     {state}")?,
@@ -48,7 +47,7 @@ fn describe(out: &mut impl Write, status: &Report) -> io::Result<()> {
     if let (Some(model), Some(device), Some(name)) = (&backend.model, &backend.device, &backend.device_name) {
         writeln!(out, "model     {model}\ndevice    {device} ({name})")?;
     }
-    for ModelReport { name, model, waiting, running, account, .. } in &status.models {
+    for ModelStatus { name, model, waiting, running, account, .. } in &status.models {
         if let Some(name) = name {
             let answered = account.requests.answered;
             writeln!(
@@ -85,10 +84,9 @@ fn describe(out: &mut impl Write, status: &Report) -> io::Result<()> {
     Ok(())
 }
 
-fn describe_work(out: &mut impl Write, status: &Report) -> io::Result<()> {
-    let Report { queue, requests, .. } = status;
-    let jobs = queue.jobs;
-    writeln!(out, "queue     {} waiting, {} running, limit {}", jobs.waiting, jobs.running, jobs.limit)?;
+fn describe_work(out: &mut impl Write, status: &Status) -> io::Result<()> {
+    let Status { queue, requests, .. } = status;
+    writeln!(out, "queue     {} waiting, {} running, limit {}", queue.waiting, queue.running, queue.limit)?;
     if let (Some(seconds), Some(speed)) = (queue.backlog_seconds, queue.tokens_per_second) {
         writeln!(out, "backlog   {} tokens, {seconds:.1} s at {speed:.0} a second", queue.backlog_tokens)?;
     }

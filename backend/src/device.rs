@@ -41,8 +41,6 @@ pub struct Profile {
     pub id: DeviceId,
     pub plain_ops: bool,
     pub pass_tokens: usize,
-    /// Jobs that the front may have here at once.
-    pub window: usize,
 }
 
 /// A device's memory before any weights are loaded.
@@ -111,11 +109,11 @@ impl Profile {
         let plain_ops = options.plain_ops;
         match id {
             // Products are at full speed by here, and a longer pass only keeps new requests waiting.
-            DeviceId::Cpu => Self { id, plain_ops, pass_tokens: 256, window: 16 },
+            DeviceId::Cpu => Self { id, plain_ops, pass_tokens: 256 },
             // The plain delta rule holds a state for every piece of a pass.
-            DeviceId::Cuda(_) if plain_ops => Self { id, plain_ops, pass_tokens: 256, window: 64 },
+            DeviceId::Cuda(_) if plain_ops => Self { id, plain_ops, pass_tokens: 256 },
             // Several typical requests fit, so that products are large and launches few.
-            DeviceId::Cuda(_) => Self { id, plain_ops, pass_tokens: 4096, window: 64 },
+            DeviceId::Cuda(_) => Self { id, plain_ops, pass_tokens: 4096 },
         }
     }
 

@@ -39,4 +39,4 @@ pub mod tree;
 pub mod weights;
 mod worker;
 
-pub use worker::{run, run_build};
+pub use worker::run;

@@ -5,6 +5,7 @@ use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use gavel_protocol::control::Restarted;
 use gavel_supervisor::control::Client;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -17,6 +18,8 @@ use crate::cases::Cases;
 use crate::harness::{Call, Connection, Reply, Server, process, same_answers, wait_until};
 use crate::tally::{Breach, Tally};
 
+/// Each request has one of these at random, so that keys evict each other in an overload.
+const KEYS: [&str; 3] = ["first", "second", "third"];
 const MAX_QUEUE: usize = 16;
 /// The requests before a fault and during it must fit the queue together.
 pub const MOST_CLIENTS: i64 = MAX_QUEUE as i64 / 2;
@@ -69,7 +72,9 @@ struct Sent(usize, Connection);
 impl<'a> Site<'a> {
     pub fn start(args: &Args, cases: &'a Cases, index: u64) -> Self {
         let flags = format!("--threads 1 --log-level warn --max-queue {MAX_QUEUE} --stall-timeout");
-        let server = Server::real(&args.model).flags(&flags).arg(&args.stall_timeout).start();
+        let launch = Server::real(&args.model).file("keys", &KEYS.join("\n")).flags("--api-key-file keys");
+        let mut server = launch.flags(&flags).arg(&args.stall_timeout).start();
+        server.key = Some(KEYS[0].into());
         let seed = [args.seed, index, 0, 0].map(u64::to_le_bytes).concat();
         Self {
             backend: server.backend_pid(),
@@ -108,7 +113,8 @@ impl<'a> Site<'a> {
         refused.truncate(self.clients);
         refused.push(self.chance.random_range(0..self.cases.calls.len()));
         for case in refused {
-            let reply = self.server.try_call(&self.cases.calls[case]);
+            let call = self.with_any_key(case);
+            let reply = self.server.try_call(&call);
             if let Some(refusal) = self.judge(case, reply, [self.model; 2]) {
                 self.tally.breach(Breach::Lost, &format!("after {name}: {refusal}"));
             }
@@ -158,9 +164,16 @@ impl<'a> Site<'a> {
     }
 
     fn send(&mut self, count: usize) -> Vec<Sent> {
-        let calls = &self.cases.calls;
-        let cases = (0..count).map(|_| self.chance.random_range(0..calls.len()));
-        cases.map(|case| Sent(case, self.server.begin(&calls[case]))).collect()
+        let send = |_| {
+            let case = self.chance.random_range(0..self.cases.calls.len());
+            let call = self.with_any_key(case);
+            Sent(case, self.server.begin(&call))
+        };
+        (0..count).map(send).collect()
+    }
+
+    fn with_any_key(&mut self, case: usize) -> Call {
+        self.cases.calls[case].clone().key(KEYS[self.chance.random_range(0..KEYS.len())])
     }
 
     /// Gives the requests that were sent while the fault was under way.
@@ -250,7 +263,7 @@ impl<'a> Site<'a> {
     }
 }
 
-fn restart(socket: &Path, models: Vec<String>) -> anyhow::Result<String> {
+fn restart(socket: &Path, models: Vec<String>) -> anyhow::Result<Restarted> {
     Client::connect(Some(socket), 0)?.restart(models)
 }
 
@@ -261,7 +274,8 @@ fn pid_in(status: &Value) -> Option<u32> {
 /// The front's open descriptors, less the one connection that asks.
 fn settled_descriptors(server: &Server) -> usize {
     let mut connection = server.connect();
-    let is_alone = || connection.call(&Call::get("/metrics")).text.contains("\ngavel_connections 1\n");
+    let is_alone =
+        || connection.call(&Call::get("/metrics").key(KEYS[0])).text.contains("\ngavel_connections 1\n");
     wait_until("the other connections to close", is_alone);
     process::descriptors(server.pid()) - 1
 }

@@ -155,9 +155,9 @@ tests:
   - name: a rolling update may mix models, but not for ever
     interval: 1m
     input_series:
-      - series: 'gavel_model_info{instance="a", model="old"}'
+      - series: 'gavel_served_info{instance="a", fingerprint="old"}'
         values: 1x70
-      - series: 'gavel_model_info{instance="b", model="new"}'
+      - series: 'gavel_served_info{instance="b", fingerprint="new"}'
         values: 1x70
     alert_rule_test:
       - {eval_time: 30m, alertname: GavelModelsDiffer}

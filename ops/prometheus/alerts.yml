@@ -77,9 +77,7 @@ groups:
           summary: "On {{ $labels.instance }}, {{ $value | humanizePercentage }} of callers hang up before their answer."
 
       - alert: GavelModelsDiffer
-        expr: >-
-          max(count by (name) (count by (name, fingerprint) (gavel_served_info))) > 1
-          or count(count by (model) (gavel_model_info)) > 1
+        expr: max(count by (name) (count by (name, fingerprint) (gavel_served_info))) > 1
         for: 1h
         labels: {severity: warning}
         annotations:

@@ -29,7 +29,7 @@ pub struct BatchBody {
 #[serde(untagged)]
 enum StateResult {
     Answered(Answered),
-    TooLong { error: StateError },
+    Refused { error: StateError },
 }
 
 #[derive(Serialize, JsonSchema)]
@@ -90,7 +90,7 @@ impl BatchBody {
         let input_tokens = results.iter().flatten().map(|answered| answered.usage.input_tokens).sum();
         let results = results.into_iter().map(|result| match result {
             Ok(answered) => StateResult::Answered(answered),
-            Err(Error { code, message }) => StateResult::TooLong { error: StateError { code, message } },
+            Err(Error { code, message }) => StateResult::Refused { error: StateError { code, message } },
         });
         Self { model, results: results.collect(), total_usage: Usage { input_tokens, output_tokens: 0 } }
     }

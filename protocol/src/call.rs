@@ -4,9 +4,10 @@ use crate::batch::{self, BatchBody};
 use crate::body::{Answered, Manner, to_json, write_body};
 use crate::count::{COUNTED_MULTIPLE, Count, CountBody};
 use crate::fitted::{FeaturesResponse, MAX_FEATURE_QUESTIONS};
+use crate::form::AnswerForm;
 use crate::link::{Extras, Served};
 use crate::openai::{self, DecisionBody};
-use crate::{AnswerForm, Distribution, Error, Outcome, Question, Request, Response, Route, Rules, Usage};
+use crate::{Distribution, Error, Outcome, Question, Request, Response, Route, Rules, Usage};
 use crate::{decide, systemone};
 
 /// So many numbers fit the longest line that a backend may write.
@@ -15,7 +16,6 @@ const MOST_NUMBERS: usize = 150_000;
 const NUMBERS_AROUND_AN_ANSWER: usize = 12;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Api {
     SystemOne,
     Batch,
@@ -26,7 +26,6 @@ pub enum Api {
     OpenAi,
 }
 
-#[non_exhaustive]
 pub struct Call {
     /// It has only the questions that need the model, which may be none. In a batch its state is null.
     pub request: Request,
@@ -85,6 +84,11 @@ impl Call {
         request.questions.retain(needs_the_model);
         Ok(Self { request, states, form })
     }
+
+    /// Reads one of Gavel's own bodies for `/v1/systemone`, which no operator's limit applies to.
+    pub fn unlimited(body: &str) -> Result<Self, Error> {
+        Self::parse(Api::SystemOne, body.as_bytes(), &Rules::new(usize::MAX))
+    }
 }
 
 impl CallForm {
@@ -101,7 +105,7 @@ impl CallForm {
 
     /// Checks what the backend made of the call, and writes the JSON body.
     pub fn respond(self, served: &Served, outcome: Outcome, extras: Extras) -> Result<Vec<u8>, Error> {
-        let outline = self.answers.into_outline(&served.model)?;
+        let outline = self.answers.into_outline()?;
         let model = outline.model.clone().filter(|_| self.hosted).unwrap_or(served.model.clone());
         let manner = Manner { fitted: &extras.fitted, hosted: self.hosted };
         let response_to = |outcome| Response::new(&outline, &model, &with_certainties(&outline, outcome));

@@ -12,7 +12,6 @@ use crate::link::Served;
 pub(crate) const COUNTED_MULTIPLE: usize = 4;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
 pub struct Count {
     /// What `usage.input_tokens` would be.
     pub input_tokens: usize,

@@ -3,9 +3,9 @@
 //! A parsed [`Request`] can take a hundred times the memory of its text. An answer repeats only the
 //! questions' ids, the options' names and the scores' levels, so only those are kept, packed as text.
 
-use crate::{Content, Criteria, Error, Outcome, Question, QuestionType, Request, Route, Style};
+use crate::{Content, Criteria, Error, Question, QuestionType, Request, Route, Style};
 
-/// The blanks that an [`Outcome`] fills in.
+/// The blanks that the model's result fills in.
 #[derive(Clone, Debug)]
 pub struct AnswerForm {
     route: Route,
@@ -41,24 +41,17 @@ impl AnswerForm {
         size_of::<Self>() + model + self.questions.iter().map(QuestionForm::bytes).sum::<usize>()
     }
 
-    /// Does what [`Request::check_model`] and then [`Request::respond`] would do for the whole request.
-    pub fn respond(self, model: &str, outcome: &Outcome) -> Result<Vec<u8>, Error> {
-        self.into_outline(model)?.respond(model, outcome)
-    }
-
-    /// As much of the request as an answer needs, if it may be answered by this `model`.
-    pub(crate) fn into_outline(self, model: &str) -> Result<Request, Error> {
+    /// As much of the request as an answer needs.
+    pub fn into_outline(self) -> Result<Request, Error> {
         let questions = self.questions.into_iter().map(QuestionForm::into_question);
-        let outline = Request {
+        Ok(Request {
             route: self.route,
             model: self.model,
             state: Content::Null,
             questions: questions.collect::<Result<_, _>>()?,
             orderings: None,
             proxy_tokens: 0,
-        };
-        outline.check_model(model)?;
-        Ok(outline)
+        })
     }
 }
 

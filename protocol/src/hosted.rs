@@ -8,7 +8,6 @@ use crate::{Answer, Content};
 
 #[derive(Serialize, JsonSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum HostedAnswer {
     Choice {
         choice: String,

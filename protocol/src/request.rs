@@ -2,8 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::body::{Manner, write_body};
-use crate::{Content, Error, Outcome, Response, Rules, decide, excerpt, systemone};
+use crate::{Content, excerpt};
 
 pub const MAX_QUESTIONS: usize = 64;
 pub const MAX_OPTIONS: usize = 255;
@@ -14,7 +13,7 @@ pub const MAX_DECISIONS: usize = 256;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Request {
     pub route: Route,
-    /// The model that the caller named; see [`Request::check_model`].
+    /// The model that the caller named.
     pub model: Option<String>,
     pub state: Content,
     pub questions: Vec<Question>,
@@ -64,28 +63,6 @@ pub enum QuestionType {
 }
 
 impl Request {
-    pub fn parse(route: Route, body: &[u8], max_proxy_tokens: usize) -> Result<Self, Error> {
-        match route {
-            Route::SystemOne => systemone::parse(body, &Rules::new(max_proxy_tokens)),
-            Route::Decide | Route::DecideShared => decide::parse(route, body, max_proxy_tokens),
-        }
-    }
-
-    /// Any model name passes, except a `name@revision` other than the one served.
-    pub fn check_model(&self, served: &str) -> Result<(), Error> {
-        match self.model.as_deref() {
-            Some(asked) if asked.contains('@') && !is_revision(asked, served) => {
-                Err(not_served(asked, served))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Checks the backend's outcome and writes the JSON body for this request's route.
-    pub fn respond(&self, model: &str, outcome: &Outcome) -> Result<Vec<u8>, Error> {
-        write_body(self.route, Response::new(self, model, outcome)?, Manner::default())
-    }
-
     /// Where question `index` stands in the body, for a message.
     pub fn field_of(&self, index: usize) -> String {
         match self.route {
@@ -136,21 +113,6 @@ impl QuestionType {
     pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|kind| kind.name() == name)
     }
-}
-
-/// Whether a caller's `name@revision` means the one that is served.
-pub(crate) fn is_revision(asked: &str, served: &str) -> bool {
-    let Some((name, revision)) = asked.rsplit_once('@') else { return false };
-    // `--model` takes an owner and a full commit, so a caller may pin with those too.
-    let name = name.rsplit('/').next().unwrap_or(name);
-    let is_longer_form =
-        format!("{name}@{revision}").starts_with(served) && revision.bytes().all(|b| b.is_ascii_hexdigit());
-    asked == served || is_longer_form
-}
-
-pub(crate) fn not_served(asked: &str, served: &str) -> Error {
-    let message = format!("model: `{}` is not served here; this server has `{served}`", excerpt(asked));
-    Error::new(crate::Code::ModelNotFound, message)
 }
 
 /// Keeps an explicit null apart from an absent field.

@@ -1,12 +1,8 @@
 //! What a waiting job keeps is small, and answers exactly as the whole request would.
 
-use gavel_protocol::link::{ToBackend, Wanted};
-use gavel_protocol::{AnswerForm, Code, Distribution, Outcome, Request, Route};
+use gavel_protocol::link::{Extras, Served, Wanted, Work};
+use gavel_protocol::{Api, Call, Distribution, Outcome, Request, Response, Rules, SharedResponse};
 use serde_json::{Value, json};
-
-fn parse(route: Route, body: &str) -> Request {
-    Request::parse(route, body.as_bytes(), usize::MAX).unwrap()
-}
 
 fn rising_outcome(request: &Request) -> Outcome {
     let distributions = request.questions.iter().map(|question| {
@@ -25,28 +21,23 @@ fn a_form_gives_the_same_bytes_and_the_same_errors_as_its_request() {
         "s": {"type": "score", "criteria":
             [null, "\ufeff\u0001\"", {"b": 1.0, "a": [1e300, -0.0, 123456789012345678901234567890]}, []]}}}"#;
     let decision = r#""id": "d", "question": "Which?", "options": [{"id": "z"}, {"id": "a"}]"#;
-    for request in [
-        parse(Route::SystemOne, questions),
-        parse(Route::Decide, &format!(r#"{{"state": "", {decision}}}"#)),
-        parse(Route::DecideShared, &format!(r#"{{"state": "", "decisions": [{{{decision}}}]}}"#)),
-    ] {
+    let shared = format!(r#"{{"state": "", "decisions": [{{{decision}}}]}}"#);
+    for (api, body) in [(Api::SystemOne, questions), (Api::DecideShared, &shared)] {
+        let call = || Call::parse(api, body.as_bytes(), &Rules::new(usize::MAX)).unwrap();
+        let respond =
+            |outcome: &Outcome| call().form.respond(&Served::default(), outcome.clone(), Extras::default());
+        let request = call().request;
         let mut outcome = rising_outcome(&request);
-        let answer = AnswerForm::new(&request).respond("m@0", &outcome).unwrap();
-        let expected = request.respond("m@0", &outcome).unwrap();
-        assert_eq!(String::from_utf8(answer), String::from_utf8(expected));
+        let whole = Response::new(&request, "", &outcome).unwrap();
+        let expected = match api {
+            Api::SystemOne => serde_json::to_string(&whole),
+            _ => serde_json::to_string(&SharedResponse::from(whole)),
+        };
+        assert_eq!(String::from_utf8(respond(&outcome).unwrap()).unwrap(), expected.unwrap());
 
         outcome.distributions[0].probabilities[0] = f64::NAN;
-        let error = AnswerForm::new(&request).respond("m@0", &outcome).unwrap_err();
-        assert_eq!(error, request.respond("m@0", &outcome).unwrap_err());
+        assert_eq!(respond(&outcome).unwrap_err(), Response::new(&request, "", &outcome).unwrap_err());
     }
-}
-
-#[test]
-fn a_form_refuses_the_answer_of_another_revision_than_was_asked_for() {
-    let body = r#"{"state": "", "model": "m@0", "questions": {"q": {"type": "noul", "instructions": "?"}}}"#;
-    let request = parse(Route::SystemOne, body);
-    let error = AnswerForm::new(&request).respond("m@1", &rising_outcome(&request)).unwrap_err();
-    assert_eq!(error.code, Code::ModelNotFound);
 }
 
 #[test]
@@ -58,23 +49,11 @@ fn a_form_holds_nothing_of_the_state_and_less_than_the_line_for_the_costliest_qu
         json!({"type": "choice", "criteria": options}),
     ] {
         let about = |state| {
-            parse(Route::SystemOne, &json!({"state": state, "questions": {"q": question}}).to_string())
+            Call::unlimited(&json!({"state": state, "questions": {"q": question}}).to_string()).unwrap()
         };
-        let request = about(json!(""));
-        let bytes = AnswerForm::new(&request).bytes();
-        assert!(
-            bytes
-                < ToBackend::Job {
-                    id: 1,
-                    owner: [0; 32],
-                    wanted: Wanted::Answers,
-                    request: &request,
-                    states: ()
-                }
-                .to_line()
-                .len(),
-            "{bytes}"
-        );
-        assert_eq!(AnswerForm::new(&about(nested.clone())).bytes(), bytes);
+        let Call { request, form, .. } = about(json!(""));
+        let line = Work { wanted: Wanted::Answers, request, states: None }.to_line();
+        assert!(form.bytes() < line.len(), "{}", form.bytes());
+        assert_eq!(about(nested.clone()).form.bytes(), form.bytes());
     }
 }

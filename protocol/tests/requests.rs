@@ -1,7 +1,7 @@
 //! Parsing is validation: what a body may hold, and how each mistake is named.
 
-use gavel_protocol::link::{ToBackend, Wanted};
-use gavel_protocol::{Code, Content, Criteria, Error, Request, Route, Style};
+use gavel_protocol::link::{Served, Wanted, Work};
+use gavel_protocol::{Api, Call, Code, Content, Criteria, Error, Request, Rules, Style};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
@@ -12,10 +12,14 @@ const EXAMPLE: &str = r#"{"state": {"ticket": "A parcel arrived late."},
    "urgent": {"type": "noul", "instructions": "Does this need an urgent fix?"},
    "satisfaction": {"type": "score", "instructions": "Rate the response.", "criteria": ["poor", "adequate", "good"]}}}"#;
 const NOUL: &str = r#"{"type": "noul", "instructions": "Is it?"}"#;
-const ROUTES: [Route; 3] = [Route::SystemOne, Route::Decide, Route::DecideShared];
+const ROUTES: [Api; 3] = [Api::SystemOne, Api::Decide, Api::DecideShared];
+
+fn parse_on(api: Api, body: &[u8], max_proxy_tokens: usize) -> Result<Request, Error> {
+    Ok(Call::parse(api, body, &Rules::new(max_proxy_tokens))?.request)
+}
 
 fn parse(body: &str) -> Result<Request, Error> {
-    Request::parse(Route::SystemOne, body.as_bytes(), 32_000)
+    parse_on(Api::SystemOne, body.as_bytes(), 32_000)
 }
 
 fn with_state(state: &str) -> String {
@@ -31,21 +35,21 @@ fn with_field(field: &str) -> String {
 }
 
 #[track_caller]
-fn refused_on(route: Route, body: &str, phrases: &[&str]) {
-    let error = Request::parse(route, body.as_bytes(), 32_000).expect_err(body);
+fn refused_on(route: Api, body: &str, phrases: &[&str]) {
+    let error = parse_on(route, body.as_bytes(), 32_000).expect_err(body);
     assert_eq!(error.code, Code::InvalidRequest, "{error}");
     assert!(phrases.iter().all(|phrase| error.message.contains(phrase)), "{body}: {error}");
 }
 
 #[track_caller]
 fn refused(body: &str, phrases: &[&str]) {
-    refused_on(Route::SystemOne, body, phrases);
+    refused_on(Api::SystemOne, body, phrases);
 }
 
 #[test]
 fn the_size_proxy_of_the_example_is_92_and_the_limit_itself_passes() {
-    assert_eq!(Request::parse(Route::SystemOne, EXAMPLE.as_bytes(), 92).unwrap().proxy_tokens, 92);
-    let error = Request::parse(Route::SystemOne, EXAMPLE.as_bytes(), 91).unwrap_err();
+    assert_eq!(parse_on(Api::SystemOne, EXAMPLE.as_bytes(), 92).unwrap().proxy_tokens, 92);
+    let error = parse_on(Api::SystemOne, EXAMPLE.as_bytes(), 91).unwrap_err();
     assert_eq!(error.code, Code::TooLong);
     for phrase in ["92", "91", "--max-input-proxy-tokens", "maximum context length"] {
         assert!(error.message.contains(phrase), "{error}");
@@ -55,7 +59,7 @@ fn the_size_proxy_of_the_example_is_92_and_the_limit_itself_passes() {
 #[test]
 fn a_body_far_over_the_limit_is_refused_with_its_whole_size() {
     let body = with_state(&format!("[{}0]", r#"12, -0, 1e2, "é\n", {"k": null}, "#.repeat(500)));
-    let error = Request::parse(Route::SystemOne, body.as_bytes(), 10).unwrap_err();
+    let error = parse_on(Api::SystemOne, body.as_bytes(), 10).unwrap_err();
     assert!(error.message.contains(&format!(" {} ", parse(&body).unwrap().proxy_tokens)), "{error}");
 }
 
@@ -79,8 +83,8 @@ fn a_misspelt_field_is_refused_with_the_nearest_name_at_every_level() {
     refused(&with_question(r#"{"type": "choise"}"#), &["questions.q.type", "nearest is `choice`"]);
     let option =
         r#"{"state": "", "id": "d", "question": "?", "options": [{"id": "a", "desc": ""}, {"id": "b"}]}"#;
-    refused_on(Route::Decide, option, &["options[0].desc", "`description`"]);
-    refused_on(Route::DecideShared, r#"{"state": "", "decision": []}"#, &["`decisions`"]);
+    refused_on(Api::Decide, option, &["options[0].desc", "`description`"]);
+    refused_on(Api::DecideShared, r#"{"state": "", "decision": []}"#, &["`decisions`"]);
 }
 
 #[test]
@@ -111,7 +115,7 @@ fn half_an_emoji_is_refused_and_a_whole_one_is_kept() {
     }
     let whole = with_state(r#""😀""#).into_bytes();
     let cut: Vec<_> = whole.iter().copied().filter(|&byte| byte != 0x80).collect();
-    assert!(Request::parse(Route::SystemOne, &cut, 100).unwrap_err().message.contains("UTF-8"));
+    assert!(parse_on(Api::SystemOne, &cut, 100).unwrap_err().message.contains("UTF-8"));
     assert_eq!(parse(&with_state(r#""\ud83d\ude00""#)).unwrap().state, "😀".into());
 }
 
@@ -180,7 +184,7 @@ fn each_count_passes_at_its_limits_and_not_beyond() {
     }
     let check = |route, least: usize, most: usize, phrase, body: &dyn Fn(usize) -> String| {
         for count in [least, most] {
-            Request::parse(route, body(count).as_bytes(), 32_000).unwrap();
+            parse_on(route, body(count).as_bytes(), 32_000).unwrap();
         }
         for count in [least - 1, most + 1] {
             refused_on(route, &body(count), &[phrase]);
@@ -188,16 +192,16 @@ fn each_count_passes_at_its_limits_and_not_beyond() {
     };
     let noul: Value = serde_json::from_str(NOUL).unwrap();
     let question = |kind, criteria| with_question(&json!({"type": kind, "criteria": criteria}).to_string());
-    check(Route::SystemOne, 1, 64, "questions", &|n| {
+    check(Api::SystemOne, 1, 64, "questions", &|n| {
         json!({"state": "", "questions": named(n, &noul)}).to_string()
     });
-    check(Route::SystemOne, 2, 255, "options per choice", &|n| question("choice", named(n, &Value::Null)));
-    check(Route::SystemOne, 2, 10, "levels", &|n| question("score", vec![Value::Null; n].into()));
-    check(Route::SystemOne, 1, 16, "orderings", &|n| with_field(&format!(r#""orderings": {n}"#)));
-    check(Route::Decide, 2, 16, "options per choice", &|n| {
+    check(Api::SystemOne, 2, 255, "options per choice", &|n| question("choice", named(n, &Value::Null)));
+    check(Api::SystemOne, 2, 10, "levels", &|n| question("score", vec![Value::Null; n].into()));
+    check(Api::SystemOne, 1, 16, "orderings", &|n| with_field(&format!(r#""orderings": {n}"#)));
+    check(Api::Decide, 2, 16, "options per choice", &|n| {
         json!({"state": "", "id": "d", "question": "?", "options": listed(n, json!({}))}).to_string()
     });
-    check(Route::DecideShared, 1, 256, "decisions", &|n| {
+    check(Api::DecideShared, 1, 256, "decisions", &|n| {
         let decision = json!({"question": "?", "options": listed(2, json!({}))});
         json!({"state": "", "decisions": listed(n, decision)}).to_string()
     });
@@ -218,7 +222,7 @@ fn a_wrong_shape_is_refused_by_its_field() {
     refused(&with_question(r#"{"type": "choice", "criteria": ["a", "b"]}"#), &["questions.q.criteria"]);
     refused(&with_question(r#"{"type": "score", "criteria": ["a", 2]}"#), &["questions.q.criteria[1]"]);
     let repeated = r#"{"state": "", "id": "d", "question": "?", "options": [{"id": "a"}, {"id": "a"}]}"#;
-    refused_on(Route::Decide, repeated, &["options[1].id", "distinct"]);
+    refused_on(Api::Decide, repeated, &["options[1].id", "distinct"]);
 }
 
 #[test]
@@ -231,10 +235,10 @@ fn images_are_refused_because_this_server_reads_text() {
 }
 
 #[test]
-fn only_another_revision_of_a_model_is_not_found() {
+fn with_one_model_only_another_revision_is_not_found() {
     let check = |model: &str| {
-        let request = parse(&with_field(&format!(r#""model": "{model}""#))).unwrap();
-        request.check_model("decider-2b@533964dae8be").map_err(|error| error.code)
+        let only = Served { model: "decider-2b@533964dae8be".into(), ..Served::default() };
+        Served::choose(&[only], Some(model)).map(drop).map_err(|error| error.code)
     };
     for model in ["jev-latest", "", "decider-2b@533964dae8be", "Mapika/decider-2b@533964dae8be954c5b5e"] {
         assert_eq!(check(model), Ok(()), "{model}");
@@ -284,7 +288,7 @@ proptest! {
         body in prop_oneof![any::<Vec<u8>>(), damaged_example(), any_json().prop_map(|json| json.to_string().into())],
         limit in prop_oneof![0..100usize, Just(32_000)],
     ) {
-        for error in ROUTES.into_iter().filter_map(|route| Request::parse(route, &body, limit).err()) {
+        for error in ROUTES.into_iter().filter_map(|route| parse_on(route, &body, limit).err()) {
             prop_assert_eq!(error.code.http_status(), 422);
             prop_assert!(!error.message.is_empty() && !error.message.contains(char::is_control), "{error:?}");
         }
@@ -299,9 +303,8 @@ proptest! {
         let compact = format!(r#"{{"model":"jev-1.13.0","state":{state_json},"questions":{questions}}}"#);
         prop_assert_eq!(request.proxy_tokens, compact.chars().count() / 4);
 
-        let frame = ToBackend::Job { id: 1, owner: [0; 32], wanted: Wanted::Answers, request: &request, states: () };
-        let line = frame.to_line();
+        let line = Work { wanted: Wanted::Answers, request, states: None }.to_line();
         prop_assert_eq!(line.iter().position(|&byte| byte == b'\n'), Some(line.len() - 1));
-        prop_assert_eq!(serde_json::from_slice::<ToBackend>(&line).unwrap().to_line(), line);
+        prop_assert_eq!(serde_json::from_slice::<Work>(&line).unwrap().to_line(), line);
     }
 }

@@ -1,7 +1,7 @@
 //! From distributions to the JSON that a caller reads.
 
-use gavel_protocol::link::{Effort, FromBackend, JobResult};
-use gavel_protocol::{Code, Distribution, Error, Outcome, Request, Route};
+use gavel_protocol::link::{Effort, FromBackend, JobResult, Served};
+use gavel_protocol::{Call, Code, Distribution, Error, Outcome};
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 use serde_json::{Value, json};
@@ -21,7 +21,7 @@ fn question(kind: &str, options: usize) -> Value {
 /// Takes the distribution across the link, as the front does.
 fn respond(question: &Value, distribution: Distribution) -> Result<Value, Error> {
     let body = json!({"state": "", "questions": {"q": question}}).to_string();
-    let request = Request::parse(Route::SystemOne, body.as_bytes(), usize::MAX).unwrap();
+    let form = Call::unlimited(&body).unwrap().form;
     let outcome = Outcome { distributions: vec![distribution], input_tokens: 1 };
     let result = JobResult::Answered { outcome, effort: Effort::default(), extras: Default::default() };
     let FromBackend::Done { result: JobResult::Answered { outcome, .. }, .. } =
@@ -29,7 +29,7 @@ fn respond(question: &Value, distribution: Distribution) -> Result<Value, Error>
     else {
         panic!("the frame changed on the link");
     };
-    let json = request.respond("model@0", &outcome)?;
+    let json = form.respond(&Served::default(), outcome, Default::default())?;
     Ok(serde_json::from_slice::<Value>(&json).unwrap()["answers"]["q"].take())
 }
 

@@ -2,5 +2,5 @@
 //! and explain itself without one.
 
 fn main() -> std::process::ExitCode {
-    gavel_backend::run_build(env!("BUILD_ID"))
+    gavel_backend::run(env!("BUILD_ID"))
 }

@@ -10,13 +10,13 @@
 //! | `slow-check` | A check reports progress for as long as the file is there. |
 //! | `slow-load` | A start reports progress for as long as the file is there. |
 //! | `hung-load` | A start stops reporting progress. |
-//! | `gate` | Jobs are held, with progress, for as long as the file is there. |
+//! | `gate` | Jobs are held in one pass, with progress, for as long as the file is there. |
 //! | `warning` | A start logs the file's text as a warning. |
 //! | `window-bytes` | The number in the file is the window's size in bytes. |
-//! | `journal` | If it exists, gets a line for a `start` or `check` (with its settings), and for a job's `begin`, `run` and `cancel` (with its state). |
+//! | `journal` | If it exists, gets a line for a `start` or `check` (with its settings), for a job's `begin`, `run` and `cancel` (with its state), and for a `hang-up`. |
 //!
 //! It greets the front before it knows its folder, so the build that it claims is in `build` in the working
-//! directory. Without that file it claims none.
+//! directory, or else in the variable `SCRIPTED_BUILD`.
 //!
 //! A job's cue is the first word of its `state`; see [`Backend::run`]. A number that ends the state comes back
 //! as `usage.input_tokens`, which shows whose answer a caller got.
@@ -32,17 +32,18 @@ use std::time::{Duration, Instant};
 use std::{process, thread};
 
 use gavel_protocol::link::{
-    self, Checked, DeviceId, Effort, FatalCause, FileProgress, FromBackend, JobResult, Level, Memory, Part,
-    PassReport, Phase, Pin, Progress, Ready, Served, Settings, ToBackend,
+    Backlog, Checked, DeviceId, Effort, FatalCause, FileProgress, FromBackend, JobResult, Level, Memory,
+    Part, PassReport, Phase, Pin, Progress, Ready, Served, Settings, ToBackend, Work,
 };
 use gavel_protocol::{Content, Distribution, Error, MAX_OPTIONS, Outcome, Request};
 use serde_json::json;
 
-const WINDOW: usize = 8;
-/// So many that only the window limits what the front sends.
-const PASS_TOKENS: usize = 1 << 30;
+/// One key may fill half of it.
+const WINDOW: usize = 16;
 /// The time between reports of progress, while there is work.
 const BEAT: Duration = Duration::from_millis(20);
+/// What every job is said to take.
+const JOB_TOKENS: usize = 100;
 const MEMORY: Memory = Memory { used: 1 << 20, peak: 2 << 20, cap: None };
 
 fn main() {
@@ -56,8 +57,8 @@ fn main() {
         reported: Instant::now(),
         is_stuck: false,
     };
-    let build = fs::read_to_string("build").ok();
-    backend.send(&FromBackend::Hello { protocol: link::VERSION, build });
+    let build = fs::read_to_string("build").or_else(|_| std::env::var("SCRIPTED_BUILD")).unwrap_or_default();
+    backend.send(&FromBackend::Hello { build });
     loop {
         if backend.jobs.is_empty() {
             backend.take(frames.recv().expect("the link's thread ends the process"));
@@ -66,18 +67,26 @@ fn main() {
             backend.take(frame);
         }
         if backend.folder.join("gate").exists() && !backend.jobs.is_empty() {
-            backend.beat(Phase::Computing, None);
+            backend.hold();
         } else if let Some((id, request)) = backend.jobs.pop_front() {
+            backend.send(&FromBackend::Computing(vec![id]));
             backend.run(id, &request);
         }
     }
 }
 
-fn read_frames(link: UnixStream) -> mpsc::Receiver<ToBackend> {
+/// A frame, and the request that follows it if it is a job.
+type Incoming = (ToBackend, Option<Box<Request>>);
+
+fn read_frames(link: UnixStream) -> mpsc::Receiver<Incoming> {
     let (sender, frames) = mpsc::channel();
     thread::spawn(move || {
-        for line in BufReader::new(link).lines().map_while(Result::ok) {
-            let _ = sender.send(serde_json::from_str(&line).expect("the front sends only frames"));
+        let mut lines = BufReader::new(link).lines().map_while(Result::ok);
+        while let Some(line) = lines.next() {
+            let frame = serde_json::from_str(&line).expect("the front sends only frames");
+            let work = if matches!(frame, ToBackend::Job(_)) { lines.next() } else { None };
+            let work = work.map(|line| serde_json::from_str::<Work>(&line).expect("a job's work follows it"));
+            let _ = sender.send((frame, work.map(|work| Box::new(work.request))));
         }
         process::exit(0);
     });
@@ -95,16 +104,17 @@ struct Backend {
 }
 
 impl Backend {
-    fn take(&mut self, frame: ToBackend) {
+    fn take(&mut self, (frame, request): Incoming) {
         match frame {
             ToBackend::Start(settings) if settings.check_only.is_some() => self.check(&settings),
             ToBackend::Start(settings) => self.load(&settings),
-            ToBackend::Job { id, .. } if self.is_stuck => self.refuse(id),
-            ToBackend::Job { id, request, .. } => {
-                self.send(&FromBackend::Begun { id });
+            ToBackend::Job(job) if self.is_stuck => self.refuse(job.id),
+            ToBackend::Job(job) => {
+                let Some(request) = request else { return };
                 self.note("begin", state_of(&request));
-                self.jobs.push_back((id, request));
+                self.jobs.push_back((job.id, request));
             }
+            ToBackend::HangUp { .. } => self.note("hang-up", ""),
             ToBackend::Cancel { id } => {
                 let index = self.jobs.iter().position(|(held, _)| *held == id);
                 if let Some(index) = index
@@ -117,6 +127,13 @@ impl Backend {
             ToBackend::Ping {} if self.is_stuck => {}
             ToBackend::Ping {} => self.send(&FromBackend::Pong { memory: MEMORY }),
         }
+    }
+
+    fn hold(&mut self) {
+        let tokens = (JOB_TOKENS * self.jobs.len()) as u64;
+        self.send(&FromBackend::Backlog(Backlog { tokens, ..Backlog::default() }));
+        self.send(&FromBackend::Computing(self.jobs.iter().map(|&(id, _)| id).collect()));
+        self.beat(Phase::Computing, None);
     }
 
     /// Takes the folder that the settings name, and gives the model's name.
@@ -193,7 +210,6 @@ impl Backend {
             max_rows: settings.max_rows,
             device: DeviceId::Cpu,
             device_name: "no device".into(),
-            pass_tokens: PASS_TOKENS,
             window: WINDOW,
             window_bytes,
             memory: MEMORY,
@@ -244,7 +260,7 @@ impl Backend {
             "wrong-id" => id += 1_000_000,
             "answer-twice" => self.answer(id, outcome.clone()),
             "garbage" => self.write(b"this is not a frame\n"),
-            "out-of-turn" => self.send(&FromBackend::Hello { protocol: link::VERSION, build: None }),
+            "out-of-turn" => self.send(&FromBackend::Hello { build: String::new() }),
             "endless-line" => loop {
                 self.write(&[b'x'; 1 << 16]);
             },
@@ -262,7 +278,7 @@ impl Backend {
             }
             "print-flood" => print_on_both(&[&[b'y'; 5_000_000][..], &b"a line\n".repeat(715_000)].concat()),
             "report-pass" => {
-                let pass = Some(PassReport { model: 0, tokens: 100, jobs: 1, took: BEAT, memory: MEMORY });
+                let pass = Some(PassReport { tokens: JOB_TOKENS, jobs: 1, memory: MEMORY });
                 self.send(&FromBackend::Progress(Progress { phase: Phase::Computing, file: None, pass }));
             }
             _ => {}
@@ -331,7 +347,7 @@ fn outcome_of(request: &Request) -> Outcome {
 }
 
 fn done(id: u64, outcome: Outcome) -> FromBackend {
-    let effort = Effort { computed_tokens: 100, saved_tokens: 25, ..Effort::default() };
+    let effort = Effort { computed_tokens: JOB_TOKENS, saved_tokens: 25, ..Effort::default() };
     FromBackend::Done { id, result: JobResult::Answered { outcome, effort, extras: Default::default() } }
 }
 

@@ -7,17 +7,15 @@ use anyhow::{Context, Result};
 use gavel_protocol::link::{CheckOnly, Checked, MemoryPlan, Part, Precision, Purpose, Settings};
 use serde::Serialize;
 
-use crate::Config;
-pub use crate::http::{Limits, ModelDetails};
+pub use crate::app::{Limits, ModelDetails};
+use crate::config::Config;
 use crate::keys::Keys;
-use crate::lifecycle::check_alone;
-use crate::server::{address_of, is_loopback};
+use crate::runtime::check_standalone;
 
 const NO_MODEL: &str = "the backend named no model";
 
 /// What a server would serve. The fields that `/health` also has are as they would be there.
 #[derive(Serialize)]
-#[non_exhaustive]
 pub struct Findings {
     /// A folder with no hashes to check has no revision here, since that would take reading its weights.
     pub model: String,
@@ -36,15 +34,14 @@ pub struct Findings {
 }
 
 /// A model whose files are on the disk and verified.
-#[non_exhaustive]
 pub struct Pulled {
     pub model: String,
     pub folders: Vec<PathBuf>,
 }
 
-/// Does all that [`serve`](crate::serve) does first, short of opening the port, the device or the weights' data.
+/// Does all that `gavel serve` does first, short of opening the port, the device or the weights' data.
 pub fn check(config: &Config) -> Result<Findings> {
-    Keys::load(&config.access, is_loopback(address_of(config)?))?;
+    Keys::load(&config.access, config.address()?)?;
     let checked = run(&config.backend, config.settings.clone(), Purpose::Report, config.stall_timeout)?;
     let Checked { models, device, needs_bytes, memory, .. } = checked;
     let main = models.first().context(NO_MODEL)?;
@@ -77,5 +74,5 @@ pub fn pull(backend: &Path, settings: Settings, stall_timeout: Duration) -> Resu
 fn run(backend: &Path, mut settings: Settings, purpose: Purpose, stall_timeout: Duration) -> Result<Checked> {
     settings.check_only = Some(CheckOnly { purpose, ..CheckOnly::default() });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(check_alone(backend, settings, stall_timeout))
+    runtime.block_on(check_standalone(backend, settings, stall_timeout))
 }

@@ -1,9 +1,10 @@
 //! Everything that `gavel serve` was told. The flags of the same names document the fields.
 
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use gavel_protocol::Rules;
 use gavel_protocol::link::Settings;
 
@@ -41,4 +42,14 @@ pub trait ConfigSource: Send + Sync {
 
     /// Gives the backend's settings, and the other flags that have changed, which only a new server can apply.
     fn settings(&self) -> Result<(Settings, Vec<String>)>;
+}
+
+impl Config {
+    /// Where the server is to listen.
+    pub(crate) fn address(&self) -> Result<SocketAddr> {
+        let unknown = || format!("--host {} is not an address or a known name", self.host);
+        let addresses =
+            (self.host.trim_matches(['[', ']']), self.port).to_socket_addrs().with_context(unknown)?;
+        addresses.min_by_key(SocketAddr::is_ipv6).with_context(unknown)
+    }
 }

@@ -2,6 +2,7 @@
 //! length.
 
 use std::collections::HashSet;
+use std::net::SocketAddr;
 use std::path::Path;
 use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 
@@ -43,8 +44,8 @@ pub(crate) enum Scope<'a> {
 }
 
 impl Keys {
-    /// Reads the keys that `access` names. `is_loopback` says where the server listens.
-    pub fn load(access: &Access, is_loopback: bool) -> Result<Self> {
+    /// Reads the keys that `access` names. `address` is where the server listens.
+    pub fn load(access: &Access, address: SocketAddr) -> Result<Self> {
         // Compose and Kubernetes pass an unset variable as an empty one.
         let variable = access.api_key.as_deref().map(str::trim).filter(|key| !key.is_empty());
         let mut callers = match &access.api_key_file {
@@ -58,9 +59,10 @@ impl Keys {
             is_operator: true,
         }));
         ensure!(
-            is_loopback || !callers.is_empty() || access.no_auth,
-            "this --host can be reached from other machines; set GAVEL_API_KEY or --api-key-file, or pass \
-             --no-auth if something else guards it"
+            address.ip().to_canonical().is_loopback() || !callers.is_empty() || access.no_auth,
+            "--host {} can be reached from other machines; set GAVEL_API_KEY or --api-key-file, or pass \
+             --no-auth if something else guards it",
+            address.ip()
         );
         Ok(Self(RwLock::new(callers)))
     }
@@ -165,7 +167,7 @@ mod tests {
             api_key_file: Some(path.to_path_buf()),
             ..Access::default()
         };
-        let keys = Keys::load(&access, true).unwrap();
+        let keys = Keys::load(&access, ([127, 0, 0, 1], 0).into()).unwrap();
         offered.map(|key| keys.identify(Some(format!("Bearer {key}").as_bytes())))
     }
 

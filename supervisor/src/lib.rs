@@ -1,20 +1,36 @@
-//! Gavel's front: HTTP, admission, and the lifecycle of the one backend behind it.
+//! Gavel's front: HTTP, the queue, and the life of the one backend behind it. It knows no token and no tensor.
 //!
-//! [`serve`] runs it; [`control`] is how the `gavel` command reaches a running one. This crate knows no
-//! token and no tensor.
+//! Each module uses only those on lower lines:
+//!
+//! ```text
+//! check  server
+//! http  control
+//! app
+//! runtime
+//! metrics
+//! machine
+//! process  queue
+//! keys  shares
+//! config
+//! ```
+//!
+//! `machine`, `process` and `queue` have no I/O and no clock: an event and the time go in, and actions come out.
+//! `runtime` performs those on real processes.
 
+mod app;
 pub mod check;
 mod config;
-mod console;
 pub mod control;
-mod front;
 mod http;
 mod keys;
-mod lifecycle;
+mod machine;
 mod metrics;
+mod process;
+mod queue;
+mod runtime;
 mod server;
-pub mod status;
+mod shares;
 
 pub use config::{Access, Config, ConfigSource};
-pub use lifecycle::{Cause, Incident, REBUILD_ADVICE, State};
+pub use process::REBUILD_ADVICE;
 pub use server::serve;

@@ -1,6 +1,6 @@
 //! Puts the front together, and runs it until it is stopped or cannot keep a backend alive.
 
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -11,14 +11,14 @@ use signal_hook::iterator::Signals;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::sync::watch;
 
-use crate::console::Console;
-use crate::front::Front;
-use crate::http::{self, Budget, Manual};
+use crate::app::App;
+use crate::config::{Config, ConfigSource};
 use crate::keys::Keys;
-use crate::lifecycle::{Command, Driver};
 use crate::metrics::Metrics;
-use crate::{Config, ConfigSource, control};
+use crate::runtime::{Command, Console, Driver};
+use crate::{control, http};
 
+/// Linux's own default limit. A burst of connections waits there, and is not refused.
 const LISTEN_BACKLOG: u32 = 4096;
 /// Descriptors that clients may never take, so that a backend can always be spawned.
 const SPARE_DESCRIPTORS: usize = 64;
@@ -33,9 +33,8 @@ pub fn serve(config: Config, source: Box<dyn ConfigSource>) -> Result<()> {
 }
 
 async fn run(mut config: Config, source: Box<dyn ConfigSource>, signals: Signals) -> Result<()> {
-    let address = address_of(&config)?;
-    let is_loopback = is_loopback(address);
-    let keys = Keys::load(&config.access, is_loopback)?;
+    let address = config.address()?;
+    let keys = Keys::load(&config.access, address)?;
     let listener = listen(address)?;
     let address = listener.local_addr()?;
     let control = control::bind(config.control_socket.as_deref(), address.port())?;
@@ -45,24 +44,12 @@ async fn run(mut config: Config, source: Box<dyn ConfigSource>, signals: Signals
     tracing::info!(%url, "listening");
     let metrics = Arc::new(Metrics::new());
     let (driver, backend) = Driver::new(&config, metrics.clone(), Console::new(url, keys.are_required()));
-    let budget = Budget::new(&config);
-    let manual = Manual::default();
-    let front = Arc::new(Front {
-        config,
-        source,
-        is_loopback,
-        keys,
-        backend,
-        metrics,
-        budget,
-        manual,
-        started: Instant::now(),
-    });
-    forward_signals(signals, front.clone())?;
+    let app = Arc::new(App { config, source, address, keys, backend, metrics, started: Instant::now() });
+    forward_signals(signals, app.clone())?;
 
     let (close, closing) = watch::channel(false);
-    let http = tokio::spawn(http::accept(listener, front.clone(), closing.clone()));
-    let control = control.map(|listener| tokio::spawn(control::accept(listener, front, closing)));
+    let http = tokio::spawn(http::accept(listener, app.clone(), closing.clone()));
+    let control = control.map(|listener| tokio::spawn(control::accept(listener, app, closing)));
     let result = tokio::spawn(driver.run()).await?;
     close.send_replace(true);
     http.await?;
@@ -70,18 +57,6 @@ async fn run(mut config: Config, source: Box<dyn ConfigSource>, signals: Signals
         control.await?;
     }
     result.map_err(|message| anyhow!(message))
-}
-
-/// Where the server is to listen.
-pub(crate) fn address_of(config: &Config) -> Result<SocketAddr> {
-    let Config { host, port, .. } = config;
-    let unknown = || format!("--host {host} is not an address or a known name");
-    let addresses = (host.trim_matches(['[', ']']), *port).to_socket_addrs().with_context(unknown)?;
-    addresses.min_by_key(SocketAddr::is_ipv6).with_context(unknown)
-}
-
-pub(crate) fn is_loopback(address: SocketAddr) -> bool {
-    address.ip().to_canonical().is_loopback()
 }
 
 fn listen(address: SocketAddr) -> Result<TcpListener> {
@@ -117,23 +92,23 @@ fn fit_descriptor_limit(connections: usize) -> Result<usize> {
     Ok(fitting)
 }
 
-fn forward_signals(mut signals: Signals, front: Arc<Front>) -> std::io::Result<()> {
+fn forward_signals(mut signals: Signals, app: Arc<App>) -> std::io::Result<()> {
     let runtime = tokio::runtime::Handle::current();
     let forward = move || {
         let mut stopping = false;
         for signal in signals.forever() {
             match signal {
-                SIGCHLD => front.backend.send(Command::Reap),
+                SIGCHLD => app.backend.send(Command::Reap),
                 SIGHUP => {
-                    let front = front.clone();
-                    runtime.spawn(async move { front.restart(Vec::new()).await });
+                    let app = app.clone();
+                    runtime.spawn(async move { app.restart(Vec::new()).await });
                 }
                 // A second SIGTERM does not stop at once, because wrappers send one by accident.
-                SIGINT if stopping => front.backend.send(Command::StopNow),
+                SIGINT if stopping => app.backend.send(Command::StopNow),
                 _ => {
                     stopping = true;
                     tracing::info!("stopping once admitted requests are answered; Ctrl-C stops at once");
-                    front.backend.send(Command::Stop);
+                    app.backend.send(Command::Stop);
                 }
             }
         }

@@ -7,7 +7,7 @@ use std::path::Path;
 use gavel_backend::family::Package;
 use gavel_backend::layout::{Allowance, Options, PromptError, Prompter};
 use gavel_backend::{folder::Folder, row::Row};
-use gavel_protocol::{Error, Request, Route};
+use gavel_protocol::Error;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -124,7 +124,7 @@ pub fn cases(variant: &str) -> Vec<Case> {
 
 /// The rows of a request, which are as many as were counted beforehand.
 pub fn rows(prompter: &Prompter, body: &str) -> Result<Vec<Row>, Error> {
-    let request = Request::parse(Route::SystemOne, body.as_bytes(), usize::MAX)?;
+    let request = gavel_protocol::Call::unlimited(body)?.request;
     let mut rows = Vec::new();
     let max_tokens = prompter.surface().default_max_tokens.unwrap_or(usize::MAX);
     let allowance = Allowance { bytes: u64::MAX, max_tokens };

@@ -65,7 +65,6 @@ fn a_wait_inside_the_backend_is_counted_as_a_wait() {
     assert!(waited > 0.25, "{reply:?}");
     assert!((metric(&server, "gavel_request_wait_seconds_sum") - waited).abs() < 1e-5);
     assert!((server.status()["queue"]["waited_seconds"].as_f64().unwrap() - waited).abs() < 1e-5);
-    assert!(metric(&server, "gavel_queue_wait_seconds_sum") < waited - 0.25);
 }
 
 #[test]

@@ -92,14 +92,14 @@ fn status_and_metrics_count_what_happened() {
     assert_eq!(status["backend"]["memory"], json!({"used": 1 << 20, "peak": 2 << 20, "cap": null}));
 
     let metrics = server.get("/metrics");
-    assert_contains(metrics.header("content-type").unwrap(), "text/plain");
+    assert_contains(metrics.header("content-type").unwrap(), "application/openmetrics-text");
     for line in [
-        "# TYPE gavel_requests_total counter",
+        "# TYPE gavel_requests counter",
+        "# EOF",
         r#"gavel_requests_total{route="/v1/systemone",code="200"} 1"#,
         r#"gavel_requests_total{route="other",code="404"} 1"#,
         r#"gavel_errors_total{code="engine_unavailable"} 1"#,
         r#"gavel_request_duration_seconds_count{route="/v1/systemone"} 1"#,
-        "gavel_queue_wait_seconds_count 2",
         "gavel_pass_tokens_sum 100.0",
         "gavel_tokens_computed_total 100",
         "gavel_tokens_saved_total 25",
@@ -113,7 +113,7 @@ fn status_and_metrics_count_what_happened() {
     }
     assert_contains(
         &metrics.text,
-        r#"gavel_model_info{model="model@0123456789ab",layout="scripted",device="cpu""#,
+        r#"gavel_served_info{name="",model="model@0123456789ab",layout="scripted",precision="full",fingerprint="0123456789abcdef",device="cpu""#,
     );
     assert!(metrics.text.lines().all(|line| line.starts_with("gavel_") || line.starts_with("# ")));
     assert!(!metrics.text.contains("clients-text"));

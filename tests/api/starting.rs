@@ -43,7 +43,7 @@ fn flags_and_their_variables_reach_the_backend_alike() {
                 max_tokens: Some(100),
                 ..ModelSettings::default()
             }],
-            build: Some(env!("BUILD_ID").into()),
+            build: env!("BUILD_ID").into(),
             device: Some(DeviceId::Cpu),
             threads: Some(3),
             max_rows: 7,
@@ -92,7 +92,7 @@ fn a_failed_first_start_ends_with_the_backends_own_message() {
 
 #[test]
 fn a_missing_or_mismatched_backend_says_what_to_run() {
-    let speaking = r#"echo '{"hello":{"protocol":0}}' >&0; exec cat"#;
+    let speaking = r#"echo '{"hello":{"build":"other"}}' >&0; exec cat"#;
     fails_saying(Server::scripted().flags("--backend absent"), &["missing", "cargo build"]);
     fails_saying(Server::scripted().file("text", "").flags("--backend text"), &["cannot run", "cargo build"]);
     fails_saying(Server::scripted().backend_script("exit 0"), &["may not be gavel-backend", "cargo build"]);

@@ -1,4 +1,4 @@
-//! Each module of the backend uses only those on lower lines of the picture in its `lib.rs`.
+//! Each module of the backend and of the supervisor uses only those on lower lines of the picture in its `lib.rs`.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -67,13 +67,18 @@ fn rust_files(folder: &Path) -> Vec<PathBuf> {
 
 #[test]
 fn no_folder_imports_one_above_or_beside_it() {
-    let root = repository().join("backend/src");
+    for source in ["backend/src", "supervisor/src"] {
+        assert_layered(&repository().join(source));
+    }
+}
+
+fn assert_layered(root: &Path) {
     let lib = fs::read_to_string(root.join("lib.rs")).unwrap();
     let depths = depths(&lib);
-    let files = rust_files(&root);
+    let files = rust_files(root);
     assert!(files.len() > depths.len());
     for path in files.iter().filter(|path| !path.ends_with("src/lib.rs")) {
-        let file = path.strip_prefix(&root).unwrap();
+        let file = path.strip_prefix(root).unwrap();
         let wrong = forbidden(file, &fs::read_to_string(path).unwrap(), &depths);
         assert!(wrong.is_empty(), "{} uses {wrong:?}, which is not below it", file.display());
     }

@@ -107,7 +107,7 @@ def test_a_body_that_kills_a_backend_is_not_passed_to_another(site):
     for replica in replicas:
         resource.prlimit(status(replica)["backend"]["pid"], resource.RLIMIT_DATA, (1 << 20, 1 << 20))
     reply = proxy.post("/v1/systemone", json=TICKET | {"state": "7" * 30_000})
-    assert reply.is_server_error and "died under this request" in reply.json()["error"]["message"]
+    assert reply.status_code == 502 and "died under this request" in reply.json()["error"]["message"]
     assert sum(status(replica)["restarts"] for replica in replicas) == 1
 
 

@@ -6,7 +6,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::Command;
 
-use gavel_protocol::link::{self, FromBackend};
+use gavel_protocol::link::FromBackend;
 use nix::sys::signal::Signal;
 
 use crate::harness::process::signal;
@@ -31,7 +31,7 @@ fn the_shipped_backend_greets_with_its_build() {
     let mut line = String::new();
     BufReader::new(ours).read_line(&mut line).unwrap();
     backend.wait().unwrap();
-    let expected = FromBackend::Hello { protocol: link::VERSION, build: Some(BUILD.into()) };
+    let expected = FromBackend::Hello { build: BUILD.into() };
     assert_eq!(serde_json::from_str::<FromBackend>(&line).unwrap(), expected);
 }
 

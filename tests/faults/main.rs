@@ -14,6 +14,7 @@ mod logs;
 mod operator;
 mod restarts;
 mod routes;
+mod shares;
 mod starts;
 mod window;
 

@@ -89,7 +89,7 @@ fn a_script_that_closes_only_its_writing_side_does_not_call_its_restart_off() {
     server.remove("model/slow-check");
     let mut reply = String::new();
     socket.read_to_string(&mut reply).unwrap();
-    assert_eq!(reply.trim(), r#"{"Ok":"model@0123456789ab"}"#);
+    assert_eq!(reply.trim(), r#"{"Ok":{"model":"model@0123456789ab","needs_stop":[]}}"#);
 }
 
 #[test]

@@ -10,10 +10,10 @@ fn sized(bytes: usize, number: usize) -> Call {
 
 #[test]
 fn requests_beyond_the_windows_bytes_wait_and_one_that_can_never_fit_gets_422() {
-    let server = Server::scripted().file("model/window-bytes", "25000").file("model/gate", "").start();
+    let server = Server::scripted().file("model/window-bytes", "45000").file("model/gate", "").start();
     let callers: Vec<_> = (0..5).map(|number| (number, server.begin(&sized(10_000, number)))).collect();
     server.wait_for_queue(3, 2);
-    server.call(&sized(25_000, 5)).error_saying(422, "too_long", "--memory-cap");
+    server.call(&sized(45_000, 5)).error_saying(422, "too_long", "more memory");
     open_gate(&server);
     assert_each_gets_its_own_answer(callers);
     assert_eq!(server.journal("run").len(), 5);
@@ -33,7 +33,7 @@ fn a_waiting_request_that_a_new_backend_has_no_room_for_gets_422_and_holds_nobod
     server.wait_for_queue(2, 0);
 
     server.remove("model/slow-load");
-    large.reply().error_saying(422, "too_long", "--memory-cap");
+    large.reply().error_saying(422, "too_long", "more memory");
     small.reply().ok();
     assert!(restart.wait_with_output().unwrap().status.success());
 }

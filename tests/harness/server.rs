@@ -143,6 +143,7 @@ impl Server {
     pub fn scripted() -> Launch {
         let launch = Self::real("").file("model/journal", "");
         let model = launch.folder.path().join("model");
+        let launch = launch.env("SCRIPTED_BUILD", env!("BUILD_ID"));
         launch.env("GAVEL_MODEL", model).env("GAVEL_BACKEND", Self::scripted_backend())
     }
 

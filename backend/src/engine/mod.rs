@@ -7,7 +7,6 @@ mod cache;
 mod prefixes;
 mod reading;
 mod reuse;
-mod scheduler;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -16,11 +15,12 @@ mod walk;
 
 use std::collections::VecDeque;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use candle_core::Result;
-use gavel_protocol::link::Owner;
+use gavel_protocol::link::{Owner, Shed};
+use gavel_scheduler::{Pass, Scheduler, Terms};
 
-pub use scheduler::Turn;
 pub use task::Logits;
 
 use crate::family::Family;
@@ -29,13 +29,12 @@ use crate::model::{Head, Model};
 use crate::ops::Ops;
 use crate::tree::Tree;
 use prefixes::Prefixes;
-use scheduler::{Demand, Scheduler};
 use task::Task;
 
 /// `T` is whatever the caller knows a job by. It comes back with the job's logits.
 pub struct Engine<T> {
     parts: Vec<Part>,
-    pass_tokens: usize,
+    limits: EngineLimits,
     scheduler: Scheduler,
     prefixes: Prefixes,
     /// Oldest first.
@@ -53,6 +52,7 @@ pub struct Part {
 pub struct Step<T> {
     pub tokens: usize,
     pub jobs: usize,
+    pub took: Duration,
     /// Each with its logits, by part.
     pub finished: Vec<(T, Vec<Logits>)>,
     /// For each of those, how many of its trees' tokens came from the prefix cache.
@@ -61,8 +61,10 @@ pub struct Step<T> {
 
 struct Job<T> {
     ticket: T,
-    /// `None` if it neither reads the prefix cache nor adds to it.
-    owner: Option<Owner>,
+    terms: Terms,
+    /// Whose prefixes it reads and adds to. The backend's own jobs leave the cache alone.
+    cache_owner: Option<Owner>,
+    tokens_done: usize,
     /// In the parts that are done.
     cached_tokens: usize,
     /// It waits while an older job computes this many of its tokens.
@@ -84,21 +86,18 @@ impl Part {
 
 impl<T> Engine<T> {
     pub fn new(parts: Vec<Part>, limits: EngineLimits) -> Self {
-        let EngineLimits { pass_tokens, jobs_bytes, .. } = limits;
-        let scheduler = Scheduler::new(pass_tokens, jobs_bytes, parts.len());
-        Self { parts, pass_tokens, scheduler, prefixes: Prefixes::new(limits), jobs: Vec::new() }
+        let scheduler = Scheduler::new(limits.pass_tokens, limits.jobs_bytes, parts.len());
+        Self { parts, limits, scheduler, prefixes: Prefixes::new(limits), jobs: Vec::new() }
     }
 
-    /// The same parts and limits, for tickets of another type.
+    /// Gives a new engine with the same parts and limits, for tickets of another type.
     pub fn for_tickets<U>(self) -> Engine<U> {
         debug_assert!(self.is_idle());
-        Engine {
-            parts: self.parts,
-            pass_tokens: self.pass_tokens,
-            scheduler: self.scheduler,
-            prefixes: self.prefixes,
-            jobs: Vec::new(),
-        }
+        Engine::new(self.parts, self.limits)
+    }
+
+    pub fn scheduler(&mut self) -> &mut Scheduler {
+        &mut self.scheduler
     }
 
     pub fn is_idle(&self) -> bool {
@@ -110,29 +109,28 @@ impl<T> Engine<T> {
         self.prefixes.bytes()
     }
 
-    /// Adds a job for the first parts, which neither reads the prefix cache nor adds to it.
+    /// Adds one of the backend's own jobs, for the first parts.
     pub fn submit(&mut self, ticket: T, trees: Vec<Tree>) {
         self.submit_to(0, None, ticket, trees);
     }
 
-    /// The same for a job that shares prefixes with the others of its owner.
-    pub fn submit_as(&mut self, owner: Owner, ticket: T, trees: Vec<Tree>) {
-        self.submit_to(0, Some(owner), ticket, trees);
-    }
-
-    /// Adds a job whose trees are for the parts from `part` on.
+    /// Adds a job whose trees are for the parts from `part` on. Without `terms` it is one of the backend's own,
+    /// which has no deadline and leaves the prefix cache alone.
     ///
     /// # Panics
     /// Unless it has a tree, and there is a part for each.
-    pub fn submit_to(&mut self, part: usize, owner: Option<Owner>, ticket: T, trees: Vec<Tree>) {
+    pub fn submit_to(&mut self, part: usize, terms: Option<Terms>, ticket: T, trees: Vec<Tree>) {
         assert!(part + trees.len() <= self.parts.len());
         debug_assert!(trees.iter().all(|tree| tree.token_count() > 0));
         let mut later_trees = VecDeque::from(trees);
         let first = later_trees.pop_front().expect("a job has a tree");
-        let task = self.prefixes.task(owner, part, &self.parts[part], first);
+        let cache_owner = terms.map(|terms| terms.owner);
+        let task = self.prefixes.task(cache_owner, part, &self.parts[part], first);
         self.jobs.push(Job {
             ticket,
-            owner,
+            terms: terms.unwrap_or_else(|| without_deadline(Owner::default())),
+            cache_owner,
+            tokens_done: 0,
             cached_tokens: 0,
             awaited_tokens: 0,
             part,
@@ -152,48 +150,90 @@ impl<T> Engine<T> {
         Ok(tickets)
     }
 
-    /// Each job's ticket and the tokens that it has yet to compute itself, oldest first, as a [`Turn`] numbers them.
-    pub fn jobs(&mut self) -> impl Iterator<Item = (&mut T, usize)> {
-        let demands = self.demands();
-        self.jobs.iter_mut().zip(demands).map(|(job, demand)| {
+    /// Gives the id and the refusal of each job that cannot finish in time. Cancel those.
+    pub fn late_jobs(&mut self) -> Vec<(u64, Shed)> {
+        self.look_up_prefixes();
+        self.scheduler.shed_late_jobs(&self.schedulable(), Instant::now())
+    }
+
+    /// The jobs' tickets, oldest first, as a [`Pass`] numbers them.
+    pub fn tickets(&mut self) -> impl Iterator<Item = &mut T> {
+        self.jobs.iter_mut().map(|job| &mut job.ticket)
+    }
+
+    /// The jobs as the scheduler sees them, in the same order.
+    pub fn schedulable(&self) -> Vec<gavel_scheduler::Job> {
+        let describe = |job: &Job<T>| {
+            let in_this_part = job.task.tokens_left(&self.parts[job.part]);
             let later_tokens: usize = job.later_trees.iter().map(Tree::token_count).sum();
-            (&mut job.ticket, demand.tokens_left - job.awaited_tokens + later_tokens)
-        })
+            gavel_scheduler::Job {
+                terms: job.terms,
+                model: job.part,
+                tokens_done: job.tokens_done,
+                tokens_left: in_this_part - job.awaited_tokens + later_tokens,
+                tokens_ready: if job.awaited_tokens == 0 { in_this_part } else { 0 },
+                bytes: job.task.memory.bytes,
+                holds_memory: job.task.has_begun,
+            }
+        };
+        self.jobs.iter().map(describe).collect()
     }
 
     /// Chooses the next pass, if there is any job. Nothing may be submitted or cancelled before it is run.
-    pub fn next_turn(&mut self) -> Option<Turn> {
-        // A turn is chosen again only if the cache has shrunk for it, so this ends.
+    pub fn next_pass(&mut self) -> Option<Pass> {
+        // A pass is chosen again only if the cache has shrunk for it, so this ends.
         loop {
             self.look_up_prefixes();
-            let turn = self.schedule()?;
+            let pass = self.scheduler.next_pass(&self.schedulable(), Instant::now())?;
             let tasks = self.jobs.iter_mut().map(|job| &mut job.task);
-            if self.prefixes.make_room(tasks.zip(turn.shares.iter().copied())) {
-                return Some(turn);
+            if self.prefixes.make_room(tasks.zip(pass.tokens.iter().copied())) {
+                return Some(pass);
             }
         }
     }
 
     /// Chooses a pass and runs it.
     pub fn step(&mut self) -> Result<Step<T>> {
-        match self.next_turn() {
-            Some(turn) => self.run(&turn),
-            None => Ok(Step { tokens: 0, jobs: 0, finished: Vec::new(), cached_tokens: Vec::new() }),
-        }
+        let pass = self.next_pass().unwrap_or(Pass { model: 0, tokens: Vec::new() });
+        self.run(&pass)
     }
 
     /// Runs one pass. After an error the device may be spoilt, and the engine must not be used again.
-    pub fn run(&mut self, turn: &Turn) -> Result<Step<T>> {
-        let demands = self.demands();
-        let part = &self.parts[turn.model];
+    pub fn run(&mut self, pass: &Pass) -> Result<Step<T>> {
+        let before = self.schedulable();
+        let began = Instant::now();
+        self.compute(pass)?;
+        let took = began.elapsed();
+
+        // A block cannot be cut, so a job may have done more or fewer tokens than it was given.
+        let after = self.schedulable();
+        let tokens = before.iter().zip(after).map(|(before, after)| before.tokens_left - after.tokens_left);
+        let done = Pass { model: pass.model, tokens: tokens.collect() };
+        for (job, tokens) in self.jobs.iter_mut().zip(&done.tokens) {
+            job.tokens_done += tokens;
+        }
+        self.scheduler.finish_pass(&before, &done, took, Instant::now());
+        let finished = self.take_finished();
+        Ok(Step {
+            tokens: done.tokens.iter().sum(),
+            jobs: pass.tokens.iter().filter(|&&tokens| tokens > 0).count(),
+            took,
+            cached_tokens: finished.iter().map(|job| job.cached_tokens).collect(),
+            finished: finished.into_iter().map(|job| (job.ticket, job.logits)).collect(),
+        })
+    }
+
+    fn compute(&mut self, pass: &Pass) -> Result<()> {
+        let part = &self.parts[pass.model];
+        let pass_tokens = self.limits.pass_tokens;
         let mut packed = Vec::new();
         let mut packed_shares = Vec::new();
-        for (job, &share) in self.jobs.iter_mut().zip(&turn.shares).filter(|(_, share)| **share > 0) {
+        for (job, &share) in self.jobs.iter_mut().zip(&pass.tokens).filter(|(_, share)| **share > 0) {
             if !job.task.has_begun {
                 self.prefixes.begin(&mut job.task, share)?;
             }
-            if job.task.is_at_long_block(self.pass_tokens) {
-                job.task.advance_long_block(part, share, self.pass_tokens)?;
+            if job.task.is_at_long_block(pass_tokens) {
+                job.task.advance_long_block(part, share, pass_tokens)?;
             } else {
                 packed.push(&mut job.task);
                 packed_shares.push(share);
@@ -202,19 +242,7 @@ impl<T> Engine<T> {
         if !packed.is_empty() {
             task::run_together(part, &mut packed, &packed_shares)?;
         }
-        for job in &mut self.jobs {
-            self.prefixes.save_completed(&mut job.task)?;
-        }
-
-        let tokens_left = |demands: &[Demand]| demands.iter().map(|demand| demand.tokens_left).sum::<usize>();
-        let tokens = tokens_left(&demands) - tokens_left(&self.demands());
-        let finished = self.take_finished();
-        Ok(Step {
-            tokens,
-            jobs: turn.shares.iter().filter(|&&share| share > 0).count(),
-            cached_tokens: finished.iter().map(|job| job.cached_tokens).collect(),
-            finished: finished.into_iter().map(|job| (job.ticket, job.logits)).collect(),
-        })
+        self.jobs.iter_mut().try_for_each(|job| self.prefixes.save_completed(&mut job.task))
     }
 
     fn look_up_prefixes(&mut self) {
@@ -227,29 +255,6 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Asks the scheduler for a pass of the jobs that wait for no other's prefix. The oldest is always one.
-    fn schedule(&mut self) -> Option<Turn> {
-        let ready: Vec<_> =
-            (0..self.jobs.len()).filter(|&index| self.jobs[index].awaited_tokens == 0).collect();
-        let demands = self.demands();
-        let turn = self.scheduler.next(&Vec::from_iter(ready.iter().map(|&index| demands[index])))?;
-        let mut shares = vec![0; self.jobs.len()];
-        for (&index, &share) in ready.iter().zip(&turn.shares) {
-            shares[index] = share;
-        }
-        Some(Turn { shares, ..turn })
-    }
-
-    fn demands(&self) -> Vec<Demand> {
-        let demand = |job: &Job<T>| Demand {
-            model: job.part,
-            tokens_left: job.task.tokens_left(&self.parts[job.part]),
-            bytes: job.task.memory.bytes,
-            has_begun: job.task.has_begun,
-        };
-        self.jobs.iter().map(demand).collect()
-    }
-
     /// Moves each job whose task is done on to its next part, and gives those that have none.
     fn take_finished(&mut self) -> Vec<Job<T>> {
         let is_done = |job: &Job<T>| job.task.tokens_left(&self.parts[job.part]) == 0;
@@ -259,9 +264,13 @@ impl<T> Engine<T> {
             job.logits.push(std::mem::take(&mut job.task.logits));
             if let Some(tree) = job.later_trees.pop_front() {
                 job.part += 1;
-                job.task = self.prefixes.task(job.owner, job.part, &self.parts[job.part], tree);
+                job.task = self.prefixes.task(job.cache_owner, job.part, &self.parts[job.part], tree);
             }
         }
         self.jobs.extract_if(.., |job| is_done(job)).collect()
     }
+}
+
+fn without_deadline(owner: Owner) -> Terms {
+    Terms { id: 0, owner, arrived: Instant::now(), timeout: Duration::MAX, is_suspect: false }
 }

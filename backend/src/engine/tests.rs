@@ -57,6 +57,13 @@ static QUANTIZED: LazyLock<[Family; CHECKPOINTS.len()]> = LazyLock::new(|| {
 /// A job's ticket is its number.
 type Engine = super::Engine<usize>;
 
+impl Engine {
+    /// Adds a job that shares prefixes with the others of its owner.
+    fn submit_as(&mut self, owner: Owner, ticket: usize, trees: Vec<Tree>) {
+        self.submit_to(0, Some(without_deadline(owner)), ticket, trees);
+    }
+}
+
 fn fixture(name: &str) -> Folder {
     Folder::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures").join(name))
 }
@@ -304,7 +311,7 @@ fn a_short_job_is_answered_in_the_middle_of_a_long_block() {
     assert!(engine.step().unwrap().tokens < 64);
     engine.submit(1, vec![tree(&line(9, 20))]);
     let step = engine.step().unwrap();
-    assert_eq!((step.finished[0].0, step.jobs), (1, 2));
+    assert_eq!((step.finished[0].0, step.jobs), (1, 1));
     assert!(step.tokens < 64);
 }
 

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use gavel_protocol::{Request, Route};
+use gavel_protocol::Call;
 
 use super::{Allowance, Prompter};
 use crate::row::{Landmarks, Row, shared_length};
@@ -43,7 +43,7 @@ impl FixedText {
 }
 
 fn prefix_of(prompter: &Prompter, body: &str) -> Option<Arc<[u32]>> {
-    let request = Request::parse(Route::SystemOne, body.as_bytes(), usize::MAX).ok()?;
+    let request = Call::unlimited(body).ok()?.request;
     let allowance = Allowance { bytes: u64::MAX, max_tokens: usize::MAX };
     let mut prefix = None;
     let written = prompter.write(&request, &[], &allowance, &mut |row| {

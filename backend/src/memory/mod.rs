@@ -160,17 +160,13 @@ impl Needs {
     }
 }
 
-/// A long job's tokens in a pass with short ones: only enough to keep moving, since they wait for it.
-pub fn trickle(pass_tokens: usize) -> usize {
-    pass_tokens.div_ceil(8)
-}
-
 /// The largest request that the limits let through.
 pub fn largest_extent(family: &Family, max_rows: usize) -> Extent {
     let largest_block = if family.prompter.surface().bidirectional { family.max_tokens } else { 0 };
     Extent { longest_row: family.max_tokens, leaves: max_rows, largest_block }
 }
 
+/// A bidirectional block cannot be cut, so a pass may run over. An eighth more is planned for.
 fn longest_pass(pass_tokens: usize) -> usize {
-    pass_tokens + trickle(pass_tokens)
+    pass_tokens + pass_tokens.div_ceil(8)
 }

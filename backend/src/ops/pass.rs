@@ -14,7 +14,6 @@ pub struct Pass {
 
 /// Consecutive tokens of one branch of a job's tree.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Piece {
     /// Counts the jobs of this pass from 0.
     pub job: usize,

@@ -57,10 +57,6 @@ impl Heads {
         Ok(assigned)
     }
 
-    pub fn questions(&self) -> Vec<QuestionKey> {
-        self.by_question.keys().copied().collect()
-    }
-
     fn add(
         &mut self,
         file: &FittedFile,

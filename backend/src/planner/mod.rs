@@ -8,14 +8,16 @@ mod draft;
 mod heads;
 mod model;
 mod pool;
+mod queue;
 
-use gavel_protocol::link::{Served, ToBackend, Wanted};
+use gavel_protocol::link::{Served, Wanted, Work};
 use gavel_protocol::{Code, Content, Error, Request};
 
 pub use answer_key::AnswerKey;
 pub use heads::Heads;
 pub use model::{ModelPlanner, why_unfittable};
-pub use pool::{Hold, Pool, Ticket, Verdict};
+pub use pool::{PlanResult, Pool};
+pub use queue::{Lease, Ticket};
 
 use crate::layout::{self, PromptError};
 use crate::memory::PlannerMemory;
@@ -49,7 +51,7 @@ impl Planner {
         Self { served, models, max_rows }
     }
 
-    /// Plans the request in a `job` frame, within `memory`.
+    /// Plans the [`Work`] on a line, within `memory`.
     pub fn plan_line(
         &self,
         line: &str,
@@ -57,8 +59,7 @@ impl Planner {
         after_row: AfterRow,
     ) -> Result<Planned, PromptError> {
         after_parsing(memory.scratch_bytes, line, 1)?;
-        let Ok(ToBackend::Job { wanted, mut request, states, .. }) = serde_json::from_str::<ToBackend>(line)
-        else {
+        let Ok(Work { wanted, mut request, states }) = serde_json::from_str(line) else {
             return Err(Error::internal("the backend could not read this request").into());
         };
         let index = Served::choose(&self.served, request.model.as_deref())?;

@@ -1,19 +1,18 @@
 //! The threads that plan, and the memory that each may use.
 //!
 //! Quick planners try short requests within a small allowance. Those that need more, and long ones, go to the
-//! one large planner, so a stream of huge requests delays no small one. A planner whose trees still fill its share
-//! takes no new request until the engine has finished some.
+//! one large planner, so a stream of huge requests delays no small one.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, PoisonError};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 use std::{io, thread};
 
-use crossbeam_channel::{Receiver, Sender, unbounded};
 use gavel_protocol::Error;
-use gavel_protocol::link::{JobResult, Owner};
+use gavel_protocol::link::JobResult;
+use gavel_scheduler::Terms;
 
+use super::queue::{Lease, Queue, Ticket, Unplanned};
 use super::{AfterRow, Planned};
 use crate::layout::PromptError;
 use crate::memory::{PlannerMemory, Planning};
@@ -22,122 +21,83 @@ use crate::progress::Progress;
 /// A longer line takes more than a few milliseconds to plan.
 const QUICK_LINE_BYTES: usize = 32 << 10;
 
-/// Its queues hold no more than the front's window of jobs.
 pub struct Pool {
-    quick: Sender<Unplanned>,
-    large: Sender<Unplanned>,
-}
-
-/// A job's id, and whether its caller still wants it. Whoever holds the job looks, and sends its `done`.
-#[derive(Clone, Debug)]
-pub struct Ticket {
-    pub id: u64,
-    pub owner: Owner,
-    pub cancelled: Arc<AtomicBool>,
-    pub planning_time: Duration,
-}
-
-/// A planned job's claim on its planner's memory, until it is dropped.
-pub struct Hold {
-    ledger: Arc<Ledger>,
-    bytes: u64,
+    quick: Arc<Queue>,
+    large: Arc<Queue>,
 }
 
 /// A job for the engine, or the result of one that will not reach it.
-pub type Verdict = Result<(Planned, Hold), JobResult>;
-
-struct Unplanned {
-    ticket: Ticket,
-    line: String,
-}
+pub type PlanResult = Result<(Planned, Lease), JobResult>;
 
 /// What the planners share.
-struct Work<B, P, D> {
-    begin: B,
+struct Planners<P, D> {
     plan: P,
     deliver: D,
     progress: Progress,
 }
 
-/// How much one planner's finished trees hold.
-#[derive(Default)]
-struct Ledger {
-    held: Mutex<u64>,
-    released: Condvar,
-}
-
 impl Pool {
-    /// Starts the threads. A job's id goes to `begin` before any work on it, and the job to `deliver` exactly once.
-    pub fn start<B, P, D>(
-        memory: Planning,
-        progress: Progress,
-        begin: B,
-        plan: P,
-        deliver: D,
-    ) -> io::Result<Self>
+    /// Starts the threads. Each job goes to `deliver` exactly once.
+    pub fn start<P, D>(memory: Planning, progress: Progress, plan: P, deliver: D) -> io::Result<Self>
     where
-        B: Fn(u64) + Send + Sync + 'static,
-        P: Fn(&str, PlannerMemory, AfterRow) -> Result<Planned, PromptError> + Send + Sync + 'static,
-        D: Fn(Ticket, Verdict) + Send + Sync + 'static,
+        P: Fn(&Terms, &str, PlannerMemory, AfterRow) -> Result<Planned, PromptError> + Send + Sync + 'static,
+        D: Fn(Ticket, PlanResult) + Send + Sync + 'static,
     {
-        let work = Arc::new(Work { begin, plan, deliver, progress });
-        let (quick, quick_jobs) = unbounded();
-        let (large, large_jobs) = unbounded();
+        let planners = Arc::new(Planners { plan, deliver, progress });
+        let quick = Queue::new(memory.quick_planners as u64 * memory.quick.waiting_bytes);
+        let large = Queue::new(memory.large.waiting_bytes);
         for _ in 0..memory.quick_planners {
-            let work = work.clone();
-            let jobs = quick_jobs.clone();
-            let large = large.clone();
-            thread::Builder::new()
-                .name("planner".into())
-                .spawn(move || work.serve(&jobs, memory.quick, Some(&large)))?;
+            let (planners, quick, large) = (planners.clone(), quick.clone(), large.clone());
+            let serve = move || planners.serve(&quick, memory.quick, Some(&large));
+            thread::Builder::new().name("planner".into()).spawn(serve)?;
         }
-        thread::Builder::new()
-            .name("large-planner".into())
-            .spawn(move || work.serve(&large_jobs, memory.large, None))?;
+        let queue = large.clone();
+        let serve = move || planners.serve(&queue, memory.large, None);
+        thread::Builder::new().name("large-planner".into()).spawn(serve)?;
         Ok(Self { quick, large })
     }
 
     pub fn submit(&self, ticket: Ticket, line: String) {
         let queue = if line.len() > QUICK_LINE_BYTES { &self.large } else { &self.quick };
-        queue.send(Unplanned { ticket, line }).expect("planners outlive their pool");
+        queue.push(Unplanned { ticket, line });
     }
 }
 
-impl<B, P, D> Work<B, P, D>
+impl<P, D> Planners<P, D>
 where
-    B: Fn(u64),
-    P: Fn(&str, PlannerMemory, AfterRow) -> Result<Planned, PromptError>,
-    D: Fn(Ticket, Verdict),
+    P: Fn(&Terms, &str, PlannerMemory, AfterRow) -> Result<Planned, PromptError>,
+    D: Fn(Ticket, PlanResult),
 {
-    /// `larger` takes the jobs that `memory` is too small for.
-    fn serve(&self, jobs: &Receiver<Unplanned>, memory: PlannerMemory, larger: Option<&Sender<Unplanned>>) {
-        let ledger = Arc::new(Ledger::default());
-        for mut job in jobs {
-            (self.begin)(job.ticket.id);
+    /// Plans the jobs of a queue for ever. `larger` takes those that `memory` is too small for.
+    fn serve(&self, queue: &Arc<Queue>, memory: PlannerMemory, larger: Option<&Queue>) {
+        loop {
+            let mut job = queue.pop();
+            let owner = job.ticket.terms.owner;
             let began = Instant::now();
             let attempt = self.attempt(&job, memory);
-            job.ticket.planning_time += began.elapsed();
-            let verdict = match (attempt, larger) {
+            let took = began.elapsed();
+            job.ticket.planning_time += took;
+            queue.charge(owner, took);
+            let result = match (attempt, larger) {
                 _ if job.ticket.is_cancelled() => Err(JobResult::Cancelled {}),
                 (Ok(Ok(planned)), _) => {
-                    let hold = Hold::new(&ledger, planned.heap_bytes);
-                    Ok((planned, hold))
+                    let lease = queue.lease(owner, planned.heap_bytes);
+                    Ok((planned, lease))
                 }
                 (Ok(Err(PromptError::Refused(error))), _) => Err(JobResult::Refused(error)),
                 (Ok(Err(PromptError::NeedsMemory)), Some(larger)) => {
-                    larger.send(job).expect("the large planner outlives the others");
+                    larger.push(job);
                     continue;
                 }
                 (Ok(Err(PromptError::NeedsMemory)), None) => Err(JobResult::Refused(Error::too_many_tokens(
                     "writing this request's prompts takes more memory than the server has for it, and they may \
-                     pass the maximum context length; send less, or raise --memory-cap",
+                     pass the maximum context length; send less, or give the server more memory",
                 ))),
                 (Err(panic), _) => Err(JobResult::Failed { detail: format!("planning panicked: {panic}") }),
             };
             drop(job.line);
             self.progress.tick();
-            (self.deliver)(job.ticket, verdict);
-            ledger.wait_until_within(memory.waiting_bytes);
+            (self.deliver)(job.ticket, result);
         }
     }
 
@@ -155,8 +115,9 @@ where
             Ok(())
         };
         // Planning changes nothing that another job can see, so a panic leaves nothing half done.
-        let planning =
-            AssertUnwindSafe(|| after_row().and_then(|()| (self.plan)(&job.line, memory, &after_row)));
+        let planning = AssertUnwindSafe(|| {
+            after_row().and_then(|()| (self.plan)(&job.ticket.terms, &job.line, memory, &after_row))
+        });
         catch_unwind(planning).map_err(|payload| match payload.downcast::<String>() {
             Ok(message) => *message,
             Err(payload) => payload.downcast_ref::<&str>().copied().unwrap_or("no message").into(),
@@ -164,39 +125,12 @@ where
     }
 }
 
-impl Ticket {
-    pub fn new(id: u64, owner: Owner) -> Self {
-        Self { id, owner, cancelled: Arc::default(), planning_time: Duration::ZERO }
-    }
-
-    pub fn is_cancelled(&self) -> bool {
-        self.cancelled.load(Ordering::Relaxed)
-    }
-}
-
-impl Ledger {
-    fn wait_until_within(&self, bytes: u64) {
-        let held = self.held.lock().unwrap_or_else(PoisonError::into_inner);
-        drop(self.released.wait_while(held, |held| *held > bytes));
-    }
-}
-
-impl Hold {
-    fn new(ledger: &Arc<Ledger>, bytes: u64) -> Self {
-        *ledger.held.lock().unwrap_or_else(PoisonError::into_inner) += bytes;
-        Self { ledger: ledger.clone(), bytes }
-    }
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        *self.ledger.held.lock().unwrap_or_else(PoisonError::into_inner) -= self.bytes;
-        self.ledger.released.notify_one();
-    }
-}
-
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::Ordering;
+    use std::time::Duration;
+
+    use crossbeam_channel::{Receiver, Sender, unbounded};
     use gavel_protocol::Code;
 
     use super::*;
@@ -209,14 +143,14 @@ mod tests {
     struct Rig {
         pool: Pool,
         gate: Sender<()>,
-        verdicts: Receiver<(u64, Verdict)>,
+        results: Receiver<(u64, PlanResult)>,
     }
 
     impl Rig {
         fn new() -> Self {
             let (gate, opened) = unbounded();
-            let (delivered, verdicts) = unbounded();
-            let plan = move |line: &str, memory: PlannerMemory, after_row: AfterRow| {
+            let (delivered, results) = unbounded();
+            let plan = move |_: &Terms, line: &str, memory: PlannerMemory, after_row: AfterRow| {
                 assert_ne!(line, "panic");
                 if line == "huge" || line == "slow" && memory == QUICK {
                     return Err(PromptError::NeedsMemory);
@@ -228,25 +162,24 @@ mod tests {
                     Tree::from_iter(Extent { longest_row: 8, leaves: 1, largest_block: 0 }.largest_rows());
                 Ok(Planned { trees: vec![tree], heap_bytes: 1, ..Planned::default() })
             };
-            let deliver = move |ticket: Ticket, verdict| drop(delivered.send((ticket.id, verdict)));
+            let deliver = move |ticket: Ticket, result| drop(delivered.send((ticket.terms.id, result)));
             let memory = Planning { window_bytes: 0, quick_planners: 1, quick: QUICK, large: LARGE };
-            Self {
-                pool: Pool::start(memory, Progress::default(), drop, plan, deliver).unwrap(),
-                gate,
-                verdicts,
-            }
+            Self { pool: Pool::start(memory, Progress::default(), plan, deliver).unwrap(), gate, results }
         }
 
         fn submit(&self, id: u64, line: &str) -> Ticket {
-            let ticket = Ticket::new(id, Owner::default());
+            // Each hundred of ids is one key's.
+            let (owner, timeout) = ([(id / 100) as u8; 32], Duration::MAX);
+            let ticket =
+                Ticket::new(Terms { id, owner, arrived: Instant::now(), timeout, is_suspect: false });
             self.pool.submit(ticket.clone(), line.into());
             ticket
         }
 
         /// The next job to come out, and its result unless it was planned.
         fn next(&self) -> (u64, Option<JobResult>) {
-            let (id, verdict) = self.verdicts.recv().unwrap();
-            (id, verdict.err())
+            let (id, result) = self.results.recv().unwrap();
+            (id, result.err())
         }
     }
 
@@ -272,6 +205,19 @@ mod tests {
     }
 
     #[test]
+    fn a_quiet_keys_large_request_goes_ahead_of_those_that_another_key_has_queued() {
+        let rig = Rig::new();
+        for (id, line) in [(1, "slow"), (2, "slow"), (3, "slow"), (101, "huge"), (102, "small")] {
+            rig.submit(id, line);
+        }
+        assert_eq!(rig.next(), (102, None));
+        rig.gate.send(()).unwrap();
+        let mut first_two = [rig.next().0, rig.next().0];
+        first_two.sort_unstable();
+        assert_eq!(first_two, [1, 101]);
+    }
+
+    #[test]
     fn a_cancel_overtakes_a_plan_that_is_under_way_or_still_queued() {
         let rig = Rig::new();
         let tickets = [rig.submit(1, "slow"), rig.submit(2, "slow")];
@@ -287,9 +233,9 @@ mod tests {
     fn a_planner_whose_trees_fill_its_share_waits_for_one_to_be_dropped() {
         let rig = Rig::new();
         rig.submit(1, "small");
-        let first = rig.verdicts.recv().unwrap();
+        let first = rig.results.recv().unwrap();
         rig.submit(2, "small");
-        assert!(rig.verdicts.recv_timeout(Duration::from_millis(100)).is_err());
+        assert!(rig.results.recv_timeout(Duration::from_millis(100)).is_err());
         drop(first);
         assert_eq!(rig.next(), (2, None));
     }

@@ -70,7 +70,7 @@ impl Checkpoints {
             release_date: families.iter().map(|family| family.release_date.clone()).max().unwrap_or_default(),
             precision: settings.precision,
             fingerprint: identity::fingerprint(&digest, &families, settings, server)?,
-            fitting: Fitting { basis: basis.ok(), files: heads.files.clone(), questions: heads.questions() },
+            fitting: Fitting { basis: basis.ok(), files: heads.files.clone() },
             parts,
         };
         // The layout chooses the head.

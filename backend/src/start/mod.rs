@@ -21,6 +21,9 @@ pub use check::check;
 use checkpoints::Checkpoints;
 pub use sizing::tightest_limit;
 
+/// The scheduler orders every job before each pass, which for this many takes about a millisecond.
+const MAX_JOBS: usize = 1024;
+
 pub struct Started {
     pub device: Device,
     pub plan: Plan,
@@ -74,8 +77,7 @@ pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
         max_rows: settings.max_rows,
         device: device.profile.id,
         device_name: device.name.clone(),
-        pass_tokens: device.profile.pass_tokens,
-        window: device.profile.window,
+        window: MAX_JOBS,
         window_bytes: plan.planning.window_bytes,
         memory: device.memory(),
         pin,

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use gavel_protocol::link::{Level, Settings};
-use gavel_protocol::{MAX_OPTIONS, QuestionType, Request, Route};
+use gavel_protocol::{Call, MAX_OPTIONS, QuestionType, Response};
 
 use crate::device::Device;
 use crate::engine::{Engine, Logits};
@@ -59,12 +59,12 @@ fn largest_tree(family: &Family, max_rows: usize, pass_tokens: usize) -> Tree {
 /// Has a model answer one small request, which proves the whole path from text to probabilities.
 pub fn warm_up(engine: &mut Engine<()>, planner: &Planner, model: usize, is_in_f16: bool) -> Result<()> {
     const FAILURE: &str = "the warm-up request failed";
-    let body = br#"{"state": "", "questions": {"q": {"type": "noul", "instructions": "Ready?"}}}"#;
-    let request = Request::parse(Route::SystemOne, body, usize::MAX)?;
+    let body = r#"{"state": "", "questions": {"q": {"type": "noul", "instructions": "Ready?"}}}"#;
+    let request = Call::unlimited(body)?.request;
     let planned = planner.plan_unlimited(model, &request).context(FAILURE)?;
     let logits = run_alone(engine, planned.first_part, planned.trees).context(FAILURE)?;
     let (outcome, _) = planned.key.outcome(logits);
-    if request.respond("", &outcome).is_err() {
+    if Response::new(&request, "", &outcome).is_err() {
         // Only in f16 can sound weights overflow. If they are damaged after all, the start in bf16 says so.
         let cause = if is_in_f16 {
             "it overflows f16, so start with --bf16"

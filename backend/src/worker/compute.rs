@@ -1,20 +1,23 @@
 //! The device thread's loop: take planned jobs, run a pass, hand on what it finished.
 
+use std::collections::HashMap;
 use std::convert::Infallible;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use crossbeam_channel::{Receiver, Sender, unbounded};
-use gavel_protocol::link::{Effort, FromBackend, JobResult, PassReport, Phase, Progress, TokensLeft};
+use gavel_protocol::link::{Backlog, Effort, FromBackend, JobResult, Owner, PassReport, Phase, Progress};
+use gavel_scheduler::{Job, Pass};
 
+use super::announcer::Announcer;
 use super::outbox::{Message, Outbox};
 use super::pulse::Activity;
 use crate::device::Device;
 use crate::engine::{Engine, Logits};
-use crate::planner::{AnswerKey, Hold, Ticket, Verdict};
+use crate::planner::{AnswerKey, Lease, PlanResult, Ticket};
 use crate::tree::Tree;
 
-/// The way to the device thread. It holds no more than the front's window of jobs, and a ping.
+/// The way to the device thread. It holds no more than the front's window of jobs, their hang-ups and a ping.
 #[derive(Clone)]
 pub struct Orders {
     sender: Sender<Order>,
@@ -23,6 +26,10 @@ pub struct Orders {
 
 pub enum Order {
     Run(Box<Running>, Vec<Tree>),
+    HangUp {
+        owner: Owner,
+        waited: Duration,
+    },
     Ping,
     /// The link cannot be trusted any more.
     Fail(anyhow::Error),
@@ -35,7 +42,7 @@ pub struct Running {
     key: AnswerKey,
     cached_tokens: usize,
     compute_time: Duration,
-    _hold: Hold,
+    _lease: Lease,
 }
 
 impl Running {
@@ -49,7 +56,7 @@ impl Running {
         } else {
             JobResult::Failed { detail: "the model's hidden state is not finite".into() }
         };
-        FromBackend::Done { id: self.ticket.id, result }
+        FromBackend::Done { id: self.ticket.terms.id, result }
     }
 }
 
@@ -66,16 +73,16 @@ impl Orders {
     }
 
     /// What planners do with a job. One that will not be computed does not wait for the device.
-    pub fn deliverer(self, outbox: Outbox) -> impl Fn(Ticket, Verdict) + Send + Sync {
-        move |ticket, verdict| match verdict {
-            Ok((planned, hold)) => {
+    pub fn deliverer(self, outbox: Outbox) -> impl Fn(Ticket, PlanResult) + Send + Sync {
+        move |ticket, result| match result {
+            Ok((planned, lease)) => {
                 let job = Running {
                     ticket,
                     first_part: planned.first_part,
                     key: planned.key,
                     cached_tokens: 0,
                     compute_time: Duration::ZERO,
-                    _hold: hold,
+                    _lease: lease,
                 };
                 if planned.trees.is_empty() {
                     outbox.post(Message::Computed(job, Vec::new()));
@@ -83,76 +90,100 @@ impl Orders {
                     self.send(Order::Run(Box::new(job), planned.trees));
                 }
             }
-            Err(result) => outbox.done(ticket.id, result),
+            Err(result) => outbox.done(ticket.terms.id, result),
         }
     }
 }
 
-/// `models` has the index of the model that each of the engine's parts belongs to.
-pub fn drive(
-    device: &Device,
-    models: &[usize],
-    mut engine: Engine<Running>,
-    orders: &Receiver<Order>,
-    outbox: &Outbox,
-    activity: &Activity,
-) -> Result<Infallible> {
-    loop {
-        let awaited = if engine.is_idle() { Some(orders.recv()?) } else { None };
-        for order in awaited.into_iter().chain(orders.try_iter()) {
-            match order {
-                Order::Run(job, trees) => {
-                    engine.submit_to(job.first_part, Some(job.ticket.owner), *job, trees)
-                }
-                Order::Ping => {
-                    device.synchronize()?;
-                    outbox.send(FromBackend::Pong { memory: device.memory() });
-                    activity.settle();
-                }
-                Order::Fail(error) => return Err(error),
-            }
-        }
-        for job in engine.cancel(|job| job.ticket.is_cancelled())? {
-            outbox.done(job.ticket.id, JobResult::Cancelled {});
-            activity.settle();
-        }
-        let Some(turn) = engine.next_turn() else { continue };
-        let mut backlog = Vec::new();
-        let mut in_pass = Vec::new();
-        for ((job, tokens), &share) in engine.jobs().zip(&turn.shares) {
-            backlog.push(TokensLeft { id: job.ticket.id, tokens });
-            if share > 0 {
-                in_pass.push(job.ticket.id);
-            }
-        }
-        outbox.send(FromBackend::Backlog(backlog));
+pub struct DeviceLoop<'a> {
+    pub device: &'a Device,
+    /// The index of the model that each of the engine's parts belongs to.
+    pub models: Vec<usize>,
+    pub engine: Engine<Running>,
+    pub announcer: &'a Announcer,
+    pub outbox: &'a Outbox,
+    pub activity: &'a Activity,
+}
 
-        let began = Instant::now();
-        let step = engine.run(&turn)?;
-        let took = began.elapsed();
-        for (job, _) in engine.jobs().filter(|(job, _)| in_pass.contains(&job.ticket.id)) {
-            job.compute_time += took;
+impl DeviceLoop<'_> {
+    /// Returns only on a fault.
+    pub fn run(mut self, orders: &Receiver<Order>) -> Result<Infallible> {
+        loop {
+            let awaited = if self.engine.is_idle() { Some(orders.recv()?) } else { None };
+            for order in awaited.into_iter().chain(orders.try_iter()) {
+                self.obey(order)?;
+            }
+            self.drop_cancelled_and_late_jobs()?;
+            if let Some(pass) = self.engine.next_pass() {
+                self.run_pass(&pass)?;
+            }
         }
-        if let Some(profiler) = &device.profiler {
-            outbox.send(FromBackend::Profile(profiler.take()?));
+    }
+
+    fn obey(&mut self, order: Order) -> Result<()> {
+        match order {
+            Order::Run(job, trees) => {
+                self.engine.submit_to(job.first_part, Some(job.ticket.terms), *job, trees)
+            }
+            Order::HangUp { owner, waited } => {
+                self.engine.scheduler().note_hang_up(owner, waited, Instant::now());
+                self.activity.settle();
+            }
+            Order::Ping => {
+                self.device.synchronize()?;
+                self.outbox.send(FromBackend::Pong { memory: self.device.memory() });
+                self.activity.settle();
+            }
+            Order::Fail(error) => return Err(error),
         }
-        let pass = PassReport {
-            model: models[turn.model],
-            tokens: step.tokens,
-            jobs: step.jobs,
-            took,
-            memory: device.memory(),
-        };
-        outbox.send(FromBackend::Progress(Progress {
-            phase: Phase::Computing,
-            file: None,
-            pass: Some(pass),
-        }));
+        Ok(())
+    }
+
+    fn drop_cancelled_and_late_jobs(&mut self) -> Result<()> {
+        let mut dropped = self.engine.cancel(|job| job.ticket.is_cancelled())?;
+        let mut late: HashMap<_, _> = self.engine.late_jobs().into_iter().collect();
+        dropped.extend(self.engine.cancel(|job| late.contains_key(&job.ticket.terms.id))?);
+        for id in dropped.iter().map(|job| job.ticket.terms.id) {
+            self.outbox.done(id, late.remove(&id).map_or(JobResult::Cancelled {}, JobResult::Shed));
+            self.activity.settle();
+        }
+        Ok(())
+    }
+
+    fn run_pass(&mut self, pass: &Pass) -> Result<()> {
+        let jobs = self.engine.schedulable();
+        let backlog = self.backlog(&jobs);
+        self.outbox.send(FromBackend::Backlog(backlog));
+        let in_pass = jobs.iter().zip(&pass.tokens).filter(|(_, tokens)| **tokens > 0);
+        let in_pass: Vec<_> = in_pass.map(|(job, _)| job.terms).collect();
+        let step = self.announcer.computing(&in_pass, || self.engine.run(pass))?;
+
+        let was_in_pass = |job: &&mut Running| in_pass.iter().any(|terms| terms.id == job.ticket.terms.id);
+        for job in self.engine.tickets().filter(was_in_pass) {
+            job.compute_time += step.took;
+        }
+        if let Some(profiler) = &self.device.profiler {
+            self.outbox.send(FromBackend::Profile(profiler.take()?));
+        }
+        let pass = Some(PassReport { tokens: step.tokens, jobs: step.jobs, memory: self.device.memory() });
+        self.outbox.send(FromBackend::Progress(Progress { phase: Phase::Computing, file: None, pass }));
         for ((mut job, logits), cached_tokens) in step.finished.into_iter().zip(step.cached_tokens) {
             job.cached_tokens = cached_tokens;
-            job.compute_time += took;
-            outbox.post(Message::Computed(job, logits));
-            activity.settle();
+            job.compute_time += step.took;
+            self.outbox.post(Message::Computed(job, logits));
+            self.activity.settle();
         }
+        Ok(())
+    }
+
+    fn backlog(&mut self, jobs: &[Job]) -> Backlog {
+        let scheduler = self.engine.scheduler();
+        let mut backlog = scheduler.backlog(jobs);
+        // An ensemble is given the speed of its slowest part.
+        let mut by_part = backlog.tokens_per_second.into_iter();
+        let by_model = self.models.chunk_by(|a, b| a == b);
+        backlog.tokens_per_second =
+            by_model.map(|parts| by_part.by_ref().take(parts.len()).flatten().reduce(f64::min)).collect();
+        backlog
     }
 }

@@ -6,11 +6,12 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
+use std::time::Instant;
 
 use anyhow::{Context, Result, bail};
 use crossbeam_channel::{Receiver, bounded};
 use gavel_protocol::link::{Settings, ToBackend};
-use serde::de::IgnoredAny;
+use gavel_scheduler::Terms;
 
 use super::LINK_STACK_BYTES;
 use super::compute::{Order, Orders};
@@ -39,8 +40,8 @@ impl Inbox {
             if let Some(line) = lines.next() {
                 let _ = first_sender.send(settings(&line));
             }
-            for line in lines {
-                if let Err(error) = router.route(line) {
+            while let Some(line) = lines.next() {
+                if let Err(error) = router.route(&line, &mut lines) {
                     router.orders.send(Order::Fail(error));
                 }
             }
@@ -61,22 +62,24 @@ impl Inbox {
 }
 
 impl Router {
-    fn route(&mut self, mut line: String) -> Result<()> {
-        // A request is only skipped here. Parsing it takes time and memory, which are the planners' to spend.
-        match serde_json::from_str::<ToBackend<IgnoredAny, IgnoredAny>>(&line)? {
-            ToBackend::Job { id, owner, .. } => {
+    fn route(&mut self, line: &str, later_lines: &mut impl Iterator<Item = String>) -> Result<()> {
+        match serde_json::from_str(line)? {
+            ToBackend::Job(header) => {
                 let planners = self.planners.get().context("the front sent a job before `ready`")?;
-                let ticket = Ticket::new(id, owner);
+                let ticket = Ticket::new(Terms::new(header, Instant::now()));
+                // Parsing the request takes time and memory, which are the planners' to spend.
+                let Some(mut work) = later_lines.next() else { return Ok(()) };
                 self.cancellations.retain(|_, flag| flag.strong_count() > 0);
-                self.cancellations.insert(id, Arc::downgrade(&ticket.cancelled));
-                line.shrink_to_fit();
-                planners.submit(ticket, line);
+                self.cancellations.insert(header.id, Arc::downgrade(&ticket.cancelled));
+                work.shrink_to_fit();
+                planners.submit(ticket, work);
             }
             ToBackend::Cancel { id } => {
                 if let Some(flag) = self.cancellations.get(&id).and_then(Weak::upgrade) {
                     flag.store(true, Ordering::Relaxed);
                 }
             }
+            ToBackend::HangUp { owner, waited } => self.orders.send(Order::HangUp { owner, waited }),
             ToBackend::Ping {} => self.orders.send(Order::Ping),
             ToBackend::Start(_) => bail!("the front sent `start` twice"),
         }
@@ -85,7 +88,7 @@ impl Router {
 }
 
 fn settings(line: &str) -> Result<Settings> {
-    match serde_json::from_str::<ToBackend<IgnoredAny, IgnoredAny>>(line)? {
+    match serde_json::from_str(line)? {
         ToBackend::Start(settings) => Ok(*settings),
         _ => bail!("the front's first frame was not `start`"),
     }

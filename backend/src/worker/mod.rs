@@ -7,6 +7,7 @@
 //! The main thread loads the models and then drives the device. It never touches the socket or a tokenizer.
 
 mod advice;
+mod announcer;
 mod compute;
 mod inbox;
 mod outbox;
@@ -18,12 +19,14 @@ use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Result;
-use gavel_protocol::link::{self, Checked, FromBackend, Phase};
+use gavel_protocol::link::{Checked, FromBackend, Phase};
 
 use crate::host;
 use crate::planner::Pool;
 use crate::report::Reporter;
 use crate::start::{Started, check, start};
+use announcer::Announcer;
+use compute::DeviceLoop;
 use inbox::Inbox;
 use outbox::{Outbox, Writer};
 use pulse::Activity;
@@ -31,17 +34,8 @@ use pulse::Activity;
 /// The link's threads call nothing deep, and every stack counts against a memory cap.
 const LINK_STACK_BYTES: usize = 256 << 10;
 
-/// The `main` of a backend that does not know its build.
-pub fn run() -> ExitCode {
-    run_as(None)
-}
-
 /// The `main` of `gavel-backend`. The front refuses a `build` other than its own.
-pub fn run_build(build: &str) -> ExitCode {
-    run_as(Some(build.into()))
-}
-
-fn run_as(build: Option<String>) -> ExitCode {
+pub fn run(build: &str) -> ExitCode {
     let Some(socket) = socket_on_stdin() else {
         eprintln!("gavel-backend is started by `gavel serve`; run that instead");
         return ExitCode::from(2);
@@ -64,7 +58,7 @@ fn run_as(build: Option<String>) -> ExitCode {
             }
         };
 
-    outbox.send(FromBackend::Hello { protocol: link::VERSION, build });
+    outbox.send(FromBackend::Hello { build: build.into() });
     let (last_frame, code) = match serve(socket, writer, &outbox, &activity, &reporter) {
         Ok(checked) => (FromBackend::Checked(Box::new(checked)), ExitCode::SUCCESS),
         Err(error) => (advice::last_frame(&error), ExitCode::FAILURE),
@@ -91,18 +85,28 @@ fn serve(
     let Started { device, plan, engine, planner, ready } = start(&settings, reporter)?;
 
     let models = planner.models_by_part();
+    let announcer = Arc::new(Announcer::new(writer, activity.clone()));
+    let for_planners = announcer.clone();
     let planners = Pool::start(
         plan.planning,
         activity.planners.clone(),
-        // This frame skips the outbox, since a job that kills the process at once must still be blamed.
-        move |id| writer.write(&FromBackend::Begun { id }),
-        move |line, memory, after_row| planner.plan_line(line, memory, after_row),
+        move |job, line, memory, after_row| {
+            for_planners.planning(job, || planner.plan_line(line, memory, after_row))
+        },
         orders.deliverer(outbox.clone()),
     )?;
     inbox.open(planners);
     outbox.send(FromBackend::Ready(Box::new(ready)));
     reporter.enter(Phase::Computing);
-    let Err(error) = compute::drive(&device, &models, engine.for_tickets(), &order_queue, outbox, activity);
+    let Err(error) = DeviceLoop {
+        device: &device,
+        models,
+        engine: engine.for_tickets(),
+        announcer: &announcer,
+        outbox,
+        activity,
+    }
+    .run(&order_queue);
     Err(error)
 }
 

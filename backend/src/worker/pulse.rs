@@ -4,7 +4,7 @@
 //! kernel. While it has nothing, the planners' work counts, so that a long plan is no stall.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use crate::progress::Progress;
 
@@ -14,6 +14,7 @@ pub struct Activity {
     pub planners: Progress,
     /// Jobs and pings that were handed to the device thread, and that it has not finished.
     owed: Arc<AtomicUsize>,
+    is_waiting_for_planners: Arc<AtomicBool>,
 }
 
 pub struct Pulse {
@@ -24,12 +25,25 @@ pub struct Pulse {
 
 impl Activity {
     pub fn new(device: Progress) -> Self {
-        Self { device, planners: Progress::default(), owed: Arc::default() }
+        Self {
+            device,
+            planners: Progress::default(),
+            owed: Arc::default(),
+            is_waiting_for_planners: Arc::default(),
+        }
     }
 
     /// Called by whoever hands the work over, since a stuck device thread could not count it.
     pub fn owe(&self) {
         self.owed.fetch_add(1, Ordering::Relaxed);
+    }
+
+    /// Counts the planners' work as life while the device thread waits for them.
+    pub fn wait_for_planners<T>(&self, wait: impl FnOnce() -> T) -> T {
+        self.is_waiting_for_planners.store(true, Ordering::Relaxed);
+        let result = wait();
+        self.is_waiting_for_planners.store(false, Ordering::Relaxed);
+        result
     }
 
     pub fn settle(&self) {
@@ -47,7 +61,8 @@ impl Pulse {
     pub fn has_moved(&mut self) -> bool {
         let device_count = self.activity.device.count();
         let planner_count = self.activity.planners.count();
-        let is_device_idle = self.activity.owed.load(Ordering::Relaxed) == 0;
+        let is_device_idle = self.activity.owed.load(Ordering::Relaxed) == 0
+            || self.activity.is_waiting_for_planners.load(Ordering::Relaxed);
         let has_moved =
             device_count != self.device_count || is_device_idle && planner_count != self.planner_count;
         self.device_count = device_count;

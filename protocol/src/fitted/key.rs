@@ -8,7 +8,7 @@ use crate::{Content, Criteria, Question, Style};
 ///
 /// These do not count: its id, the order of a choice's options, white space at the ends of a text, and whether
 /// an empty value is absent, null or `""`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct QuestionKey([u8; 32]);
 
 /// The words of a question, without what does not count.

@@ -1,8 +1,8 @@
 //! The link between front and backend: a socket on the backend's stdin, one JSON object a line.
 //!
 //! ```text
-//! backend: hello         progress…  log…  ready        begun  backlog…  progress…  done        pong  fatal
-//! front:          start                          job…         cancel                     ping
+//! backend: hello         progress…  log…  ready      planning  planned  computing…  done        pong  fatal
+//! front:          start                          job…            cancel  hang_up           ping
 //! ```
 //!
 //! A backend that is started only to check sends `checked` in place of `ready`, and exits.
@@ -13,6 +13,7 @@
 //! Once the backend is ready, only `progress` and `pong` show that it is alive. A `done` does not: planners
 //! go on refusing requests while the device is stuck.
 
+mod job;
 mod served;
 mod settings;
 
@@ -22,64 +23,36 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::count::Count;
-use crate::{Error, Outcome, Request};
+pub use job::{Effort, Extras, JobHeader, JobResult, Owner, Shed, ShedReason, Wanted, Work};
 pub use served::{Fitting, Part, Served};
 pub use settings::{
     CheckOnly, DeviceId, FittedFile, ModelSettings, Pin, Precision, Purpose, Settings, UnknownDevice,
 };
 
-/// Changes with any frame, so that mismatched binaries refuse each other.
-pub const VERSION: u32 = 6;
-
 /// The longest line that a backend may write.
 pub const MAX_BACKEND_LINE: usize = 4 << 20;
 
-/// The digest of a caller's API key. What a backend keeps for one owner is never used for another.
-pub type Owner = [u8; 32];
-
-/// `R` and `S` are the forms of a job's request and states. The front writes them from references, and the backend
-/// keeps them as text until a planner is free to parse them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum ToBackend<R = Box<Request>, S = Option<Vec<String>>> {
+pub enum ToBackend {
     /// The first frame, sent once.
     Start(Box<Settings>),
-    Job {
-        id: u64,
-        owner: Owner,
-        wanted: Wanted,
-        request: R,
-        /// For a batch, each state's JSON. They take the place of the request's own.
-        states: S,
-    },
+    /// The next line is the job's [`Work`].
+    Job(JobHeader),
     /// Ignored if the job is already done.
     Cancel { id: u64 },
+    /// A caller gave up after waiting so long.
+    HangUp { owner: Owner, waited: Duration },
     /// Answered by the thread that drives the device.
     Ping {},
-}
-
-/// What a job's caller wants of its request.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Wanted {
-    Answers,
-    /// The model's own answers, whatever heads are served.
-    UnfittedAnswers,
-    Features,
-    Count,
-    UnfittedCount,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FromBackend {
-    /// The first frame. Every version can read every other's.
+    /// The first frame. The other frames are free to change, so the front refuses a backend of another build.
     Hello {
-        protocol: u32,
-        /// Names the source that the program was built from. Only the shipped binaries know theirs.
-        #[serde(default)]
-        build: Option<String>,
+        build: String,
     },
     /// A line for the server's log.
     Log {
@@ -90,12 +63,19 @@ pub enum FromBackend {
     Progress(Progress),
     Ready(Box<Ready>),
     Checked(Box<Checked>),
-    /// Written before any work on the job, so a job without it cannot have caused a death.
-    Begun {
+    /// A planner has taken the job. This and the next two frames are written before the work that they announce,
+    /// so the front knows which jobs can have caused a death.
+    Planning {
         id: u64,
     },
-    /// Sent before each pass, with every job that has been planned.
-    Backlog(Vec<TokensLeft>),
+    /// The planner has let go of the job.
+    Planned {
+        id: u64,
+    },
+    /// The jobs in the pass that begins now.
+    Computing(Vec<u64>),
+    /// Sent before each pass, and after the `done` of each job that the last one finished.
+    Backlog(Backlog),
     /// Sent after each pass, if the settings ask for it.
     Profile(Vec<OpTime>),
     Done {
@@ -112,10 +92,16 @@ pub enum FromBackend {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct TokensLeft {
-    pub id: u64,
-    pub tokens: usize,
+/// The work that planned jobs have left.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Backlog {
+    pub tokens: u64,
+    /// How long those will take. This and the speeds are `None` until the backend has been busy.
+    pub time: Option<Duration>,
+    /// By model.
+    pub tokens_per_second: Vec<Option<f64>>,
+    /// The id of each job that spans passes and has begun, with the time that it still needs.
+    pub under_way: Vec<(u64, Duration)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -137,50 +123,6 @@ pub enum Level {
 pub enum FatalCause {
     OutOfMemory,
     Other,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum JobResult {
-    Answered {
-        outcome: Outcome,
-        effort: Effort,
-        extras: Extras,
-    },
-    /// The request is at fault, and the message is for its caller.
-    Refused(Error),
-    /// The backend is at fault. The detail may name a file, so it is for the log alone.
-    Failed {
-        detail: String,
-    },
-    Cancelled {},
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Extras {
-    /// The index of the model that answered.
-    pub model: usize,
-    /// By question: the fitted file that answered it. It is empty if none did.
-    pub fitted: Vec<Option<String>>,
-    /// By question, and finite. These, or one of the next two, come in place of the outcome's distributions.
-    pub features: Vec<Vec<f32>>,
-    /// By state: its outcome, or why it is too long.
-    pub batch: Vec<Result<Outcome, Error>>,
-    pub count: Option<Count>,
-}
-
-/// What an answer took.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Effort {
-    /// Tokens that went through the model.
-    pub computed_tokens: usize,
-    /// Tokens of the request's prompts that the prefix tree did not compute again.
-    pub saved_tokens: usize,
-    /// Tokens that came from the prefix cache.
-    pub cached_tokens: usize,
-    pub plan: Duration,
-    /// The passes that held any of the job's tokens.
-    pub compute: Duration,
 }
 
 /// What a start would serve.
@@ -247,11 +189,8 @@ pub struct FileProgress {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PassReport {
-    /// The index of the model that ran.
-    pub model: usize,
     pub tokens: usize,
     pub jobs: usize,
-    pub took: Duration,
     pub memory: Memory,
 }
 
@@ -271,8 +210,6 @@ pub struct Ready {
     /// Later starts must ask for this one.
     pub device: DeviceId,
     pub device_name: String,
-    /// The tokens of a full pass.
-    pub pass_tokens: usize,
     /// How many jobs the front may have in the backend at once.
     pub window: usize,
     /// How many bytes those jobs' lines may have together. One that is longer alone must be refused.
@@ -287,7 +224,7 @@ impl Ready {
     }
 }
 
-impl<R: Serialize, S: Serialize> ToBackend<R, S> {
+impl ToBackend {
     pub fn to_line(&self) -> Vec<u8> {
         to_line(self)
     }

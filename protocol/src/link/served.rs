@@ -4,10 +4,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Precision;
-use crate::Error;
-use crate::fitted::{Basis, QuestionKey};
+use crate::fitted::Basis;
 use crate::hints::about_value;
-use crate::request::{is_revision, not_served};
+use crate::{Code, Error, excerpt};
 
 /// Every alias of TypeSafe's hosted model holds this. Its clients send one unless told otherwise.
 const HOSTED_MODEL: &str = "jev";
@@ -35,8 +34,6 @@ pub struct Fitting {
     pub basis: Option<Basis>,
     /// The name and hash of each file that is served.
     pub files: Vec<String>,
-    /// The questions that their heads answer.
-    pub questions: Vec<QuestionKey>,
 }
 
 /// One checkpoint and how it is read. It holds no path, so `/health` may show it.
@@ -84,11 +81,12 @@ impl Served {
             let names: Vec<_> = models.iter().map(Self::label).collect();
             let checkpoints: Vec<_> = models.iter().map(|served| served.model.as_str()).collect();
             let known = if asked.contains('@') { checkpoints } else { names };
-            let mut refusal = not_served(asked, &known.join("`, `"));
-            if known.len() > 1 {
-                refusal.message += &about_value(asked, &known);
-            }
-            refusal
+            let hint = if known.len() > 1 { about_value(asked, &known) } else { String::new() };
+            let (asked, known) = (excerpt(asked), known.join("`, `"));
+            Error::new(
+                Code::ModelNotFound,
+                format!("model: `{asked}` is not served here; this server has `{known}`{hint}"),
+            )
         })
     }
 
@@ -96,4 +94,14 @@ impl Served {
     fn is_checkpoint(&self, asked: &str) -> bool {
         self.model.rsplit_once('@').map(|(name, _)| name) == asked.rsplit('/').next()
     }
+}
+
+/// Whether a caller's `name@revision` means the one that is served.
+fn is_revision(asked: &str, served: &str) -> bool {
+    let Some((name, revision)) = asked.rsplit_once('@') else { return false };
+    // `--model` takes an owner and a full commit, so a caller may pin with those too.
+    let name = name.rsplit('/').next().unwrap_or(name);
+    let is_longer_form =
+        format!("{name}@{revision}").starts_with(served) && revision.bytes().all(|b| b.is_ascii_hexdigit());
+    asked == served || is_longer_form
 }

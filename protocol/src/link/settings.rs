@@ -22,8 +22,8 @@ pub struct Settings {
     pub unpinned: Vec<String>,
     /// Whether a pinned folder may have changed. Only an operator's restart allows it.
     pub accept_changes: bool,
-    /// The front's own build, which a backend that knows its build must share.
-    pub build: Option<String>,
+    /// The front's own build, which the backend must share.
+    pub build: String,
     /// `None` leaves the choice to the backend.
     pub device: Option<DeviceId>,
     pub threads: Option<usize>,
@@ -148,7 +148,7 @@ impl Default for Settings {
             pin: None,
             unpinned: Vec::new(),
             accept_changes: false,
-            build: None,
+            build: String::new(),
             device: None,
             threads: None,
             max_questions: MAX_QUESTIONS,

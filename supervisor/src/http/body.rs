@@ -10,9 +10,9 @@ use bytesize::ByteSize;
 use gavel_protocol::{Code, Error, excerpt};
 use http_body_util::BodyExt;
 
-use super::budget::Reservation;
 use super::connections::Activity;
-use crate::front::Front;
+use super::resources::Claim;
+use crate::config::Config;
 
 /// A body as it was sent.
 pub(super) struct Upload {
@@ -28,17 +28,16 @@ enum Encoding {
 }
 
 impl Upload {
-    pub async fn receive(front: &Front, request: Request) -> Result<(Self, Reservation), Error> {
+    pub async fn receive(config: &Config, request: Request, claim: &Claim<'_>) -> Result<Self, Error> {
         let (head, body) = request.into_parts();
         check_content_type(&head.headers)?;
         let encoding = encoding(&head.headers)?;
-        let limit = front.config.max_body;
-        let patience = front.config.body_timeout;
+        let limit = config.max_body;
+        let patience = config.body_timeout;
         if body.size_hint().lower() > limit as u64 {
             return Err(too_large("is", limit));
         }
-        let mut reservation = front.budget.reserve()?;
-        let reading = read(body, limit, &mut reservation);
+        let reading = read(body, limit, claim);
         let bytes = tokio::time::timeout(patience, reading).await.map_err(|_| {
             let patience = humantime::format_duration(patience);
             Error::new(Code::BodyTimeout, format!("the body took over {patience} to arrive; send it again"))
@@ -46,7 +45,7 @@ impl Upload {
         if let Some(activity) = head.extensions.get::<Activity>() {
             activity.body_arrived();
         }
-        Ok((Self { bytes, encoding }, reservation))
+        Ok(Self { bytes, encoding })
     }
 
     /// The JSON, or `body_too_large` as soon as it passes `limit`.
@@ -74,7 +73,7 @@ impl Upload {
     }
 }
 
-async fn read(mut body: Body, limit: usize, reservation: &mut Reservation) -> Result<Vec<u8>, Error> {
+async fn read(mut body: Body, limit: usize, claim: &Claim<'_>) -> Result<Vec<u8>, Error> {
     let longest = body.size_hint().exact().map_or(limit, |declared| declared as usize);
     let mut bytes = Vec::new();
     while let Some(arrival) = body.frame().await {
@@ -87,7 +86,7 @@ async fn read(mut body: Body, limit: usize, reservation: &mut Reservation) -> Re
         }
         if length > bytes.capacity() {
             let capacity = length.next_power_of_two().min(longest);
-            reservation.resize(capacity)?;
+            claim.reserve(capacity)?;
             bytes.reserve_exact(capacity - bytes.len());
         }
         bytes.extend_from_slice(chunk);

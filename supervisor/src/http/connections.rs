@@ -1,20 +1,23 @@
 //! Accepts connections, and makes sure that none holds its place for ever.
 //!
 //! hyper has one timer for both idle time and slow headers. The first must outlast a proxy's and the second
-//! should be short, so both are kept here. At the cap, the connection that has waited longest gives way.
+//! should be short, so both are kept here. At the cap, a connection of the key that has most gives way.
 //!
 //! One thread serves every connection, so they take turns, a request at a time.
 
 use std::collections::HashMap;
+use std::convert::Infallible;
 use std::io::{self, IoSlice};
 use std::pin::{Pin, pin};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use axum::Router;
+use gavel_protocol::link::Owner;
 use hyper::Request;
 use hyper::body::{Body, Incoming};
+use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
@@ -25,28 +28,31 @@ use tokio::sync::watch;
 use tokio::task::{self, AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
 
-use crate::Config;
-use crate::front::Front;
+use crate::app::App;
+use crate::config::Config;
+use crate::shares::totals;
 
 /// A connection's buffer, and so the most that a request's headers may take.
 const MAX_BUFFER: usize = 64 << 10;
 /// A connection younger than this is not evicted: its request is probably on the way.
 const MIN_WAIT: Duration = Duration::from_secs(1);
+/// The wait before trying again to make room or to accept, which would otherwise spin.
 const PAUSE: Duration = Duration::from_millis(50);
+/// A client that has sent nothing for this long has finished its upload.
 const LINGER_SILENCE: Duration = Duration::from_secs(2);
 /// How long the last responses have to leave when the server exits.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(3);
 
-pub(crate) async fn accept(listener: TcpListener, front: Arc<Front>, mut closing: watch::Receiver<bool>) {
-    let router = super::router(front.clone());
+pub(crate) async fn accept(listener: TcpListener, app: Arc<App>, mut closing: watch::Receiver<bool>) {
+    let router = super::router(app.clone());
     let mut tasks = JoinSet::new();
     let mut open: HashMap<task::Id, (Activity, AbortHandle)> = HashMap::new();
     loop {
-        front.metrics.connections.set(open.len() as i64);
+        app.metrics.connections.set(open.len() as i64);
         // One over the cap is how a waiting client is noticed. The others stay in the kernel's backlog.
-        let crowded = open.len() > front.config.max_connections;
+        let crowded = open.len() > app.config.max_connections;
         if crowded {
-            evict_longest_waiting(open.values());
+            make_room(open.values());
         }
         tokio::select! {
             biased;
@@ -58,7 +64,7 @@ pub(crate) async fn accept(listener: TcpListener, front: Arc<Front>, mut closing
             accepted = listener.accept(), if !crowded => match accepted {
                 Ok((stream, _)) => {
                     let activity = Activity::new();
-                    let serving = serve(stream, router.clone(), front.clone(), activity.clone(), closing.clone());
+                    let serving = serve(stream, router.clone(), app.clone(), activity.clone(), closing.clone());
                     let task = tasks.spawn(serving);
                     open.insert(task.id(), (activity, task));
                 }
@@ -73,22 +79,32 @@ pub(crate) async fn accept(listener: TcpListener, front: Arc<Front>, mut closing
     let _ = timeout(CLOSE_TIMEOUT, async { while tasks.join_next().await.is_some() {} }).await;
 }
 
-/// An upload gives way only when no connection without a request can.
-fn evict_longest_waiting<'a>(open: impl Iterator<Item = &'a (Activity, AbortHandle)>) {
-    let waiting = open.filter_map(|(activity, task)| {
-        let phase = activity.get();
-        let since = phase.waiting_since().filter(|since| since.elapsed() >= MIN_WAIT)?;
-        Some(((matches!(phase, Phase::Body(_)), since), task))
+/// Closes a connection of the key that has most of those that carry no admitted request.
+fn make_room<'a>(open: impl Iterator<Item = &'a (Activity, AbortHandle)>) {
+    let states = open.map(|(activity, task)| (*activity.lock(), activity, task));
+    let mut spare: Vec<_> = states.filter(|(state, ..)| state.phase.waiting_since().is_some()).collect();
+    let counts = totals(spare.iter().map(|(state, ..)| (state.owner, 1)));
+    let Some((owner, _)) = counts.into_iter().max_by_key(|&(_, count)| count) else { return };
+    spare.retain(|(state, ..)| state.owner == owner);
+
+    // An upload gives way only when no connection without a request can.
+    let evictable = spare.iter().filter_map(|(state, _, task)| {
+        let since = state.phase.waiting_since().filter(|since| since.elapsed() >= MIN_WAIT)?;
+        Some(((matches!(state.phase, Phase::Body(_)), since), task))
     });
-    if let Some((_, task)) = waiting.min_by_key(|(rank, _)| *rank) {
-        task.abort();
+    if let Some((_, task)) = evictable.min_by_key(|(rank, _)| *rank) {
+        return task.abort();
+    }
+    // A client that retries without a pause is never idle for long, so its next responses say to close.
+    for (_, activity, _) in spare {
+        activity.lock().must_close = true;
     }
 }
 
 async fn serve(
     mut stream: TcpStream,
     router: Router,
-    front: Arc<Front>,
+    app: Arc<App>,
     activity: Activity,
     mut closing: watch::Receiver<bool>,
 ) {
@@ -106,9 +122,12 @@ async fn serve(
         async move {
             // Without this, hyper would serve many pipelined requests before any other connection's.
             task::yield_now().await;
-            let response = response.await;
+            let Ok(mut response) = response.await;
             activity.set(Phase::Idle(Instant::now()));
-            response
+            if activity.lock().must_close {
+                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+            }
+            Ok::<_, Infallible>(response)
         }
     });
     {
@@ -118,7 +137,7 @@ async fn serve(
         tokio::select! {
             biased;
             _ = &mut connection => {}
-            () = activity.timed_out(&front.config) => return,
+            () = activity.timed_out(&app.config) => return,
             _ = closing.changed() => {
                 connection.as_mut().graceful_shutdown();
                 let _ = connection.await;
@@ -128,7 +147,7 @@ async fn serve(
     }
     activity.set(Phase::Idle(Instant::now()));
     tokio::select! {
-        _ = timeout(front.config.body_timeout, linger(stream)) => {}
+        _ = timeout(app.config.body_timeout, linger(stream)) => {}
         _ = closing.changed() => {}
     }
 }
@@ -143,7 +162,15 @@ async fn linger(mut stream: TcpStream) {
 
 /// What a connection is doing. Each of its requests carries this as an extension.
 #[derive(Clone)]
-pub(super) struct Activity(Arc<Mutex<Phase>>);
+pub(super) struct Activity(Arc<Mutex<ConnectionState>>);
+
+#[derive(Clone, Copy)]
+struct ConnectionState {
+    phase: Phase,
+    /// The key of its latest request that had a valid one.
+    owner: Option<Owner>,
+    must_close: bool,
+}
 
 #[derive(Clone, Copy)]
 enum Phase {
@@ -159,19 +186,28 @@ enum Phase {
 impl Activity {
     /// A new connection is idle, since browsers and proxies open some ahead of need.
     fn new() -> Self {
-        Self(Arc::new(Mutex::new(Phase::Idle(Instant::now()))))
+        let state = ConnectionState { phase: Phase::Idle(Instant::now()), owner: None, must_close: false };
+        Self(Arc::new(Mutex::new(state)))
     }
 
     pub fn body_arrived(&self) {
         self.set(Phase::Serving);
     }
 
+    pub fn set_owner(&self, owner: Owner) {
+        self.lock().owner = Some(owner);
+    }
+
     fn get(&self) -> Phase {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.lock().phase
     }
 
     fn set(&self, phase: Phase) {
-        *self.0.lock().unwrap_or_else(PoisonError::into_inner) = phase;
+        self.lock().phase = phase;
+    }
+
+    fn lock(&self) -> MutexGuard<'_, ConnectionState> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     async fn timed_out(&self, config: &Config) {

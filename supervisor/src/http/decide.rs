@@ -8,17 +8,18 @@ use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, extract};
 use gavel_protocol::fitted::UNFITTED_HEADER;
-use gavel_protocol::link::{Owner, Served, Wanted};
+use gavel_protocol::link::{self, Owner, Served, Wanted};
+use gavel_protocol::status::AccountTokens;
 use gavel_protocol::{Api, Call, CallForm, Code, Error, count};
 
+use super::Shared;
 use super::body::Upload;
-use super::budget::{Reservation, SMALL_BODY};
-use super::envelope::{BodyWasRead, JSON, Refusal};
-use super::exchange::ModelAskedFor;
-use crate::front::Front;
-use crate::lifecycle::{Answered, Failure, Job};
+use super::envelope::{BodyWasRead, ErrorReply, JSON};
+use super::record::ModelAskedFor;
+use super::resources::{Claim, SMALL_BODY};
+use crate::app::App;
 use crate::metrics::Work;
-use crate::status::AccountTokens;
+use crate::queue::{Answered, Failure, Job};
 
 /// Every error that these routes give, in order of HTTP status.
 pub(super) const ERRORS: &[Code] = &[
@@ -53,32 +54,44 @@ struct Prepared {
     json_bytes: usize,
 }
 
-pub(super) async fn answer(front: Arc<Front>, api: Api, owner: Owner, request: extract::Request) -> Response {
+pub(super) async fn answer(shared: &Shared, api: Api, owner: Owner, request: extract::Request) -> Response {
     let model = request.extensions().get().cloned().unwrap_or_default();
     let asking = Asking { api, wanted: wanted(api, request.headers()), owner, model };
-    match Upload::receive(&front, request).await {
-        Ok((upload, reservation)) => {
-            let answer = decide(&front, asking, upload, reservation).await;
-            (Extension(BodyWasRead), answer.map_err(Refusal::from)).into_response()
+    let claim = shared.resources.claim(owner);
+    match unless_evicted(&claim, Upload::receive(&shared.app.config, request, &claim)).await {
+        Ok(upload) => {
+            let answer = decide(&shared.app, asking, upload, &claim).await;
+            (Extension(BodyWasRead), answer.map_err(ErrorReply::from)).into_response()
         }
-        Err(error) => Refusal::from(error).into_response(),
+        Err(error) => ErrorReply::from(error).into_response(),
+    }
+}
+
+async fn unless_evicted<T>(
+    claim: &Claim<'_>,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    tokio::select! {
+        biased;
+        result = work => result,
+        refusal = claim.evicted() => Err(refusal),
     }
 }
 
 async fn decide(
-    front: &Arc<Front>,
+    app: &Arc<App>,
     asking: Asking,
     upload: Upload,
-    reservation: Reservation,
+    claim: &Claim<'_>,
 ) -> Result<Response, Failure> {
-    let _place = front.budget.place()?;
-    let max_body = front.config.max_body;
-    let inline = upload.inflate(SMALL_BODY.min(max_body)).map(|json| prepare(front, &asking, &json));
+    claim.take_place()?;
+    let max_body = app.config.max_body;
+    let inline = upload.inflate(SMALL_BODY.min(max_body)).map(|json| prepare(app, &asking, &json));
     let Prepared { job, json_bytes } = match inline {
         Err(error) if error.code == Code::BodyTooLarge => {
-            let shared = front.clone();
-            let asking = asking.clone();
-            front.budget.off_thread(move || Ok(prepare(&shared, &asking, &upload.inflate(max_body)?))).await?
+            let (app, asking) = (app.clone(), asking.clone());
+            let preparing = claim.off_thread(move || Ok(prepare(&app, &asking, &upload.inflate(max_body)?)));
+            unless_evicted(claim, preparing).await?
         }
         result => {
             drop(upload);
@@ -86,12 +99,12 @@ async fn decide(
         }
     };
     let response = match job {
-        Ok((job, form)) => run(front, job, form, reservation).await,
+        Ok((job, form)) => run(app, job, form, claim).await,
         Err(error) => Err(error.into()),
     };
     match response {
         Err(failure) if asking.api == Api::Count && failure.error.code == Code::TooLong => {
-            Ok(json_response(estimate(front, &asking, json_bytes)))
+            Ok(json_response(estimate(app, &asking, json_bytes)))
         }
         response => response,
     }
@@ -109,62 +122,59 @@ fn wanted(api: Api, headers: &HeaderMap) -> Wanted {
     }
 }
 
-fn prepare(front: &Front, asking: &Asking, json: &[u8]) -> Prepared {
-    let job = Call::parse(asking.api, json, &front.config.rules).and_then(|call| {
-        let ready = front.backend.snapshot().ready;
-        let mut served = None;
-        if let Some(ready) = &ready {
-            let chosen = &ready.models[Served::choose(&ready.models, call.request.model.as_deref())?];
+fn prepare(app: &App, asking: &Asking, json: &[u8]) -> Prepared {
+    let job = Call::parse(asking.api, json, &app.config.rules).and_then(|Call { request, states, form }| {
+        let mut model = None;
+        if let Some(ready) = app.backend.ready() {
+            let chosen = &ready.models[Served::choose(&ready.models, request.model.as_deref())?];
             asking.model.0.get_or_init(|| chosen.label().into());
-            served = Some(chosen);
+            model.clone_from(&chosen.name);
         }
-        Ok((Job::new(front.backend.new_job_id(), asking.owner, asking.wanted, &call, served), call.form))
+        let work = link::Work { wanted: asking.wanted, request, states };
+        Ok((Job::new(app.backend.new_job_id(), asking.owner, model, &work), form))
     });
     Prepared { job, json_bytes: json.len() }
 }
 
-async fn run(
-    front: &Front,
-    job: Job,
-    form: CallForm,
-    mut reservation: Reservation,
-) -> Result<Response, Failure> {
-    reservation.resize(job.line.len() + form.bytes())?;
-    let answered = front.backend.submit(job).await?;
+async fn run(app: &App, job: Job, form: CallForm, claim: &Claim<'_>) -> Result<Response, Failure> {
+    claim.reserve(job.line.len() + form.bytes())?;
+    let answered = app.backend.submit(job, claim.evicted()).await?;
     let work = work_of(&answered)?;
     let is_small = form.bytes() <= SMALL_BODY;
     let Answered { outcome, extras, by, .. } = answered;
-    // The form checks the model's name again, because an operator may have swapped it while the job waited.
     let write = move || form.respond(&by.models[extras.model], outcome, extras);
-    let json = if is_small { write() } else { front.budget.off_thread(write).await };
+    let json = if is_small { write() } else { claim.off_thread(write).await };
     Ok((Extension(work), json_response(json)).into_response())
 }
 
-fn estimate(front: &Front, asking: &Asking, json_bytes: usize) -> Result<Vec<u8>, Error> {
+fn estimate(app: &App, asking: &Asking, json_bytes: usize) -> Result<Vec<u8>, Error> {
     let loading = || Error::new(Code::EngineUnavailable, "the model is still loading; retry");
-    let ready = front.backend.snapshot().ready.ok_or_else(loading)?;
+    let ready = app.backend.ready().ok_or_else(loading)?;
     let asked_for =
         ready.models.iter().find(|served| asking.model.0.get().is_some_and(|label| label == served.label()));
     count::estimate(asked_for.unwrap_or(ready.main()), json_bytes)
 }
 
 fn json_response(json: Result<Vec<u8>, Error>) -> Response {
-    json.map(|json| ([(header::CONTENT_TYPE, JSON)], json)).map_err(Refusal::from).into_response()
+    json.map(|json| ([(header::CONTENT_TYPE, JSON)], json)).map_err(ErrorReply::from).into_response()
 }
 
 fn work_of(answered: &Answered) -> Result<Work, Error> {
-    let served =
-        answered.served().ok_or_else(|| Error::internal("the backend answered for no model of its own"))?;
+    let served = answered
+        .by
+        .models
+        .get(answered.extras.model)
+        .ok_or_else(|| Error::internal("the backend answered for no model of its own"))?;
     let tokens = AccountTokens {
         input: answered.outcome.input_tokens as u64,
-        computed: answered.computed_tokens as u64,
-        cached: answered.cached_tokens as u64,
+        computed: answered.effort.computed_tokens as u64,
+        cached: answered.effort.cached_tokens as u64,
     };
     Ok(Work {
         model: served.label().into(),
         fingerprint: served.fingerprint.clone(),
         timing: answered.timing,
-        saved_tokens: answered.saved_tokens as u64,
+        saved_tokens: answered.effort.saved_tokens as u64,
         tokens,
     })
 }

@@ -15,16 +15,20 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::exchange::{Exchange, ModelAskedFor, milliseconds};
-use crate::front::Front;
-use crate::lifecycle::{Failure, Timing};
+use super::connections::Activity;
+use super::record::{ModelAskedFor, RequestRecord, milliseconds};
+use crate::app::App;
 use crate::metrics::{HUNG_UP, Work};
+use crate::queue::{Failure, Timing};
 
+/// Longer than any tracing system's id, and short enough for a line of the log.
 const MAX_ID_LENGTH: usize = 128;
+/// A proxy sends this if it passes a request on to another replica after a 503.
+const FAILOVER_HEADER: &str = "x-gavel-failover";
 pub(super) const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
 /// An error on its way to the caller.
-pub(super) struct Refusal(Failure);
+pub(super) struct ErrorReply(Failure);
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct ErrorResponse {
@@ -49,12 +53,13 @@ struct ErrorDetail {
 #[derive(Clone)]
 pub(super) struct BodyWasRead;
 
-pub(super) async fn wrap(State(front): State<Arc<Front>>, mut request: Request, next: Next) -> Response {
+pub(super) async fn wrap(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
     let route = request.extensions().get::<MatchedPath>().cloned();
     let has_body = !request.body().is_end_stream();
-    let caller = front.keys.identify(request.headers().get(header::AUTHORIZATION).map(HeaderValue::as_bytes));
-    let mut exchange = Exchange {
-        front: &front,
+    let has_failover = request.headers().get(FAILOVER_HEADER).is_some_and(|value| value == "true");
+    let caller = app.keys.identify(request.headers().get(header::AUTHORIZATION).map(HeaderValue::as_bytes));
+    let mut record = RequestRecord {
+        app: &app,
         id: request_id(request.headers()),
         route: route.as_ref().map_or("other", MatchedPath::as_str),
         is_decision: route.is_some() && request.method() == Method::POST,
@@ -66,23 +71,29 @@ pub(super) async fn wrap(State(front): State<Arc<Front>>, mut request: Request, 
         shed: None,
         work: None,
     };
-    request.extensions_mut().insert(exchange.model.clone());
+    request.extensions_mut().insert(record.model.clone());
     if let Some(caller) = caller {
+        if let Some(activity) = request.extensions().get::<Activity>() {
+            activity.set_owner(caller.owner);
+        }
         request.extensions_mut().insert(caller);
     }
     let mut response = next.run(request).await;
-    exchange.status = response.status().as_u16();
-    exchange.work = response.extensions_mut().remove::<Work>();
+    record.work = response.extensions_mut().remove::<Work>();
 
     let failure = response.extensions_mut().remove::<Failure>();
-    let retry_after = failure.as_ref().and_then(|failure| failure.retry_after);
-    if let Some(Failure { error: Error { code, message }, shed, .. }) = failure {
-        exchange.error = Some(code);
-        exchange.shed = shed;
+    let retry_after = failure.as_ref().and_then(|failure| failure.shed).map(|(_, wait)| wait);
+    if let Some(Failure { error: Error { code, message }, shed, killed_backend }) = failure {
+        // nginx decides by the status alone, and must not pass this request on.
+        if killed_backend && has_failover {
+            *response.status_mut() = StatusCode::BAD_GATEWAY;
+        }
+        record.error = Some(code);
+        record.shed = shed.map(|(reason, _)| reason);
         let body = ErrorResponse {
-            message: front.config.rules.hosted.then(|| message.clone()),
-            detail: front.config.rules.hosted.then(|| hosted_detail(code, &message)),
-            error: ErrorDetail { code, message, request_id: exchange.id.clone() },
+            message: app.config.rules.hosted.then(|| message.clone()),
+            detail: app.config.rules.hosted.then(|| hosted_detail(code, &message)),
+            error: ErrorDetail { code, message, request_id: record.id.clone() },
         };
         *response.body_mut() =
             Body::from(serde_json::to_vec(&body).expect("the envelope holds only strings"));
@@ -91,15 +102,16 @@ pub(super) async fn wrap(State(front): State<Arc<Front>>, mut request: Request, 
     }
     let leaves_body_unread = has_body && response.extensions().get::<BodyWasRead>().is_none();
     let status = response.status();
+    record.status = status.as_u16();
     let headers = response.headers_mut();
     if status == StatusCode::SERVICE_UNAVAILABLE {
-        // The lifecycle gives its own estimate. Any other 503 lasts at least until a backend is ready.
-        let wait = retry_after.unwrap_or_else(|| front.backend.snapshot().time_until_ready());
+        // A busy server gives its own estimate. Any other 503 lasts at least until a backend is ready.
+        let wait = retry_after.unwrap_or_else(|| app.backend.snapshot().time_until_ready());
         headers.insert(header::RETRY_AFTER, whole_seconds(wait).into());
     } else if status == StatusCode::UNAUTHORIZED {
         headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }
-    if let Some(work) = &exchange.work {
+    if let Some(work) = &record.work {
         headers.insert("server-timing", server_timing(work.timing));
         if let Ok(fingerprint) = HeaderValue::from_str(&work.fingerprint) {
             headers.insert("x-gavel-fingerprint", fingerprint);
@@ -108,7 +120,7 @@ pub(super) async fn wrap(State(front): State<Arc<Front>>, mut request: Request, 
     if leaves_body_unread {
         headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
-    let id = HeaderValue::from_str(&exchange.id).expect("an id is visible ASCII");
+    let id = HeaderValue::from_str(&record.id).expect("an id is visible ASCII");
     headers.insert("x-request-id", id.clone());
     headers.insert("x-typesafe-request-id", id);
     response
@@ -151,19 +163,19 @@ fn request_id(headers: &HeaderMap) -> String {
     }
 }
 
-impl From<Error> for Refusal {
+impl From<Error> for ErrorReply {
     fn from(error: Error) -> Self {
         Self(error.into())
     }
 }
 
-impl From<Failure> for Refusal {
+impl From<Failure> for ErrorReply {
     fn from(failure: Failure) -> Self {
         Self(failure)
     }
 }
 
-impl IntoResponse for Refusal {
+impl IntoResponse for ErrorReply {
     fn into_response(self) -> Response {
         let status =
             StatusCode::from_u16(self.0.error.code.http_status()).expect("every code has a valid status");

@@ -1,20 +1,21 @@
 //! The HTTP surface. A route is one entry in [`routes`].
 //!
-//! Handlers fail with a [`Refusal`]. `envelope` gives every response its request id, and every refusal
+//! Handlers fail with an [`ErrorReply`]. `envelope` gives every response its request id, and every refusal
 //! its body.
 
 mod body;
-mod budget;
 mod connections;
 mod dashboard;
 mod decide;
 mod envelope;
-mod exchange;
 mod health;
 mod models;
 mod openapi;
 mod origin;
 mod page;
+mod pool;
+mod record;
+mod resources;
 mod routes;
 mod watch;
 
@@ -24,15 +25,23 @@ use axum::http::{Method, Uri};
 use axum::{Router, middleware};
 use gavel_protocol::{Code, Error, excerpt};
 
-use crate::front::Front;
-pub(crate) use budget::Budget;
+use crate::app::App;
 pub(crate) use connections::accept;
-use envelope::Refusal;
-pub use health::{Limits, ModelDetails};
-pub(crate) use openapi::Manual;
+use envelope::ErrorReply;
+use openapi::ApiDocs;
+use resources::Resources;
 use routes::ENDPOINTS;
 
-fn router(front: Arc<Front>) -> Router {
+/// What the handlers share.
+struct Shared {
+    app: Arc<App>,
+    resources: Resources,
+    docs: ApiDocs,
+}
+
+fn router(app: Arc<App>) -> Router {
+    let shared =
+        Shared { app: app.clone(), resources: Resources::new(&app.config), docs: ApiDocs::default() };
     let mut router = Router::new();
     for endpoint in ENDPOINTS.iter() {
         router = router.route(endpoint.path, endpoint.handler.clone());
@@ -40,16 +49,16 @@ fn router(front: Arc<Front>) -> Router {
     router
         .fallback(not_found)
         .method_not_allowed_fallback(method_not_allowed)
-        .layer(middleware::from_fn_with_state(front.clone(), envelope::wrap))
-        .with_state(front)
+        .layer(middleware::from_fn_with_state(app, envelope::wrap))
+        .with_state(Arc::new(shared))
 }
 
-async fn not_found(uri: Uri) -> Refusal {
+async fn not_found(uri: Uri) -> ErrorReply {
     let message = format!("no route `{}`; there are {}", excerpt(uri.path()), routes::names().join(", "));
     Error::new(Code::NotFound, message).into()
 }
 
-async fn method_not_allowed(method: Method, uri: Uri) -> Refusal {
+async fn method_not_allowed(method: Method, uri: Uri) -> ErrorReply {
     let here = ENDPOINTS.iter().filter(|endpoint| endpoint.path == uri.path());
     let allowed: Vec<_> = here.map(|endpoint| endpoint.method.as_str()).collect();
     let message = format!("{} takes {}, not {}", uri.path(), allowed.join(" or "), excerpt(method.as_str()));

@@ -8,8 +8,8 @@ use gavel_protocol::{Code, Error};
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::envelope::Refusal;
-use crate::front::Front;
+use super::envelope::ErrorReply;
+use crate::app::App;
 use crate::keys::Caller;
 
 /// The name that TypeSafe's clients send unless told otherwise.
@@ -43,8 +43,8 @@ struct OpenAiModel {
     owned_by: &'static str,
 }
 
-pub(super) fn list(front: &Front, _: &Caller) -> Result<Json<Models>, Refusal> {
-    let Some(ready) = front.backend.snapshot().ready else {
+pub(super) fn list(app: &App, _: &Caller) -> Result<Json<Models>, ErrorReply> {
+    let Some(ready) = app.backend.ready() else {
         return Err(Error::new(Code::EngineUnavailable, "the model is still loading; retry").into());
     };
     let mut models: Vec<_> =

@@ -14,14 +14,14 @@ use gavel_protocol::openai::DecisionBody;
 use gavel_protocol::{Api, Code, Error};
 use schemars::JsonSchema;
 
-use super::envelope::Refusal;
+use super::envelope::ErrorReply;
 use super::openapi::openai::OpenAiRequest;
 use super::openapi::requests::{
     BatchRequest, DecideRequest, FeaturesRequest, SharedRequest, SystemOneRequest,
 };
 use super::openapi::{self, Describe, Description};
-use super::{dashboard, decide, health, models, origin, watch};
-use crate::front::Front;
+use super::{Shared, dashboard, decide, health, models, origin, watch};
+use crate::app::App;
 use crate::keys::Caller;
 
 pub(super) static ENDPOINTS: LazyLock<Vec<Endpoint>> = LazyLock::new(|| {
@@ -43,12 +43,14 @@ pub(super) static ENDPOINTS: LazyLock<Vec<Endpoint>> = LazyLock::new(|| {
         Endpoint::keyed("/v1/models", models::list)
             .named("models", "The models that are served")
             .failing_with(&[Code::EngineUnavailable]),
-        Endpoint::open("/livez", health::livez).named("livez", "Whether the front runs"),
-        Endpoint::open("/healthz", health::healthz).named("healthz", "Whether requests are admitted"),
-        Endpoint::open("/health", health::health).named("health", "Readiness, with the model and the limits"),
+        Endpoint::open("/livez", |_| health::livez()).named("livez", "Whether the front runs"),
+        Endpoint::open("/healthz", |shared| health::healthz(&shared.app))
+            .named("healthz", "Whether requests are admitted"),
+        Endpoint::open("/health", |shared| health::health(&shared.app))
+            .named("health", "Readiness, with the model and the limits"),
         Endpoint::keyed("/status", watch::status).named("status", "The backend, the queue and the restarts"),
         Endpoint::keyed("/metrics", watch::metrics).named("metrics", "Metrics for Prometheus"),
-        Endpoint::open("/", dashboard::page).named("dashboard", "The dashboard"),
+        Endpoint::open("/", |_| dashboard::page()).named("dashboard", "The dashboard"),
         Endpoint::open("/openapi.json", openapi::document)
             .named("openapi", "This API as an OpenAPI document"),
         Endpoint::open("/docs", openapi::page).named("docs", "The same as a page for people"),
@@ -60,7 +62,7 @@ pub(super) struct Endpoint {
     pub method: Method,
     pub path: &'static str,
     pub needs_key: bool,
-    pub handler: MethodRouter<Arc<Front>>,
+    pub handler: MethodRouter<Arc<Shared>>,
     pub description: Description,
 }
 
@@ -73,34 +75,36 @@ impl Endpoint {
     /// Makes a route that needs no key. The reply's type is what describes it.
     ///
     /// `reply` is not async, so it cannot wait on the backend.
-    fn open<Reply>(path: &'static str, reply: fn(&Front) -> Reply) -> Self
+    fn open<Reply>(path: &'static str, reply: fn(&Shared) -> Reply) -> Self
     where
         Reply: IntoResponse + Describe + 'static,
     {
         let handler =
-            routing::get(move |State(front): State<Arc<Front>>| async move { reply(&front).into_response() });
+            routing::get(
+                move |State(shared): State<Arc<Shared>>| async move { reply(&shared).into_response() },
+            );
         Self { method: Method::GET, path, needs_key: false, handler, description: Description::of::<Reply>() }
     }
 
     /// Makes a route that needs a key, if the server has any.
-    fn keyed<Reply>(path: &'static str, reply: fn(&Front, &Caller) -> Reply) -> Self
+    fn keyed<Reply>(path: &'static str, reply: fn(&App, &Caller) -> Reply) -> Self
     where
         Reply: IntoResponse + Describe + 'static,
     {
-        let handler = routing::get(move |State(front): State<Arc<Front>>, request: Request| async move {
-            Ok::<_, Refusal>(reply(&front, caller_of(&request)?).into_response())
+        let handler = routing::get(move |State(shared): State<Arc<Shared>>, request: Request| async move {
+            Ok::<_, ErrorReply>(reply(&shared.app, caller_of(&request)?).into_response())
         });
         Self { method: Method::GET, path, needs_key: true, handler, description: Description::of::<Reply>() }
     }
 
     fn decision<Ask: JsonSchema, Reply: JsonSchema>(path: &'static str, api: Api) -> Self {
-        let handler = routing::post(move |State(front): State<Arc<Front>>, request: Request| async move {
+        let handler = routing::post(move |State(shared): State<Arc<Shared>>, request: Request| async move {
             // The key is checked before the body is read.
             let owner = caller_of(&request)?.owner;
-            if !front.keys.are_required() {
+            if !shared.app.keys.are_required() {
                 origin::refuse_other_origins(request.headers())?;
             }
-            Ok::<_, Refusal>(decide::answer(front, api, owner, request).await)
+            Ok::<_, ErrorReply>(decide::answer(&shared, api, owner, request).await)
         });
         let description = Description::of::<axum::Json<Reply>>().taking::<Ask>();
         Self { method: Method::POST, path, needs_key: true, handler, description }

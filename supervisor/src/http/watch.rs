@@ -3,31 +3,32 @@
 use axum::Json;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use gavel_protocol::status::Status;
 
 use super::openapi::{Describe, Replies, Schemas};
-use crate::front::Front;
+use crate::app::App;
 use crate::keys::Caller;
-use crate::status::Report;
 
-/// Metrics in Prometheus's text format.
+/// Metrics in the OpenMetrics text format.
 pub(super) struct Scrape(String);
 
-pub(super) fn status(front: &Front, caller: &Caller) -> Json<Report> {
-    Json(Report::of(front, caller.scope()))
+pub(super) fn status(app: &App, caller: &Caller) -> Json<Status> {
+    Json(app.status(caller.scope()))
 }
 
-pub(super) fn metrics(front: &Front, caller: &Caller) -> Scrape {
-    Scrape(front.metrics.render(&front.backend.snapshot(), front.config.max_queue, caller.scope()))
+pub(super) fn metrics(app: &App, caller: &Caller) -> Scrape {
+    Scrape(app.scrape(caller.scope()))
 }
 
 impl IntoResponse for Scrape {
     fn into_response(self) -> Response {
-        ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], self.0).into_response()
+        ([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], self.0)
+            .into_response()
     }
 }
 
 impl Describe for Scrape {
     fn describe(_: &mut Schemas) -> Replies {
-        Replies::text("text/plain")
+        Replies::text("application/openmetrics-text")
     }
 }

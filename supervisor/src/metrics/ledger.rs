@@ -3,14 +3,15 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use gavel_protocol::link::ShedReason;
+use gavel_protocol::status::{Account, AccountTokens, Requests};
 use prometheus_client::metrics::counter::{ConstCounter, Counter};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 
 use super::{HUNG_UP, Labels};
 use crate::keys::Scope;
-use crate::lifecycle::{Shed, Timing};
-use crate::status::{Account, AccountTokens, Requests};
+use crate::queue::Timing;
 
 /// Counters are never dropped, so without a bound the names would pile up as keys and models are changed.
 const MAX_ACCOUNTS: usize = 1000;
@@ -27,7 +28,7 @@ pub(crate) struct Decision<'a> {
     /// `None` before the first model has loaded.
     pub model: Option<&'a str>,
     pub work: Option<&'a Work>,
-    pub shed: Option<Shed>,
+    pub shed: Option<ShedReason>,
 }
 
 /// What the backend did for a request that it finished.
@@ -98,7 +99,7 @@ impl Default for Usage {
             total: Account::default(),
             by_model: BTreeMap::new(),
             saved_tokens: 0,
-            shed: Shed::ALL.map(|reason| (reason.name(), 0)).into(),
+            shed: ShedReason::ALL.map(|reason| (reason.name(), 0)).into(),
             waited: Duration::ZERO,
         }
     }

@@ -1,6 +1,6 @@
 //! The families whose heads score forms, on the rows that their layouts write.
 
-use gavel_protocol::{Request, Route};
+use gavel_protocol::Call;
 use serde_json::{Value, json};
 
 use super::*;
@@ -16,7 +16,7 @@ fn rows_of(family: &Family, (states, questions): &(Vec<String>, Value)) -> Vec<R
     let mut rows = Vec::new();
     for state in states {
         let body = json!({"state": state, "questions": questions, "orderings": 2}).to_string();
-        let request = Request::parse(Route::SystemOne, body.as_bytes(), usize::MAX).unwrap();
+        let request = Call::unlimited(&body).unwrap().request;
         let allowance = Allowance { bytes: u64::MAX, max_tokens: usize::MAX };
         let mut add = |row| {
             rows.push(row);

@@ -132,9 +132,9 @@ fn requests_that_arrive_together_compute_their_state_once() {
         for question in 0..4 {
             warm.submit_as(ANNA, question as usize, vec![tree(&ask(&state, [question]))]);
         }
-        warm.next_turn();
+        warm.next_pass();
         let expected = state.len() + 4 * QUESTION;
-        assert_eq!(warm.jobs().map(|(_, tokens)| tokens).sum::<usize>(), expected, "{name}");
+        assert_eq!(warm.schedulable().iter().map(|job| job.tokens_left).sum::<usize>(), expected, "{name}");
         assert_eq!(drain(&mut warm).1, expected, "{name}");
     }
 }
@@ -146,7 +146,7 @@ fn a_cached_job_behind_a_long_one_finishes_in_the_next_pass() {
     warm.submit_as(ANNA, 1, vec![tree(&ask(&state(2, 400), [0]))]);
     warm.step().unwrap();
     warm.submit_as(ANNA, 2, vec![tree(&ask(&state(1, 600), [1]))]);
-    assert_eq!(warm.jobs().last().unwrap().1, QUESTION);
+    assert_eq!(warm.schedulable().last().unwrap().tokens_left, QUESTION);
     assert_eq!(warm.step().unwrap().finished[0].0, 2);
 }
 

@@ -3,7 +3,6 @@
 use std::sync::LazyLock;
 
 use super::page::Page;
-use crate::front::Front;
 
 /// Each file uses only those before it, until the page has loaded.
 const SCRIPT: &str = concat!(
@@ -18,7 +17,7 @@ const SCRIPT: &str = concat!(
     include_str!("watch.js"),
 );
 
-pub(super) fn page(_: &Front) -> Page {
+pub(super) fn page() -> Page {
     static PAGE: LazyLock<Page> =
         LazyLock::new(|| Page::new(include_str!("page.html"), include_str!("page.css"), SCRIPT));
     PAGE.clone()

@@ -16,10 +16,11 @@ use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
-use super::envelope::{ErrorResponse, JSON, Refusal, name_of};
+use super::Shared;
+use super::envelope::{ErrorReply, ErrorResponse, JSON, name_of};
 use super::page::Page;
 use super::routes::ENDPOINTS;
-use crate::front::Front;
+use crate::app::App;
 
 /// What the document says about one route.
 pub(super) struct Description {
@@ -52,22 +53,26 @@ pub(super) struct Schemas {
 pub(super) struct Document(Bytes);
 
 /// Each is written once, because that takes milliseconds of the one serving thread and anyone may ask for it.
+/// A reload can give a server keys, so there is one without keys and one with.
 #[derive(Default)]
-pub(crate) struct Manual {
-    document: OnceLock<Document>,
-    page: OnceLock<Page>,
+pub(super) struct ApiDocs {
+    documents: [OnceLock<Document>; 2],
+    pages: [OnceLock<Page>; 2],
 }
 
-pub(super) fn document(front: &Front) -> Document {
-    front.manual.document.get_or_init(|| Document(describe(front).to_string().into())).clone()
+pub(super) fn document(Shared { app, docs, .. }: &Shared) -> Document {
+    let has_keys = app.keys.are_required();
+    docs.documents[usize::from(has_keys)]
+        .get_or_init(|| Document(describe(app, has_keys).to_string().into()))
+        .clone()
 }
 
-pub(super) fn page(front: &Front) -> Page {
-    front.manual.page.get_or_init(|| docs::render(&describe(front))).clone()
+pub(super) fn page(Shared { app, docs, .. }: &Shared) -> Page {
+    let has_keys = app.keys.are_required();
+    docs.pages[usize::from(has_keys)].get_or_init(|| docs::render(&describe(app, has_keys))).clone()
 }
 
-fn describe(front: &Front) -> Value {
-    let has_keys = front.keys.are_required();
+fn describe(app: &App, has_keys: bool) -> Value {
     let mut schemas = Schemas::new();
     let mut paths = json!({});
     for endpoint in ENDPOINTS.iter() {
@@ -83,7 +88,7 @@ fn describe(front: &Front) -> Value {
         "license": {"name": env!("CARGO_PKG_LICENSE"), "identifier": env!("CARGO_PKG_LICENSE")},
     });
     let components = json!({
-        "schemas": schemas.into_definitions(&front.config.rules),
+        "schemas": schemas.into_definitions(&app.config.rules),
         "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
     });
     json!({"openapi": "3.1.0", "info": info, "paths": paths, "components": components})
@@ -203,7 +208,7 @@ impl<Body: JsonSchema> Describe for Json<Body> {
 }
 
 /// The refusals are described by [`Description::errors`].
-impl<Reply: Describe> Describe for Result<Reply, Refusal> {
+impl<Reply: Describe> Describe for Result<Reply, ErrorReply> {
     fn describe(schemas: &mut Schemas) -> Replies {
         Reply::describe(schemas)
     }

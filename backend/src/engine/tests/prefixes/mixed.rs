@@ -27,9 +27,9 @@ fn arrival() -> impl Strategy<Value = Arrival> {
 
 /// Runs a pass, if there is any job, and checks that jobs and the cache keep to their memory.
 fn checked_step(engine: &mut Engine, limits: EngineLimits) -> Vec<(usize, Vec<Logits>)> {
-    let Some(turn) = engine.next_turn() else { return Vec::new() };
+    let Some(pass) = engine.next_pass() else { return Vec::new() };
     let cache_bytes = engine.prefix_cache_bytes();
-    let finished = engine.run(&turn).unwrap().finished;
+    let finished = engine.run(&pass).unwrap().finished;
     let mut held = 0;
     for task in engine.jobs.iter().map(|job| &job.task).filter(|task| task.has_begun) {
         let allowed = task.memory.bytes + task.reuse.as_ref().map_or(0, |reuse| reuse.saving_bytes());

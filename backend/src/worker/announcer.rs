@@ -1,0 +1,51 @@
+//! Tells the front which jobs are being worked on, so that a death is blamed on those alone.
+//!
+//! These frames skip the outbox, since a job that kills the process at once must still be blamed. While a suspect
+//! is planned or computed, nothing else is, so a second death has only one possible cause.
+
+use std::sync::{Arc, PoisonError, RwLock};
+
+use gavel_protocol::link::FromBackend;
+use gavel_scheduler::Terms;
+
+use super::outbox::Writer;
+use super::pulse::Activity;
+
+pub struct Announcer {
+    writer: Arc<Writer>,
+    activity: Activity,
+    /// Work on a suspect holds it for writing, and all other work for reading.
+    isolation: RwLock<()>,
+}
+
+impl Announcer {
+    pub fn new(writer: Arc<Writer>, activity: Activity) -> Self {
+        Self { writer, activity, isolation: RwLock::default() }
+    }
+
+    pub fn planning<T>(&self, job: &Terms, plan: impl FnOnce() -> T) -> T {
+        let _turn = self.wait_for_turn(job.is_suspect);
+        if job.is_suspect {
+            // The last pass is over, and its jobs must not share the blame.
+            self.writer.write(&FromBackend::Computing(Vec::new()));
+        }
+        self.writer.write(&FromBackend::Planning { id: job.id });
+        let planned = plan();
+        self.writer.write(&FromBackend::Planned { id: job.id });
+        planned
+    }
+
+    pub fn computing<T>(&self, jobs: &[Terms], compute: impl FnOnce() -> T) -> T {
+        let has_suspect = jobs.iter().any(|job| job.is_suspect);
+        let _turn = self.activity.wait_for_planners(|| self.wait_for_turn(has_suspect));
+        self.writer.write(&FromBackend::Computing(jobs.iter().map(|job| job.id).collect()));
+        compute()
+    }
+
+    /// The turn lasts until the result is dropped.
+    fn wait_for_turn(&self, alone: bool) -> impl Sized {
+        let exclusive = alone.then(|| self.isolation.write().unwrap_or_else(PoisonError::into_inner));
+        let shared = (!alone).then(|| self.isolation.read().unwrap_or_else(PoisonError::into_inner));
+        (exclusive, shared)
+    }
+}

@@ -1,0 +1,249 @@
+//! One real child process: its link, its output and its death, as events.
+//!
+//! The frames that it wrote before it died come before its `Exited`, so no finished answer is lost.
+
+use std::collections::VecDeque;
+use std::ffi::OsString;
+use std::io::{self, IoSlice};
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+use std::time::{Duration, Instant};
+
+use axum::body::Bytes;
+use gavel_protocol::excerpt;
+use gavel_protocol::link::{FromBackend, MAX_BACKEND_LINE};
+use nix::errno::Errno;
+use nix::sys::signal::{Signal, kill, killpg};
+use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
+use nix::unistd::Pid;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::net::UnixStream;
+use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
+
+use super::console::Console;
+use super::log_relay::LogRelay;
+use super::oom::{self, OomWatch};
+use super::output::Output;
+use crate::process::{Exit, Instruction, ProcessEvent};
+
+const TUNABLES: &str = "GLIBC_TUNABLES";
+/// Enough to fill the socket's buffer with typical requests, and well within the kernel's limit of 1,024.
+const MAX_LINES_IN_A_WRITE: usize = 128;
+/// How long to wait for the end of a dead backend's link and output, which a stray descendant may hold open.
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub(super) struct Child {
+    pid: Pid,
+    pub spawned: Instant,
+    pub output: Output,
+    relay: LogRelay,
+    incoming: BufReader<OwnedReadHalf>,
+    reading: bool,
+    line: Vec<u8>,
+    outgoing: OwnedWriteHalf,
+    /// Frames wait here so that a frozen backend cannot block the front. The window bounds their size.
+    outbox: VecDeque<Bytes>,
+    oom: OomWatch,
+    is_stopped: bool,
+    reaped: Option<(Exit, Instant)>,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct SpawnOptions {
+    pub hold_output: bool,
+    pub huge_pages: bool,
+}
+
+impl Child {
+    pub fn spawn(program: &Path, SpawnOptions { hold_output, huge_pages }: SpawnOptions) -> io::Result<Self> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        ours.set_nonblocking(true)?;
+        let (incoming, outgoing) = UnixStream::from_std(ours)?.into_split();
+        let (printed, stdout) = io::pipe()?;
+        let output = Output::collect(printed.into(), hold_output)?;
+        let oom = OomWatch::new();
+        // The command is dropped with this statement: kept, it would hold the child's ends open.
+        let process = Command::new(program)
+            .stdin(OwnedFd::from(theirs))
+            .stderr(stdout.try_clone()?)
+            .stdout(stdout)
+            .env_remove("GAVEL_API_KEY")
+            .env_remove("GAVEL_API_KEY_FILE")
+            .envs(huge_pages.then(|| (TUNABLES, tunables())))
+            // A terminal's Ctrl-C then reaches only the front, which drains first.
+            .process_group(0)
+            .spawn()?;
+        Ok(Self {
+            pid: Pid::from_raw(process.id().cast_signed()),
+            spawned: Instant::now(),
+            output,
+            relay: LogRelay::new(Instant::now()),
+            incoming: BufReader::new(incoming),
+            reading: true,
+            line: Vec::new(),
+            outgoing,
+            outbox: VecDeque::new(),
+            oom,
+            is_stopped: false,
+            reaped: None,
+        })
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid.as_raw().cast_unsigned()
+    }
+
+    pub fn send(&mut self, line: impl Into<Bytes>) {
+        self.outbox.push_back(line.into());
+    }
+
+    pub fn obey(&mut self, instruction: Instruction) {
+        match instruction {
+            Instruction::Send(frame) => self.send(frame.to_line()),
+            Instruction::Kill => self.kill(),
+        }
+    }
+
+    /// Passes on what an event of this process holds for the log and the console.
+    pub fn show(&mut self, event: &ProcessEvent, console: &mut Console) {
+        match event {
+            ProcessEvent::Frame(FromBackend::Log { level, message }) => {
+                self.relay.log(*level, message, Instant::now())
+            }
+            ProcessEvent::Frame(FromBackend::Progress(progress)) => console.show(progress),
+            ProcessEvent::Exited(_) => console.clear(),
+            _ => {}
+        }
+    }
+
+    fn kill(&mut self) {
+        if self.reaped.is_none() {
+            let _ = killpg(self.pid, Signal::SIGKILL);
+            let _ = kill(self.pid, Signal::SIGKILL);
+        }
+    }
+
+    /// Writes what is queued while it waits. Cancelling it loses nothing.
+    pub async fn next_event(&mut self) -> ProcessEvent {
+        loop {
+            let give_up = self.reaped.as_ref().map(|(_, when)| *when + DRAIN_TIMEOUT);
+            let drain_timeout = async {
+                tokio::time::sleep_until(give_up?.into()).await;
+                Some(())
+            };
+            tokio::select! {
+                biased;
+                () = write_some(&mut self.outgoing, &mut self.outbox), if !self.outbox.is_empty() => {}
+                event = read_frame(&mut self.incoming, &mut self.line), if self.reading => {
+                    self.reading = matches!(event, ProcessEvent::Frame(_));
+                    if self.reaped.is_none() {
+                        self.oom.refresh(Instant::now());
+                    }
+                    return event;
+                }
+                () = self.output.ended(), if give_up.is_some() && !self.reading => return self.exited(),
+                Some(()) = drain_timeout => return self.exited(),
+                else => std::future::pending().await,
+            }
+        }
+    }
+
+    fn exited(&self) -> ProcessEvent {
+        let exit = self.reaped.as_ref().map(|(exit, _)| exit.clone()).unwrap_or_default();
+        let (last_words, allocation_failed) = self.output.last_words();
+        let was_killed = exit.signal == Some(Signal::SIGKILL);
+        let memory_advice =
+            if was_killed { &*oom::AFTER_KILL } else { &*oom::AFTER_FAILED_ALLOCATION }.clone();
+        ProcessEvent::Exited(Exit { last_words, allocation_failed, memory_advice, ..exit })
+    }
+}
+
+impl Drop for Child {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+/// Collects every dead process. As PID 1 that includes the orphans of processes that are not `children`.
+pub(super) fn reap(mut children: Vec<&mut Child>) {
+    loop {
+        let status =
+            waitpid(None, Some(WaitPidFlag::WNOHANG | WaitPidFlag::WUNTRACED | WaitPidFlag::WCONTINUED));
+        if matches!(status, Ok(WaitStatus::StillAlive) | Err(Errno::ECHILD)) {
+            return;
+        }
+        for child in children.iter_mut().filter(|child| child.reaped.is_none()) {
+            match status {
+                Ok(WaitStatus::Stopped(pid, _)) if pid == child.pid => child.is_stopped = true,
+                Ok(WaitStatus::Continued(pid)) if pid == child.pid => child.is_stopped = false,
+                _ => {}
+            }
+            let Some(mut exit) = exit_of(child.pid, status) else { continue };
+            // Anything that the child started goes with it.
+            let _ = killpg(child.pid, Signal::SIGKILL);
+            exit.oom_kills_rose = child.oom.kills_rose();
+            exit.was_stopped = child.is_stopped;
+            child.reaped = Some((exit, Instant::now()));
+        }
+    }
+}
+
+/// How `child` exited, if it is the process that `status` is about.
+fn exit_of(child: Pid, status: nix::Result<WaitStatus>) -> Option<Exit> {
+    match status {
+        Ok(WaitStatus::Exited(pid, code)) if pid == child => {
+            Some(Exit { code: Some(code), ..Exit::default() })
+        }
+        Ok(WaitStatus::Signaled(pid, signal, _)) if pid == child => {
+            Some(Exit { signal: Some(signal), ..Exit::default() })
+        }
+        // nix has no name for a real-time signal, and reports an error for the child that it has just reaped.
+        Err(Errno::EINVAL) if kill(child, None).is_err() => Some(Exit::default()),
+        _ => None,
+    }
+}
+
+/// Writes as many of the lines as one system call takes. Cancelling it loses nothing.
+async fn write_some(outgoing: &mut OwnedWriteHalf, outbox: &mut VecDeque<Bytes>) {
+    let lines: Vec<_> = outbox.iter().take(MAX_LINES_IN_A_WRITE).map(|line| IoSlice::new(line)).collect();
+    // After an error the reading side tells what happened.
+    let Ok(mut written) = outgoing.write_vectored(&lines).await else { return outbox.clear() };
+    while let Some(line) = outbox.pop_front_if(|line| line.len() <= written) {
+        written -= line.len();
+    }
+    if let Some(line) = outbox.front_mut() {
+        *line = line.slice(written..);
+    }
+}
+
+async fn read_frame(incoming: &mut BufReader<OwnedReadHalf>, line: &mut Vec<u8>) -> ProcessEvent {
+    let room = (MAX_BACKEND_LINE + 1).saturating_sub(line.len());
+    let _ = incoming.take(room as u64).read_until(b'\n', line).await;
+    let event = match line.last() {
+        Some(b'\n') => serde_json::from_slice(line).map(ProcessEvent::Frame).unwrap_or_else(|error| {
+            ProcessEvent::Garbled(format!(
+                "the backend sent a line that is not a frame: {}",
+                excerpt(&error.to_string())
+            ))
+        }),
+        _ if line.len() > MAX_BACKEND_LINE => {
+            ProcessEvent::Garbled(format!("the backend sent a line of over {MAX_BACKEND_LINE} bytes"))
+        }
+        _ => ProcessEvent::LinkClosed,
+    };
+    line.clear();
+    event
+}
+
+/// A pass sweeps megabytes of activations, and is faster if the heap has huge pages. glibc takes that setting only from
+/// the environment. The operator's own come last, so they win.
+fn tunables() -> OsString {
+    let mut tunables = OsString::from("glibc.malloc.hugetlb=1");
+    if let Some(own) = std::env::var_os(TUNABLES) {
+        tunables.push(":");
+        tunables.push(own);
+    }
+    tunables
+}
