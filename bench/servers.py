@@ -44,12 +44,17 @@ class Server:
         return backend["pid"] if backend["state"] == "ready" else None
 
     def backend_peak_bytes(self) -> int:
-        """As the kernel counts it, mapped files included."""
-        status = Path(f"/proc/{self.backend_pid()}/status").read_text()
-        return int(re.findall(r"VmHWM:\s*(\d+) kB", status)[0]) << 10
+        pid = self.backend_pid()
+        assert pid, "the backend is not ready"
+        return peak_bytes(pid)
 
     def metric(self, name: str) -> float:
         return float(re.findall(rf"^{name} (\S+)", self.http.get("/metrics").text, re.MULTILINE)[0])
+
+
+def peak_bytes(pid: int) -> int:
+    """As the kernel counts it, mapped files included."""
+    return int(re.findall(r"VmHWM:\s*(\d+) kB", Path(f"/proc/{pid}/status").read_text())[0]) << 10
 
 
 def gavel(binary: Path, model: Path, *flags: str) -> list[str]:

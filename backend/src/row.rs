@@ -44,6 +44,9 @@ pub enum Target {
     Labels(Vec<u32>),
     /// One result for each field, with a logit for each of its options.
     Form(Form),
+    /// One result: the vector that an embedding model makes of the states from `first` to the read's own. They lie
+    /// in one bidirectional block.
+    Pooled { first: usize },
 }
 
 /// Questions whose options are scored where they stand in the prompt, by a head of the checkpoint's own.
@@ -72,6 +75,7 @@ impl Read {
         match &self.target {
             Target::Labels(labels) => vec![labels.len()],
             Target::Form(form) => form.fields.iter().map(|field| field.options.len()).collect(),
+            Target::Pooled { .. } => vec![0],
         }
     }
 
@@ -79,6 +83,7 @@ impl Read {
     pub fn seen(&self) -> Vec<Range<usize>> {
         let first = match &self.target {
             Target::Labels(_) => self.position,
+            Target::Pooled { first } => *first,
             Target::Form(form) if form.sees_every_token => 0,
             Target::Form(form) => {
                 let parts =

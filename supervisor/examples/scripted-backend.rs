@@ -194,6 +194,7 @@ impl Backend {
             max_questions: settings.max_questions,
             max_options: MAX_OPTIONS,
             depends_on_siblings: false,
+            reads_instructions: true,
             temperatures: json!(settings.models[0].temperatures),
         };
         let served = Served {

@@ -117,7 +117,7 @@ fn a_layout_that_does_not_fit_the_checkpoint_says_why() {
     check(
         qwen(),
         Some("decidr"),
-        "choose from laya, clef, decider-chat, decider, d3, intern, knowline, kev, instruct",
+        "choose from laya, clef, decider-chat, decider, d3, intern, knowline, kev, instruct, embedding",
     );
     check(qwen(), Some("intern"), "no `<decision>` token");
     check(qwen(), Some("d3"), "decision_config.json is missing");
@@ -127,7 +127,7 @@ fn a_layout_that_does_not_fit_the_checkpoint_says_why() {
     check(qwen().with_text("chat_template.jinja", "Hello"), None, "does not show a user turn");
     check(qwen().with_text("tokenizer.json", "{\"model\": {\"voc"), None, "tokenizer.json is not valid");
     check(
-        qwen().edited("tokenizer.json", |file| file["model"]["type"] = "WordPiece".into()),
+        qwen().edited("tokenizer.json", |file| file["model"]["type"] = "WordLevel".into()),
         None,
         "only BPE",
     );

@@ -4,6 +4,7 @@
 mod batches;
 mod cases;
 mod decide;
+mod embeddings;
 mod ensembles;
 mod forms;
 #[path = "../harness/mod.rs"]

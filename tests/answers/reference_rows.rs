@@ -41,6 +41,7 @@ impl From<Read> for RecordedRead {
     fn from(Read { position, target }: Read) -> Self {
         match target {
             Target::Labels(labels) => Self { position, labels, fields: Vec::new() },
+            Target::Pooled { .. } => unreachable!("no prompter writes a pooled read"),
             Target::Form(form) => {
                 let fields = form.fields.into_iter();
                 let fields = fields.map(|field| RecordedField {

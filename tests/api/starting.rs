@@ -98,7 +98,7 @@ fn a_missing_or_mismatched_backend_says_what_to_run() {
     fails_saying(Server::scripted().backend_script("exit 0"), &["may not be gavel-backend", "cargo build"]);
     fails_saying(
         Server::scripted().backend_script(speaking),
-        &["protocol 0", "the whole server", "cargo build"],
+        &["is build other", "the whole server", "cargo build"],
     );
 }
 

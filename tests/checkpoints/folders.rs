@@ -98,7 +98,7 @@ fn a_setting_that_is_not_implemented_is_refused_by_name() {
         ("smollm3", "no_rope_layers", json!([1]), "`no_rope_layers`"),
         ("qwen2", "use_sliding_window", json!(true), "`use_sliding_window`"),
         ("llama", "attention_bias", json!(true), "`attention_bias`"),
-        ("llama", "hidden_act", json!("relu"), "`hidden_act`"),
+        ("llama", "hidden_act", json!("mish"), "`hidden_act`"),
         ("llama", "num_attention_heads", json!(0), "`num_attention_heads`"),
         ("llama", "hidden_size", json!("wide"), "`hidden_size`"),
         ("llama", "intermediate_size", json!(7), "config.json implies"),

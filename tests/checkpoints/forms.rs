@@ -135,9 +135,9 @@ fn a_missing_or_truncated_file_is_named() {
 }
 
 #[test]
-fn an_encoder_is_served_only_with_layas_head() {
+fn a_laya_that_has_lost_its_mark_is_not_taken_for_an_embedding_model() {
     let copy = copy_of("laya");
     fs::rename(copy.path().join("encoder/config.json"), copy.path().join("config.json")).unwrap();
     fs::remove_file(copy.path().join("rl_agent_config.json")).unwrap();
-    assert_says(&Server::real(copy.path()).fail(), "is an encoder", "rl_agent_config.json is missing");
+    assert_says(&Server::real(copy.path()).fail(), "Laya's head", "rl_agent_config.json is missing");
 }

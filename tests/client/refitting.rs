@@ -86,7 +86,7 @@ fn a_row_of_one_string_is_learned_as_that_string_and_the_file_says_so() {
 fn requests_whose_options_differ_only_in_padding_and_order_train_one_head() {
     let desk = Headed::new().stub.desk;
     let line = |number: usize| {
-        let criteria = if number % 3 == 0 {
+        let criteria = if number.is_multiple_of(3) {
             json!({"good": null, "bad": null})
         } else {
             json!({"bad ": null, " good": null})

@@ -94,7 +94,11 @@ fn a_key_that_keeps_every_connection_busy_gives_way_and_a_quiet_keys_idle_one_st
                     let mut call = || {
                         connection.write(&asking("flood").to_bytes()).and_then(|()| connection.try_reply())
                     };
-                    while !is_over.load(Ordering::Relaxed) && call().is_ok() {}
+                    while !is_over.load(Ordering::Relaxed) {
+                        if call().is_err() {
+                            break;
+                        }
+                    }
                 }
             });
         }

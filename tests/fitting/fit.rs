@@ -83,6 +83,22 @@ fn heads_of_each_type_learn_their_labels_and_answer_new_rows() {
 }
 
 #[test]
+fn an_embedding_model_gets_heads_of_each_type_and_is_compared_only_on_its_choice() {
+    let server = desk("embedding/roberta").start();
+    let output = run(&server, &format!("{FIT} --json"));
+    assert!(output.status.success() && !printed(&output).contains("warning"), "{}", printed(&output));
+    let fitted: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let compared =
+        fitted["questions"].as_array().unwrap().iter().map(|question| question["unfitted"].is_object());
+    assert_eq!(Vec::from_iter(compared), [true, false, false]);
+
+    let launch = desk("embedding/roberta").arg("--fitted").arg(server.path("out.fitted"));
+    let served = launch.file("new.csv", &table(60..90)).start();
+    let run = report(&served, "eval new.csv --questions questions.json --column text");
+    assert!(run["overall"]["accuracy"].as_f64().unwrap() > 0.9, "{:#}", run["overall"]);
+}
+
+#[test]
 fn the_same_labels_give_the_same_file_in_any_order_and_from_labelled_requests() {
     let server = desk("decider").start();
     let args = format!("{FIT} --label word=word --sample 0");

@@ -24,6 +24,8 @@ pub fn answer(head: &Head, tasks: &mut [&mut Task], visits: &[Vec<Visit>], state
     let row_of = |token: usize| states.tokens.partition_point(|&earlier| earlier < token);
     let mut queries = Vec::new();
     let mut forms = Vec::new();
+    let mut spans = Vec::new();
+    let mut pooled_destinations: Vec<Destination> = Vec::new();
     let mut label_destinations: Vec<Destination> = Vec::new();
     let mut form_destinations: Vec<Destination> = Vec::new();
     for (owner, (task, visits)) in tasks.iter_mut().zip(visits).enumerate() {
@@ -45,6 +47,10 @@ pub fn answer(head: &Head, tasks: &mut [&mut Task], visits: &[Vec<Visit>], state
                     Target::Labels(labels) => {
                         queries.push(Query { state: row_of(visit.token(read.position)), labels });
                         label_destinations.push((owner, numbered.number));
+                    }
+                    Target::Pooled { first } => {
+                        spans.push(row_of(visit.token(*first))..row_of(visit.token(read.position)) + 1);
+                        pooled_destinations.push((owner, numbered.number));
                     }
                     Target::Form(form) => {
                         let tokens =
@@ -68,7 +74,11 @@ pub fn answer(head: &Head, tasks: &mut [&mut Task], visits: &[Vec<Visit>], state
         _ => Vec::new(),
     };
     results.extend(head.form_logits(&forms, states.pass_tokens)?);
-    for ((owner, number), result) in label_destinations.into_iter().chain(form_destinations).zip(results) {
+    if let Some(rows) = states.rows.filter(|_| !spans.is_empty()) {
+        results.extend(head.pooled(rows, &spans)?);
+    }
+    let destinations = label_destinations.into_iter().chain(form_destinations).chain(pooled_destinations);
+    for ((owner, number), result) in destinations.zip(results) {
         tasks[owner].logits[number] = result;
     }
     for task in tasks.iter_mut().filter(|task| task.unwalked_tokens() > 0) {

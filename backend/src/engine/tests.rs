@@ -1,6 +1,7 @@
 //! The engine on the tiny checkpoints: against transformers, against the plain ops, and against itself.
 
 mod cuda;
+mod embeddings;
 mod forms;
 mod fp8;
 mod prefixes;

@@ -13,8 +13,9 @@ use gavel_protocol::link::Precision;
 pub use packaging::{Package, part_folders, small_files};
 
 use crate::folder::Folder;
-use crate::layout::{self, HeadKind, LAYA_CONFIG, Prompter, Surface};
-use crate::model::{Blueprint, FormSpec, HeadSpec, Model};
+use crate::layout::embedding::Modules;
+use crate::layout::{self, HeadKind, LAYA_CONFIG, Reader};
+use crate::model::{Blueprint, FormSpec, HeadSpec, Model, PoolingSpec};
 use crate::progress::Progress;
 use crate::weights::{self, ADAPTER_CONFIG, Stored, Weights, weight_files};
 
@@ -34,7 +35,7 @@ pub struct Family {
     /// How its weights are held. Change it with [`Self::at_precision`].
     pub precision: Precision,
     pub head: HeadSpec,
-    pub prompter: Prompter,
+    pub reader: Reader,
     pub max_tokens: usize,
     /// YYYY-MM-DD: the date that the checkpoint states, or else the day that its files were written here.
     pub release_date: String,
@@ -44,11 +45,10 @@ impl Outline {
     pub fn read(package: Package) -> Result<Self> {
         let folder = package.model_folder();
         let blueprint = Blueprint::read(folder, package.config_file())?;
-        ensure!(
-            !blueprint.is_encoder || folder.has(LAYA_CONFIG),
-            "the architecture `{}` is an encoder, which answers only with Laya's head, and {LAYA_CONFIG} is missing",
-            blueprint.architecture
-        );
+        if !blueprint.is_causal && !folder.has(LAYA_CONFIG) {
+            // A module that will be refused should not cost the download of the weights.
+            Modules::read(folder, blueprint.hidden)?;
+        }
         Ok(Self { blueprint, weight_files: weight_files(folder)?, package })
     }
 
@@ -73,17 +73,20 @@ impl Family {
         if package.is_adapter() {
             weights.merge_adapter(&package.folder)?;
         }
-        let prompter = package.prompter(options, blueprint.vocabulary)?;
+        ensure!(
+            package.folder.has(LAYA_CONFIG) || !weights.names().any(|name| name == "type_emb.weight"),
+            "it has Laya's head, but {LAYA_CONFIG} is missing; copy or download the whole checkpoint"
+        );
+        let reader = package.reader(options, &blueprint)?;
         progress.tick();
-        let surface = prompter.surface();
         Ok(Self {
-            head: head(&package, &blueprint, &mut weights, surface, progress)?,
-            max_tokens: max_tokens(&blueprint, surface, options.max_tokens)?,
-            release_date: surface.release_date.clone().unwrap_or_else(|| day_written(&package)),
+            head: head(&package, &blueprint, &mut weights, &reader, progress)?,
+            max_tokens: max_tokens(&blueprint, &reader, options.max_tokens)?,
+            release_date: reader.surface().release_date.clone().unwrap_or_else(|| day_written(&package)),
             blueprint,
             weights,
             precision: Precision::Full,
-            prompter,
+            reader,
         })
     }
 
@@ -110,7 +113,18 @@ impl Family {
     /// Finds every fault that loading would find in the tensors' names, shapes and types. It reads no matrix.
     pub fn check(&self) -> Result<()> {
         Model::check(&self.blueprint, &self.weights)?;
-        self.head.forms.as_ref().map_or(Ok(()), FormSpec::check)
+        self.head.forms.as_ref().map_or(Ok(()), FormSpec::check)?;
+        self.head.pooling.as_ref().map_or(Ok(()), PoolingSpec::check)
+    }
+
+    /// The most tokens in one row. An embedding model reads a longer text in several.
+    pub fn longest_row(&self) -> usize {
+        self.reader.embedder().map_or(self.max_tokens, |embedder| embedder.window.min(self.max_tokens))
+    }
+
+    /// How many values a fitted head reads.
+    pub fn feature_width(&self) -> usize {
+        self.reader.embedder().map_or(self.blueprint.hidden, |embedder| embedder.modules.width)
     }
 
     /// How many labels the head has a row for.
@@ -123,11 +137,12 @@ fn head(
     package: &Package,
     blueprint: &Blueprint,
     weights: &mut Weights,
-    surface: &Surface,
+    reader: &Reader,
     progress: &Progress,
 ) -> Result<HeadSpec> {
+    let surface = reader.surface();
     ensure!(
-        blueprint.is_encoder == (surface.head == HeadKind::Laya),
+        blueprint.is_causal != matches!(surface.head, HeadKind::Laya | HeadKind::Pooled),
         "a {} model cannot be read in the `{}` layout",
         blueprint.architecture,
         surface.layout
@@ -153,8 +168,30 @@ fn head(
         HeadKind::Clef => {
             (language_head(blueprint, weights)?, Some(FormSpec::clef(folder, hidden, progress)?))
         }
+        HeadKind::Pooled => {
+            ensure!(
+                package.folder.has(layout::embedding::MODULES)
+                    || !weights.names().any(|name| name.starts_with("classifier.")),
+                "it is a classifier or a reranker, whose head is not supported; use an embedding model"
+            );
+            weights.split_off(is_of_a_task_head);
+            (None, None)
+        }
     };
-    Ok(HeadSpec { weight, round_to_bf16: surface.round_readout_to_bf16, softcap: blueprint.softcap, forms })
+    let pooling = reader.embedder().map(|embedder| PoolingSpec::open(&embedder.modules, folder, progress));
+    Ok(HeadSpec {
+        weight,
+        round_to_bf16: surface.round_readout_to_bf16,
+        softcap: blueprint.softcap,
+        forms,
+        pooling: pooling.transpose()?,
+    })
+}
+
+/// Whether an encoder's tensor belongs to a head that it was trained with, which no vector depends on.
+fn is_of_a_task_head(name: &str) -> bool {
+    let heads = ["cls.", "lm_head.", "head.", "decoder.", "classifier."];
+    name.contains("pooler.") || heads.iter().any(|head| name.starts_with(head))
 }
 
 /// `None` if it is the embedding.
@@ -166,7 +203,11 @@ fn language_head(blueprint: &Blueprint, weights: &Weights) -> Result<Option<Stor
     weights.get(name, &[blueprint.vocabulary, blueprint.hidden]).map(Some)
 }
 
-fn max_tokens(blueprint: &Blueprint, surface: &Surface, asked: Option<usize>) -> Result<usize> {
+fn max_tokens(blueprint: &Blueprint, reader: &Reader, asked: Option<usize>) -> Result<usize> {
+    if reader.embedder().is_some() {
+        return Ok(asked.unwrap_or(DEFAULT_MAX_TOKENS));
+    }
+    let surface = reader.surface();
     let context = blueprint.context.min(surface.token_ceiling.unwrap_or(usize::MAX));
     let max_tokens = asked.unwrap_or(surface.default_max_tokens.unwrap_or(DEFAULT_MAX_TOKENS).min(context));
     ensure!(

@@ -3,8 +3,11 @@
 use anyhow::{Result, ensure};
 
 use crate::folder::Folder;
-use crate::layout::{self, CLEF_CONFIG, CLEF_WEIGHTS, LAYA_CONFIG, Prompter, READOUT, TOKENIZER_FILE};
-use crate::model;
+use crate::layout::embedding::{self, Embedder};
+use crate::layout::{
+    self, CLEF_CONFIG, CLEF_WEIGHTS, LAYA_CONFIG, Prompter, READOUT, Reader, TOKENIZER_FILE,
+};
+use crate::model::{self, Blueprint};
 use crate::weights::{self, ADAPTER_CONFIG, ADAPTER_WEIGHTS, Base, HeadFile, KEV_FILE};
 
 /// The folders of an ensemble that ships as one checkpoint.
@@ -12,10 +15,11 @@ const PART_FOLDERS: [&str; 2] = ["part-g/", "part-q/"];
 const ENCODER_CONFIG: &str = "encoder/config.json";
 
 /// The others of each list count only where its first is present, since other checkpoints use their names too.
-const OWN_FILES: [&[&str]; 3] = [
+const OWN_FILES: [&[&str]; 4] = [
     &[LAYA_CONFIG, ENCODER_CONFIG, "tokenizer/tokenizer.json", "tokenizer/tokenizer_config.json"],
     &[KEV_FILE, ADAPTER_CONFIG, ADAPTER_WEIGHTS],
     &[CLEF_CONFIG, CLEF_WEIGHTS],
+    embedding::FILES,
 ];
 
 /// One checkpoint, and where it keeps what.
@@ -68,10 +72,32 @@ impl Package {
         if self.model_folder().has(LAYA_CONFIG) { ENCODER_CONFIG } else { model::CONFIG }
     }
 
+    pub fn reader(&self, options: &layout::Options, blueprint: &Blueprint) -> Result<Reader> {
+        let is_embedding = match &options.layout {
+            Some(layout) => layout == embedding::LAYOUT,
+            None => {
+                !self.folder.has(LAYA_CONFIG) && (!blueprint.is_causal || self.folder.has(embedding::MODULES))
+            }
+        };
+        if !is_embedding {
+            return Ok(Reader::Prompts(Box::new(self.prompter(options, blueprint.vocabulary)?)));
+        }
+        ensure!(
+            !blueprint.is_causal,
+            "an embedding model of the architecture `{}` is not supported; use bert, roberta, xlm-roberta or modernbert",
+            blueprint.architecture
+        );
+        let files = self.files(blueprint.vocabulary)?;
+        Ok(Reader::Texts(Box::new(Embedder::load(&files, options, blueprint.hidden, blueprint.context)?)))
+    }
+
     /// `vocabulary` is the number of tokens in the model's embedding table.
     pub fn prompter(&self, options: &layout::Options, vocabulary: usize) -> Result<Prompter> {
-        let files = layout::Files::open(&self.folder, self.tokenizer_folder(), &self.head_file, vocabulary)?;
-        Prompter::load(&files, options)
+        Prompter::load(&self.files(vocabulary)?, options)
+    }
+
+    fn files(&self, vocabulary: usize) -> Result<layout::Files<'_>> {
+        layout::Files::open(&self.folder, self.tokenizer_folder(), &self.head_file, vocabulary)
     }
 
     fn tokenizer_folder(&self) -> Folder {

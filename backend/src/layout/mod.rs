@@ -1,12 +1,14 @@
 //! Layouts: a request becomes the rows (prompts) that a checkpoint was trained to read, and their logits
 //! become distributions. Input is never cut, and users' text never becomes a control token.
 //!
-//! A new layout is a module that defines a [`Format`], and its line in [`FORMATS`].
+//! A new layout is a module that defines a [`Format`], and its line in [`FORMATS`]. An [`embedding`] model reads no
+//! prompts of that kind, and has a [`Reader`] of its own.
 
 mod chat_state;
 mod clef;
 mod d3;
 mod decider;
+pub mod embedding;
 mod error;
 mod files;
 mod instruct;
@@ -35,12 +37,13 @@ use crate::row::Row;
 use crate::tree::Usage;
 pub use clef::{CONFIG as CLEF_CONFIG, WEIGHTS as CLEF_WEIGHTS};
 pub use d3::READOUT;
+use embedding::Embedder;
 pub use error::PromptError;
 pub use files::{FILES, Files};
 use landmarks::FixedText;
 pub use laya::CONFIG as LAYA_CONFIG;
 pub use memory::{Allowance, parsing_bytes};
-pub use readout::{Readout, average};
+pub use readout::{Meaning, Readout, average};
 use sink::RowSink;
 use temperature::{Rule, Temperatures};
 pub use tokenizer::FILE as TOKENIZER_FILE;
@@ -72,6 +75,12 @@ pub struct Options {
     pub max_tokens: Option<usize>,
 }
 
+/// What turns requests into one checkpoint's rows.
+pub enum Reader {
+    Prompts(Box<Prompter>),
+    Texts(Box<Embedder>),
+}
+
 /// Writes requests as one checkpoint's prompts. Any number of threads may use it at once.
 pub struct Prompter {
     tokenizer: Tokenizer,
@@ -91,6 +100,8 @@ pub struct Surface {
     pub max_options: usize,
     /// Whether an answer can change with the other questions of its request.
     pub depends_on_siblings: bool,
+    /// Whether the model is shown a question's instructions.
+    pub reads_instructions: bool,
     /// By question type: a number, or the rule where it varies.
     pub temperatures: serde_json::Value,
     /// A length that no prompt may pass, whatever `--max-tokens` says.
@@ -117,6 +128,8 @@ pub enum HeadKind {
     Laya,
     Kev,
     Clef,
+    /// It gives a vector for each row, and no logits.
+    Pooled,
 }
 
 /// A layout by name, before it has met a checkpoint.
@@ -168,6 +181,23 @@ trait BareLayout {
 }
 
 type AddRow<'a> = &'a mut dyn FnMut(Row) -> Result<(), PromptError>;
+
+impl Reader {
+    pub fn surface(&self) -> &Surface {
+        match self {
+            Self::Prompts(prompter) => prompter.surface(),
+            Self::Texts(embedder) => embedder.surface(),
+        }
+    }
+
+    pub fn prompter(&self) -> Option<&Prompter> {
+        if let Self::Prompts(prompter) = self { Some(prompter) } else { None }
+    }
+
+    pub fn embedder(&self) -> Option<&Embedder> {
+        if let Self::Texts(embedder) = self { Some(embedder) } else { None }
+    }
+}
 
 impl Prompter {
     pub fn load(files: &Files, options: &Options) -> Result<Self> {
@@ -272,7 +302,7 @@ fn split_questions<'a>(request: &'a Request, is_bare: &[bool]) -> (Vec<&'a Quest
 
 fn named_format(name: &str) -> Result<&'static Format> {
     FORMATS.iter().find(|format| format.name == name).with_context(|| {
-        let names: Vec<_> = FORMATS.iter().map(|format| format.name).collect();
+        let names: Vec<_> = FORMATS.iter().map(|format| format.name).chain([embedding::LAYOUT]).collect();
         format!("--layout: there is no layout `{name}`; choose from {}", names.join(", "))
     })
 }
@@ -306,6 +336,7 @@ impl Default for Surface {
             max_questions: MOST_QUESTIONS,
             max_options: MAX_OPTIONS,
             depends_on_siblings: false,
+            reads_instructions: true,
             temperatures: serde_json::Value::Null,
             token_ceiling: None,
             default_max_tokens: None,

@@ -28,13 +28,16 @@ pub enum Meaning {
 }
 
 impl Readout {
-    pub(super) fn new(reads: Vec<(Meaning, f64)>, reports_agreement: Vec<bool>) -> Self {
-        Self { reads, reports_agreement }
+    /// Has no reads yet.
+    pub fn of(request: &Request) -> Self {
+        let is_choice =
+            request.questions.iter().map(|question| matches!(question.criteria, Criteria::Choice(_)));
+        let reports_agreement = is_choice.map(|is_choice| is_choice && request.orderings.is_some()).collect();
+        Self { reads: Vec::new(), reports_agreement }
     }
 
-    /// Adds a read whose logit `i` stands for the option `order[i]`, and is already at its temperature.
-    pub fn add_read(&mut self, question: usize, order: Vec<usize>) {
-        self.reads.push((Meaning::Options { question, order }, 1.0));
+    pub fn add_read(&mut self, meaning: Meaning, temperature: f64) {
+        self.reads.push((meaning, temperature));
     }
 
     /// An upper bound on the memory that any layout's readout of `request` takes while it is built.
@@ -150,6 +153,9 @@ fn normalised(weights: Vec<f64>) -> Vec<f64> {
 
 /// The mean of the lists, position by position.
 fn mean(lists: &[Vec<f64>]) -> Vec<f64> {
+    if let [only] = lists {
+        return only.clone();
+    }
     let column = |at| lists.iter().map(|list| list.get(at).copied().unwrap_or(f64::NAN)).collect();
     (0..lists.first().map_or(0, Vec::len)).map(|at| sorted_sum(column(at)) / lists.len() as f64).collect()
 }

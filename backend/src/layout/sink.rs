@@ -1,6 +1,6 @@
 //! Where a layout puts its rows. It passes each on, and remembers what its reads mean.
 
-use gavel_protocol::{QuestionType, Request};
+use gavel_protocol::Request;
 
 use super::PromptError;
 use super::orderings::Shown;
@@ -14,7 +14,7 @@ pub struct RowSink<'a> {
     is_bare: &'a [bool],
     temperatures: &'a Temperatures,
     pass_on: &'a mut dyn FnMut(Row) -> Result<(), PromptError>,
-    reads: Vec<(Meaning, f64)>,
+    readout: Readout,
 }
 
 impl<'a> RowSink<'a> {
@@ -24,7 +24,7 @@ impl<'a> RowSink<'a> {
         temperatures: &'a Temperatures,
         pass_on: &'a mut dyn FnMut(Row) -> Result<(), PromptError>,
     ) -> Self {
-        Self { request, is_bare, temperatures, pass_on, reads: Vec::new() }
+        Self { request, is_bare, temperatures, pass_on, readout: Readout::of(request) }
     }
 
     /// Whether this needs a row. A question with a bare prompt does not, but its siblings' rows may still show it.
@@ -41,14 +41,12 @@ impl<'a> RowSink<'a> {
         for (logits, meaning) in logit_counts.into_iter().zip(meanings) {
             let (Meaning::Options { question, .. } | Meaning::Level { question }) = meaning;
             let kind = questions[question].criteria.question_type();
-            self.reads.push((meaning, self.temperatures.of(kind, logits, questions.len())));
+            self.readout.add_read(meaning, self.temperatures.of(kind, logits, questions.len()));
         }
         (self.pass_on)(row)
     }
 
     pub fn finish(self) -> Readout {
-        let kinds = self.request.questions.iter().map(|question| question.criteria.question_type());
-        let reports = kinds.map(|kind| kind == QuestionType::Choice && self.request.orderings.is_some());
-        Readout::new(self.reads, reports.collect())
+        self.readout
     }
 }

@@ -3,11 +3,11 @@
 use crate::device::Profile;
 use crate::family::Family;
 use crate::model::{
-    AttentionSpec, Blueprint, KeySource, LOGITS_AT_ONCE, MixerSpec, Sliding, TENSOR_OVERHEAD_BYTES,
+    AttentionSpec, Blueprint, KeySource, LOGITS_AT_ONCE, MixerSpec, POSITIONS, Sliding, TENSOR_OVERHEAD_BYTES,
 };
 use crate::ops::cpu::Use;
 use crate::tree::Extent;
-use crate::weights::{Size, is_language_head};
+use crate::weights::{Size, Weights, is_language_head};
 
 const F32_BYTES: u64 = 4;
 const NARROW_BYTES: u64 = 2;
@@ -69,7 +69,7 @@ impl Footprint {
                 MixerSpec::Attention(AttentionSpec { shape, key_source, .. }) => {
                     widest = widest.max(6 * (shape.heads + shape.kv_heads) * shape.head_size);
                     // No pass of an encoder looks back on another.
-                    if blueprint.is_encoder || matches!(key_source, KeySource::Layer(_)) {
+                    if !blueprint.is_causal || matches!(key_source, KeySource::Layer(_)) {
                         continue;
                     }
                     let position_bytes = 2 * (shape.kv_heads * shape.head_size) as u64 * value_bytes;
@@ -147,9 +147,17 @@ pub fn weight_bytes(family: &Family, profile: &Profile) -> u64 {
     let mut total = 0;
     // The language head is counted below, and only if it is the head in use.
     let forms = family.head.forms.iter().flat_map(|forms| forms.weights.sizes());
-    for (name, size) in family.weights.sizes().filter(|(name, _)| !is_language_head(name)).chain(forms) {
-        let usage = if name.ends_with(family.blueprint.embedding_name()) { Use::Table } else { Use::Product };
-        total += profile.tensor_bytes(size, usage, family.precision);
+    let dense = family.head.pooling.iter().flat_map(|pooling| pooling.weights()).flat_map(Weights::sizes);
+    let embedding = family.blueprint.embedding_name();
+    for (name, size) in
+        family.weights.sizes().filter(|(name, _)| !is_language_head(name)).chain(forms).chain(dense)
+    {
+        total += if name.ends_with(POSITIONS) {
+            (size.height * size.width) as u64 * F32_BYTES
+        } else {
+            let usage = if name.ends_with(&embedding) { Use::Table } else { Use::Product };
+            profile.tensor_bytes(size, usage, family.precision)
+        };
     }
     if let Some(head) = &family.head.weight {
         total += profile.tensor_bytes(Size::of(head), Use::Table, family.precision);
@@ -188,7 +196,7 @@ pub fn scratch_bytes(family: &Family, profile: &Profile) -> u64 {
         let values = match layer.mixer {
             // Keys and values are copied for every query head, and each step of softmax is a new tensor.
             MixerSpec::Attention(AttentionSpec { shape, .. }) if profile.plain_ops => {
-                shape.heads * family.max_tokens * (6 * shape.head_size + 6 * pass_tokens)
+                shape.heads * family.longest_row() * (6 * shape.head_size + 6 * pass_tokens)
             }
             MixerSpec::DeltaNet { shape, .. } if profile.plain_ops => {
                 2 * pass_tokens * shape.value_heads * shape.key_size * shape.value_size

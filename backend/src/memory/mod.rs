@@ -21,6 +21,8 @@ use crate::tree::Extent;
 /// Of the memory beyond what is needed, planning gets one in this many bytes, and jobs the rest.
 const SPARE_PER_PLANNING_BYTE: u64 = 4;
 pub const DEFAULT_PREFIX_CACHE_BYTES: u64 = 512 << 20;
+/// About 9,000 options of 384 values, which is many times what a key's questions have.
+const MOST_OPTION_CACHE_BYTES: u64 = 16 << 20;
 /// What is spare where no limit is known: more than any machine has, and little enough that no sum overflows.
 const UNLIMITED_BYTES: u64 = u64::MAX / 2;
 
@@ -33,6 +35,8 @@ pub struct Plan {
     pub footprints: Vec<Footprint>,
     pub engine: EngineLimits,
     pub planning: Planning,
+    /// For the vectors of options, in all embedding models together. They are part of what `--prefix-cache` allows.
+    pub option_cache_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -125,8 +129,19 @@ impl Plan {
         let prefix_cache_bytes = prefix_cache.unwrap_or(DEFAULT_PREFIX_CACHE_BYTES).min(spare / 2);
         spare -= prefix_cache_bytes;
         let jobs_bytes = needs.largest_job + spare;
+        let embedders = families.iter().filter(|family| family.reader.embedder().is_some()).count() as u64;
+        let option_cache_bytes =
+            MOST_OPTION_CACHE_BYTES.min(prefix_cache_bytes / families.len().max(1) as u64);
+        let prefix_cache_bytes = prefix_cache_bytes - embedders * option_cache_bytes;
         let engine = EngineLimits { pass_tokens: profile.pass_tokens, jobs_bytes, prefix_cache_bytes };
-        Self { needs, tightest, footprints, engine, planning }
+        Self {
+            needs,
+            tightest,
+            footprints,
+            engine,
+            planning,
+            option_cache_bytes: embedders * option_cache_bytes,
+        }
     }
 
     /// Gives the demand that a limit does not meet, if there is one.
@@ -162,8 +177,9 @@ impl Needs {
 
 /// The largest request that the limits let through.
 pub fn largest_extent(family: &Family, max_rows: usize) -> Extent {
-    let largest_block = if family.prompter.surface().bidirectional { family.max_tokens } else { 0 };
-    Extent { longest_row: family.max_tokens, leaves: max_rows, largest_block }
+    let longest_row = family.longest_row();
+    let largest_block = if family.reader.surface().bidirectional { longest_row } else { 0 };
+    Extent { longest_row, leaves: max_rows, largest_block }
 }
 
 /// A bidirectional block cannot be cut, so a pass may run over. An eighth more is planned for.

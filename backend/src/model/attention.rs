@@ -7,17 +7,16 @@ use candle_core::{Result, Tensor, bail};
 use super::blueprint::{AttentionSpec, KeySource};
 use super::forward::Context;
 use super::layer::split;
+use super::linear::Linear;
 use super::loader::{BIASED, Loader};
 use super::past;
-use crate::ops::{Activation, AttentionShape, History, KeysAndValues, Matrix, Norm, Ops};
+use crate::ops::{Activation, AttentionShape, History, KeysAndValues, Norm};
 
 pub struct Attention {
     layer: usize,
     spec: AttentionSpec,
     /// Queries, gate, keys and values, as far as this layer has them.
-    projection: Matrix,
-    /// f32, with a value for each row of `projection`.
-    bias: Option<Tensor>,
+    projection: Linear,
     widths: [usize; 4],
     q_norm: Option<Norm>,
     k_norm: Option<Norm>,
@@ -78,8 +77,7 @@ impl Attention {
         Ok(Self {
             layer,
             spec,
-            projection: loader.ops.matrix(&stack)?,
-            bias,
+            projection: Linear { matrix: loader.ops.matrix(&stack)?, bias },
             widths,
             q_norm: norm("q_norm", spec.normalizes_queries_and_keys)?,
             k_norm: norm("k_norm", spec.normalizes_queries_and_keys && has_keys)?,
@@ -92,20 +90,21 @@ impl Attention {
         let AttentionSpec { shape, key_source, .. } = self.spec;
         let ops = context.ops;
         let angles = self.spec.rotary.map(|rotary| &context.angles[rotary]);
-        let [queries, gate, keys, values] = split(&self.project(ops, x)?, self.widths)?;
-        let queries = ops.heads(&queries, shape.head_size, self.q_norm.as_ref(), angles)?;
+        let [queries, gate, keys, values] = split(&self.projection.apply(ops, x)?, self.widths)?;
+        let heads = |x: &Tensor, norm: &Option<Norm>, angles| match (norm, angles) {
+            (None, None) => ops.as_activations(x),
+            _ => ops.heads(x, shape.head_size, norm.as_ref(), angles),
+        };
+        let queries = heads(&queries, &self.q_norm, angles)?;
         let history = match key_source {
             KeySource::Layer(lender) => match context.lent.iter().find(|lent| lent.layer == lender) {
                 Some(lent) => lent.history.clone(),
                 None => bail!("layer {lender} did not lend its keys and values"),
             },
             KeySource::Own | KeySource::KeysAsValues => {
-                let mut values = if key_source == KeySource::Own { values } else { keys.clone() };
-                // A bias leaves f32, which this also turns into the type of activations.
-                if self.v_norm.is_some() || self.bias.is_some() {
-                    values = ops.heads(&values, shape.head_size, self.v_norm.as_ref(), None)?;
-                }
-                let keys = ops.heads(&keys, shape.head_size, self.k_norm.as_ref(), angles)?;
+                let values = if key_source == KeySource::Own { &values } else { &keys };
+                let values = heads(values, &self.v_norm, None)?;
+                let keys = heads(&keys, &self.k_norm, angles)?;
                 past::history(context.pass, context.pasts, self.layer, KeysAndValues { keys, values })?
             }
         };
@@ -116,12 +115,6 @@ impl Attention {
         let keeps = !self.lends_keys && !matches!(key_source, KeySource::Layer(_));
         let gate = self.spec.gated.then_some(gate);
         Ok(Attending { shape, queries, gate, history, keep_as: keeps.then_some(self.layer) })
-    }
-
-    fn project(&self, ops: &dyn Ops, x: &Tensor) -> Result<Tensor> {
-        let Some(bias) = &self.bias else { return ops.linear(x, &self.projection) };
-        let product = ops.wide_linear(x, &self.projection)?;
-        ops.add(&product, &bias.broadcast_as(product.shape())?, 1.0)
     }
 }
 

@@ -3,31 +3,40 @@
 use anyhow::{Context, Result, bail, ensure};
 
 use super::config::{Config, Identity};
-use super::{gemma4, llama, modernbert, quantization, qwen3_5};
+use super::{bert, gemma4, llama, modernbert, quantization, qwen3_5};
 use crate::folder::Folder;
 use crate::ops::{Activation, AttentionShape, DeltaShape};
 
 pub const CONFIG: &str = "config.json";
-pub(super) const EMBEDDING: &str = "embed_tokens.weight";
+pub(super) const EMBEDDING: &str = "embed_tokens";
 
 #[derive(Clone, Debug)]
 pub struct Blueprint {
     pub architecture: &'static str,
-    /// It reads each prompt as one bidirectional block. Its norms are layer norms, and its embedding has one.
-    pub is_encoder: bool,
-    /// The tensors that its checkpoints name otherwise than Llama's do.
+    /// A token sees only those before it. Otherwise each prompt is read as one bidirectional block.
+    pub is_causal: bool,
+    /// What its checkpoints call the list of layers.
+    pub layers_name: &'static str,
+    /// The modules that its checkpoints name otherwise than Llama's do.
     pub aliases: &'static [Alias],
     pub vocabulary: usize,
     pub hidden: usize,
     pub context: usize,
     pub tied: bool,
     pub embedding_scale: f32,
+    /// The embedding has a norm, so the first layer needs none before its mixer.
+    pub normalizes_embedding: bool,
+    pub learned_positions: Option<LearnedPositions>,
     pub softcap: Option<f32>,
     pub epsilon: f32,
+    pub norm_kind: NormKind,
+    pub norm_place: NormPlace,
     /// Added to the stored weight of each norm.
     pub norm_offset: f32,
-    /// Each block's output is normalised too, and each layer has a `layer_scalar`.
-    pub sandwich: bool,
+    /// Every projection and every norm has a bias.
+    pub is_biased_throughout: bool,
+    /// An MLP multiplies its activation by a second projection.
+    pub is_gated: bool,
     pub activation: Activation,
     /// Its activations cannot be trusted to fit in f16.
     pub needs_bf16_range: bool,
@@ -36,7 +45,33 @@ pub struct Blueprint {
     pub layers: Vec<LayerSpec>,
 }
 
-/// Where a checkpoint keeps a tensor. Both names are the last parts of whole ones.
+/// Tables whose rows are added to the embedding: one for each position, and the first of the token types.
+#[derive(Clone, Copy, Debug)]
+pub struct LearnedPositions {
+    /// The row of a prompt's first token.
+    pub first: usize,
+    pub token_types: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormKind {
+    Rms,
+    /// It takes the mean away first.
+    Layer,
+}
+
+/// Where the norms stand, around each mixer and each MLP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NormPlace {
+    /// `x + block(norm(x))`, with one more norm after the last layer.
+    Before,
+    /// The same with the block's output normalised too. Each layer also has a `layer_scalar`.
+    Sandwich,
+    /// `norm(x + block(x))`.
+    After,
+}
+
+/// Where a checkpoint keeps a module. Both names are the last parts of whole ones.
 #[derive(Clone, Copy, Debug)]
 pub struct Alias {
     pub usual: &'static str,
@@ -81,6 +116,12 @@ pub enum KeySource {
     Layer(usize),
 }
 
+impl Alias {
+    pub const fn whole(usual: &'static str, stored: &'static str) -> Self {
+        Self { usual, stored, part: 0, parts: 1 }
+    }
+}
+
 impl Blueprint {
     pub fn read(folder: &Folder, file: &'static str) -> Result<Self> {
         Self::from_config(&Config::new(folder.json(file)?)?).context(file)
@@ -101,9 +142,12 @@ impl Blueprint {
             "gemma4" | "gemma4_text" => gemma4::blueprint(config, gemma4::Variant::Original),
             "gemma4_unified" | "gemma4_unified_text" => gemma4::blueprint(config, gemma4::Variant::Unified),
             "modernbert" => modernbert::blueprint(config),
+            "bert" => bert::blueprint(config, bert::Variant::Bert),
+            "roberta" => bert::blueprint(config, bert::Variant::Roberta),
+            "xlm-roberta" => bert::blueprint(config, bert::Variant::XlmRoberta),
             other => bail!(
                 "the architecture `{other}` is not supported; use a dense llama, mistral, smollm3, qwen2, qwen3, \
-                 qwen3_5 or gemma4"
+                 qwen3_5 or gemma4, or an embedding model of bert, roberta, xlm-roberta or modernbert"
             ),
         }?;
         blueprint.check()?;
@@ -111,8 +155,9 @@ impl Blueprint {
     }
 
     /// How the name of the embedding table ends in a checkpoint.
-    pub fn embedding_name(&self) -> &'static str {
-        self.aliases.iter().find(|alias| alias.usual == EMBEDDING).map_or(EMBEDDING, |alias| alias.stored)
+    pub fn embedding_name(&self) -> String {
+        let alias = self.aliases.iter().find(|alias| alias.usual == EMBEDDING);
+        format!("{}.weight", alias.map_or(EMBEDDING, |alias| alias.stored))
     }
 
     /// Whether later layers attend with this one's keys and values.
@@ -124,7 +169,7 @@ impl Blueprint {
         self.layers.iter().any(borrows)
     }
 
-    pub fn has_biases(&self) -> bool {
+    pub fn has_attention_biases(&self) -> bool {
         self.layers.iter().any(|layer| matches!(layer.mixer, MixerSpec::Attention(spec) if spec.has_biases))
     }
 

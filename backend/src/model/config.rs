@@ -132,7 +132,8 @@ impl TryFrom<String> for NamedActivation {
         match name.as_str() {
             "silu" | "swish" => Ok(Self(Activation::Silu)),
             "gelu" => Ok(Self(Activation::ExactGelu)),
-            "gelu_pytorch_tanh" => Ok(Self(Activation::Gelu)),
+            "gelu_pytorch_tanh" | "gelu_new" => Ok(Self(Activation::Gelu)),
+            "relu" => Ok(Self(Activation::Relu)),
             _ => bail!("`{name}` is not supported"),
         }
     }

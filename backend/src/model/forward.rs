@@ -6,7 +6,7 @@
 
 use std::rc::Rc;
 
-use candle_core::{DType, Result, Tensor};
+use candle_core::{Result, Tensor};
 
 use super::attention::Lent;
 use super::layer::{Mixing, normalize};
@@ -49,13 +49,7 @@ impl Forward {
         let ops = &*model.ops;
         let positions = Tensor::from_iter(pass.positions().map(|position| position as f32), ops.device())?;
         let angles = model.rotaries.iter().map(|rotary| rotary.angles(&positions)).collect::<Result<_>>()?;
-        let mut x = ops.rows(&model.embedding, pass.tokens())?;
-        if model.embedding_scale != 1.0 {
-            x = (x * f64::from(model.embedding_scale))?;
-        }
-        if let Some(norm) = &model.embedding_norm {
-            x = normalize(ops, &x, norm)?.to_dtype(DType::F32)?.contiguous()?;
-        }
+        let x = model.embedding.of(ops, &pass)?;
         let pass = Rc::new(pass);
         let mixers = ops.prepare(pass.clone())?;
         Ok(Self {
@@ -101,18 +95,16 @@ impl Forward {
         };
 
         let x = self.x.narrow(0, span.start, span.len())?;
-        if is_last_layer {
-            // Only the reads see the last layer's output.
-            let wanted = self.wanted.iter().filter(|token| span.contains(token));
-            let wanted: Vec<u32> = wanted.map(|token| (token - span.start) as u32).collect();
-            if !wanted.is_empty() {
-                let wanted = Tensor::new(wanted, ops.device())?;
-                let mixed = mixing.output(&context, span.clone())?.contiguous()?.index_select(&wanted, 0)?;
-                self.outputs.push(layer.finish(ops, x.index_select(&wanted, 0)?, &mixed)?);
-            }
-        } else {
+        // Only the reads see the last layer's output.
+        let wanted = self.wanted.iter().filter(|token| is_last_layer && span.contains(token));
+        let wanted: Vec<u32> = wanted.map(|token| (token - span.start) as u32).collect();
+        if !is_last_layer || wanted.len() == span.len() {
             let mixed = mixing.output(&context, span.clone())?;
             self.outputs.push(layer.finish(ops, x, &mixed)?);
+        } else if !wanted.is_empty() {
+            let wanted = Tensor::new(wanted, ops.device())?;
+            let mixed = mixing.output(&context, span.clone())?.contiguous()?.index_select(&wanted, 0)?;
+            self.outputs.push(layer.finish(ops, x.contiguous()?.index_select(&wanted, 0)?, &mixed)?);
         }
         if span.end < count {
             self.done = span.end;
@@ -139,6 +131,10 @@ impl Forward {
         if self.outputs.is_empty() {
             return Ok(None);
         }
-        normalize(&*model.ops, &Tensor::cat(&self.outputs, 0)?, &model.norm)?.contiguous().map(Some)
+        let mut states = Tensor::cat(&self.outputs, 0)?;
+        if let Some(norm) = &model.norm {
+            states = normalize(&*model.ops, &states, norm)?;
+        }
+        states.contiguous().map(Some)
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use indexmap::IndexMap;
 use serde::Deserialize;
 
-use super::blueprint::{AttentionSpec, Blueprint, KeySource, LayerSpec, MixerSpec};
+use super::blueprint::{AttentionSpec, Blueprint, KeySource, LayerSpec, MixerSpec, NormPlace};
 use super::config::{Config, NamedActivation, Size, Switch, full_attention_layers};
 use super::llama::{Decoder, Heads};
 use super::rotary::Rope;
@@ -92,7 +92,7 @@ pub fn blueprint(config: &Config, variant: Variant) -> Result<Blueprint> {
     Ok(Blueprint {
         tied: decoder.tie_word_embeddings.unwrap_or(true),
         embedding_scale: (base.hidden as f32).sqrt(),
-        sandwich: true,
+        norm_place: NormPlace::Sandwich,
         // With a norm after every block, nothing in training keeps the values inside one small.
         needs_bf16_range: true,
         activation: settings.hidden_activation.map_or(Activation::Gelu, |named| named.0),

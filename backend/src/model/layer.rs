@@ -5,25 +5,40 @@ use std::ops::Range;
 use candle_core::{Result, Tensor};
 
 use super::attention::{Attending, Attention};
-use super::blueprint::MixerSpec;
+use super::blueprint::{MixerSpec, NormPlace};
 use super::delta_net::DeltaNet;
 use super::forward::Context;
+use super::linear::Linear;
 use super::loader::Loader;
 use crate::ops::{Activation, Matrix, Norm, Ops};
 
 pub struct Layer {
-    /// An encoder's first layer has none, since the embedding has one.
     input_norm: Option<Norm>,
     mixer: Mixer,
-    mixer_output: Matrix,
-    mixer_output_norm: Option<Norm>,
+    mixer_output: Linear,
     mlp_norm: Norm,
-    gate_and_up: Matrix,
+    up: Up,
     activation: Activation,
-    down: Matrix,
-    mlp_output_norm: Option<Norm>,
-    /// Only a layer that has the norm above has one.
-    scalar: f32,
+    down: Linear,
+    other_norms: OtherNorms,
+}
+
+/// The first half of an MLP.
+enum Up {
+    Gated(Matrix),
+    Plain(Linear),
+}
+
+/// The norms that a layer has beyond those before its mixer and its MLP, by [`NormPlace`].
+enum OtherNorms {
+    None,
+    Sandwich {
+        after_mixer: Norm,
+        after_mlp: Norm,
+        scalar: f32,
+    },
+    /// The MLP's norm is then part of the residual stream, as is this one.
+    After(Norm),
 }
 
 enum Mixer {
@@ -40,40 +55,53 @@ pub enum Mixing {
 impl Layer {
     pub fn load(model: &Loader, index: usize) -> anyhow::Result<Self> {
         let blueprint = model.blueprint;
-        let loader = model.inside(&format!("layers.{index}"));
+        let hidden = blueprint.hidden;
+        let loader = model.inside(&format!("{}.{index}", blueprint.layers_name));
         let spec = blueprint.layers[index];
         let (mixer, mixer_output) = match spec.mixer {
             MixerSpec::Attention(spec) => {
                 let loader = loader.inside("self_attn");
-                let output = loader.projection_back("o_proj", spec.shape.heads * spec.shape.head_size)?;
+                let output = loader.linear("o_proj", spec.shape.heads * spec.shape.head_size, hidden)?;
                 (Mixer::Attention(Attention::load(&loader, index, spec)?), output)
             }
             MixerSpec::DeltaNet { shape, kernel } => {
                 let loader = loader.inside("linear_attn");
-                let output = loader.projection_back("out_proj", shape.value_heads * shape.value_size)?;
+                let output = loader.linear("out_proj", shape.value_heads * shape.value_size, hidden)?;
                 (Mixer::DeltaNet(DeltaNet::load(&loader, index, shape, kernel)?), output)
             }
         };
-        let norm = |module| loader.norm(module, blueprint.hidden);
-        let sandwich_norm = |module| blueprint.sandwich.then(|| norm(module)).transpose();
         let mlp = loader.inside("mlp");
-        let gate = mlp.projection("gate_proj", spec.intermediate)?;
-        let up = mlp.projection("up_proj", spec.intermediate)?;
+        let up = if blueprint.is_gated {
+            let gate = mlp.projection("gate_proj", spec.intermediate)?;
+            Up::Gated(loader.ops.gated_matrix(&gate, &mlp.projection("up_proj", spec.intermediate)?)?)
+        } else {
+            Up::Plain(mlp.linear("up_proj", hidden, spec.intermediate)?)
+        };
+
+        let norm = |module| loader.norm(module, hidden);
+        let (mlp_norm, other_norms) = match blueprint.norm_place {
+            NormPlace::Before => ("post_attention_layernorm", OtherNorms::None),
+            NormPlace::After => {
+                ("post_attention_layernorm", OtherNorms::After(norm("post_feedforward_layernorm")?))
+            }
+            NormPlace::Sandwich => {
+                let after_mixer = norm("post_attention_layernorm")?;
+                let after_mlp = norm("post_feedforward_layernorm")?;
+                let scalar = loader.vector("layer_scalar", 1)?.to_vec1()?[0];
+                ("pre_feedforward_layernorm", OtherNorms::Sandwich { after_mixer, after_mlp, scalar })
+            }
+        };
+        let input_is_normalized =
+            blueprint.norm_place == NormPlace::After || (index == 0 && blueprint.normalizes_embedding);
         Ok(Self {
-            input_norm: (index > 0 || !blueprint.is_encoder).then(|| norm("input_layernorm")).transpose()?,
+            input_norm: (!input_is_normalized).then(|| norm("input_layernorm")).transpose()?,
             mixer,
             mixer_output,
-            mixer_output_norm: sandwich_norm("post_attention_layernorm")?,
-            mlp_norm: norm(if blueprint.sandwich {
-                "pre_feedforward_layernorm"
-            } else {
-                "post_attention_layernorm"
-            })?,
-            gate_and_up: loader.ops.gated_matrix(&gate, &up)?,
+            mlp_norm: norm(mlp_norm)?,
+            up,
             activation: blueprint.activation,
-            down: mlp.projection_back("down_proj", spec.intermediate)?,
-            mlp_output_norm: sandwich_norm("post_feedforward_layernorm")?,
-            scalar: if blueprint.sandwich { loader.vector("layer_scalar", 1)?.to_vec1()?[0] } else { 1.0 },
+            down: mlp.linear("down_proj", spec.intermediate, hidden)?,
+            other_norms,
         })
     }
 
@@ -91,14 +119,32 @@ impl Layer {
 
     /// The rest of the layer, which may be given any selection of tokens. It may overwrite `x`.
     pub fn finish(&self, ops: &dyn Ops, x: Tensor, mixed: &Tensor) -> Result<Tensor> {
-        let join = |x: Tensor, inner: &Tensor, matrix, norm: &Option<Norm>, scalar| match norm {
-            Some(norm) => ops.add(&x, &normalize(ops, &ops.wide_linear(inner, matrix)?, norm)?, scalar),
-            None => ops.add_linear(x, inner, matrix),
-        };
-        let x = join(x, mixed, &self.mixer_output, &self.mixer_output_norm, 1.0)?;
-        let inner =
-            ops.gated_linear(&normalize(ops, &x, &self.mlp_norm)?, &self.gate_and_up, self.activation)?;
-        join(x, &inner, &self.down, &self.mlp_output_norm, self.scalar)
+        match &self.other_norms {
+            OtherNorms::None => {
+                let x = self.mixer_output.add_to(ops, x, mixed)?;
+                let inner = self.widen(ops, &normalize(ops, &x, &self.mlp_norm)?)?;
+                self.down.add_to(ops, x, &inner)
+            }
+            OtherNorms::Sandwich { after_mixer, after_mlp, scalar } => {
+                let x =
+                    ops.add(&x, &normalize(ops, &self.mixer_output.wide(ops, mixed)?, after_mixer)?, 1.0)?;
+                let inner = self.widen(ops, &normalize(ops, &x, &self.mlp_norm)?)?;
+                ops.add(&x, &normalize(ops, &self.down.wide(ops, &inner)?, after_mlp)?, *scalar)
+            }
+            OtherNorms::After(last_norm) => {
+                let x = normalize(ops, &self.mixer_output.add_to(ops, x, mixed)?, &self.mlp_norm)?;
+                let inner = self.widen(ops, &x)?;
+                normalize(ops, &self.down.add_to(ops, x, &inner)?, last_norm)
+            }
+        }
+    }
+
+    /// The first half of the MLP, with its activation.
+    fn widen(&self, ops: &dyn Ops, x: &Tensor) -> Result<Tensor> {
+        match &self.up {
+            Up::Gated(matrix) => ops.gated_linear(x, matrix, self.activation),
+            Up::Plain(linear) => linear.activated(ops, x, self.activation),
+        }
     }
 }
 

@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use serde::Deserialize;
 
-use super::blueprint::{AttentionSpec, Blueprint, KeySource, LayerSpec, MixerSpec};
+use super::blueprint::{AttentionSpec, Blueprint, KeySource, LayerSpec, MixerSpec, NormKind, NormPlace};
 use super::config::{Config, NamedActivation, Size, Switch, full_attention_layers};
 use super::rotary::Rope;
 use crate::ops::{Activation, AttentionShape};
@@ -32,7 +32,7 @@ pub struct Decoder {
     pub tie_word_embeddings: Option<bool>,
     final_logit_softcapping: Option<f32>,
     rms_norm_eps: Option<f32>,
-    hidden_act: Option<NamedActivation>,
+    pub hidden_act: Option<NamedActivation>,
 }
 
 /// The settings of one attention layer.
@@ -140,7 +140,8 @@ impl Decoder {
     pub fn without_layers(&self, architecture: &'static str) -> Blueprint {
         Blueprint {
             architecture,
-            is_encoder: false,
+            is_causal: true,
+            layers_name: "layers",
             aliases: &[],
             vocabulary: self.vocab_size.0,
             hidden: self.hidden_size.0,
@@ -150,7 +151,12 @@ impl Decoder {
             softcap: self.final_logit_softcapping,
             epsilon: self.rms_norm_eps.unwrap_or(1e-6),
             norm_offset: 0.0,
-            sandwich: false,
+            norm_kind: NormKind::Rms,
+            norm_place: NormPlace::Before,
+            normalizes_embedding: false,
+            learned_positions: None,
+            is_biased_throughout: false,
+            is_gated: true,
             needs_bf16_range: false,
             activation: self.hidden_act.map_or(Activation::Silu, |named| named.0),
             rotaries: Vec::new(),

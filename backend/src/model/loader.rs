@@ -3,11 +3,12 @@
 use anyhow::{Context, Result, bail};
 use candle_core::{DType, Device, Tensor};
 
-use super::blueprint::{Blueprint, EMBEDDING};
+use super::blueprint::{Blueprint, EMBEDDING, NormKind};
+use super::linear::Linear;
 use crate::ops::{Loading, Matrix, Norm};
 use crate::weights::{Stored, Weights};
 
-/// The modules that have a bias, in an architecture that has any.
+/// The modules that have a bias, in an architecture whose attention alone has any.
 pub const BIASED: [&str; 3] = ["q_proj", "k_proj", "v_proj"];
 
 pub struct Loader<'a> {
@@ -33,7 +34,8 @@ impl Loading for Skipping {
 impl<'a> Loader<'a> {
     pub fn new(ops: &'a dyn Loading, blueprint: &'a Blueprint, weights: &'a Weights) -> Result<Self> {
         let is_read = |name: &str| {
-            blueprint.has_biases() && BIASED.iter().any(|module| name.ends_with(&format!(".{module}.bias")))
+            let is_of_attention = BIASED.iter().any(|module| name.ends_with(&format!(".{module}.bias")));
+            blueprint.is_biased_throughout || (blueprint.has_attention_biases() && is_of_attention)
         };
         if let Some(bias) = weights.names().find(|name| name.ends_with(".bias") && !is_read(name)) {
             bail!(
@@ -42,7 +44,7 @@ impl<'a> Loader<'a> {
             );
         }
         let embedding = blueprint.embedding_name();
-        let prefix = weights.names().find_map(|name| name.strip_suffix(embedding));
+        let prefix = weights.names().find_map(|name| name.strip_suffix(&embedding));
         let prefix = prefix.with_context(|| format!("the weights have no `{embedding}`"))?.to_owned();
         Ok(Self { ops, blueprint, weights, prefix })
     }
@@ -53,13 +55,14 @@ impl<'a> Loader<'a> {
 
     pub fn stored(&self, name: &str, shape: &[usize]) -> Result<Stored> {
         let name = format!("{}{name}", self.prefix);
+        let (module, tensor) = name.rsplit_once('.').unwrap_or(("", &name));
         for alias in self.blueprint.aliases {
-            if let Some(start) = name.strip_suffix(alias.usual)
+            if let Some(start) = module.strip_suffix(alias.usual)
                 && (start.is_empty() || start.ends_with('.'))
             {
                 let height = shape[0];
                 let whole_shape = [&[alias.parts * height], &shape[1..]].concat();
-                let whole = self.weights.get(&format!("{start}{}", alias.stored), &whole_shape)?;
+                let whole = self.weights.get(&format!("{start}{}.{tensor}", alias.stored), &whole_shape)?;
                 return Ok(whole.rows(alias.part * height..(alias.part + 1) * height));
             }
         }
@@ -68,7 +71,7 @@ impl<'a> Loader<'a> {
 
     pub fn embedding(&self) -> Result<Matrix> {
         let shape = [self.blueprint.vocabulary, self.blueprint.hidden];
-        Ok(self.ops.table(&self.stored(EMBEDDING, &shape)?)?)
+        Ok(self.ops.table(&self.stored(&format!("{EMBEDDING}.weight"), &shape)?)?)
     }
 
     /// The weight of a module that maps the hidden state to `outputs` values.
@@ -76,9 +79,10 @@ impl<'a> Loader<'a> {
         self.stored(&format!("{module}.weight"), &[outputs, self.blueprint.hidden])
     }
 
-    /// The weight of a module that maps `inputs` values back to the hidden state.
-    pub fn projection_back(&self, module: &str, inputs: usize) -> Result<Matrix> {
-        Ok(self.ops.matrix(&[self.stored(&format!("{module}.weight"), &[self.blueprint.hidden, inputs])?])?)
+    /// A module that maps `inputs` values to `outputs`.
+    pub fn linear(&self, module: &str, inputs: usize, outputs: usize) -> Result<Linear> {
+        let matrix = self.ops.matrix(&[self.stored(&format!("{module}.weight"), &[outputs, inputs])?])?;
+        Ok(Linear { matrix, bias: self.bias(module, outputs)? })
     }
 
     /// A small tensor in f32, as `[first dimension, the rest]`.
@@ -93,7 +97,12 @@ impl<'a> Loader<'a> {
     pub fn norm(&self, module: &str, size: usize) -> Result<Norm> {
         let weight =
             (self.vector(&format!("{module}.weight"), size)? + f64::from(self.blueprint.norm_offset))?;
-        Ok(Norm { centered: self.blueprint.is_encoder, ..Norm::rms(weight, self.blueprint.epsilon) })
+        let centered = self.blueprint.norm_kind == NormKind::Layer;
+        Ok(Norm { weight, bias: self.bias(module, size)?, epsilon: self.blueprint.epsilon, centered })
+    }
+
+    fn bias(&self, module: &str, size: usize) -> Result<Option<Tensor>> {
+        self.blueprint.is_biased_throughout.then(|| self.vector(&format!("{module}.bias"), size)).transpose()
     }
 
     /// An RMS norm that has no weights of its own.

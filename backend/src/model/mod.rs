@@ -4,13 +4,16 @@
 //! written once, over [`Ops`]. A pass gives hidden states, and a [`Head`] turns those into logits.
 
 mod attention;
+mod bert;
 mod blueprint;
 mod config;
 mod delta_net;
+mod embedding;
 mod forward;
 mod gemma4;
 mod head;
 mod layer;
+mod linear;
 mod llama;
 mod loader;
 mod modernbert;
@@ -24,47 +27,33 @@ use std::rc::Rc;
 use anyhow::Result;
 
 pub use blueprint::{AttentionSpec, Blueprint, CONFIG, KeySource, MixerSpec};
+pub use embedding::POSITIONS;
 pub use forward::Forward;
-pub use head::{FormQuery, FormSpec, Head, HeadSpec, LOGITS_AT_ONCE, Query};
+pub use head::{FormQuery, FormSpec, Head, HeadSpec, LOGITS_AT_ONCE, PoolingSpec, Query};
 pub use past::{Past, Point, Positions, Sliding, TENSOR_OVERHEAD_BYTES};
 
-use crate::ops::{Matrix, Norm, Ops};
+use crate::ops::{Norm, Ops};
 use crate::weights::Weights;
+use blueprint::NormPlace;
+use embedding::Embedding;
 use layer::Layer;
 use loader::{Loader, Skipping};
 use rotary::Rotary;
 
 pub struct Model {
     ops: Rc<dyn Ops>,
-    embedding: Rc<Matrix>,
-    embedding_scale: f32,
-    embedding_norm: Option<Norm>,
+    embedding: Embedding,
     layers: Vec<Layer>,
     rotaries: Vec<Rotary>,
-    norm: Norm,
-}
-
-struct Loaded {
-    layers: Vec<Layer>,
-    embedding: Matrix,
-    embedding_norm: Option<Norm>,
-    norm: Norm,
+    /// There is none if the last layer ends with one.
+    norm: Option<Norm>,
 }
 
 impl Model {
     pub fn load(ops: Rc<dyn Ops>, blueprint: &Blueprint, weights: &Weights) -> Result<Self> {
-        let Loaded { layers, embedding, embedding_norm, norm } =
-            load_weights(&Loader::new(&*ops, blueprint, weights)?)?;
+        let (layers, embedding, norm) = load_weights(&Loader::new(&*ops, blueprint, weights)?)?;
         let rotaries = blueprint.rotaries.iter().map(|rates| Rotary::new(rates, ops.device()));
-        Ok(Self {
-            layers,
-            embedding: Rc::new(embedding),
-            embedding_scale: blueprint.embedding_scale,
-            embedding_norm,
-            rotaries: rotaries.collect::<candle_core::Result<_>>()?,
-            norm,
-            ops,
-        })
+        Ok(Self { layers, embedding, rotaries: rotaries.collect::<candle_core::Result<_>>()?, norm, ops })
     }
 
     /// Finds every fault that [`Self::load`] would find in the tensors' names, shapes and types. It reads no matrix.
@@ -78,15 +67,10 @@ impl Model {
     }
 }
 
-fn load_weights(loader: &Loader) -> Result<Loaded> {
+fn load_weights(loader: &Loader) -> Result<(Vec<Layer>, Embedding, Option<Norm>)> {
     let blueprint = loader.blueprint;
     let layers =
         (0..blueprint.layers.len()).map(|index| Layer::load(loader, index)).collect::<Result<_>>()?;
-    let norm = |module| loader.norm(module, blueprint.hidden);
-    Ok(Loaded {
-        layers,
-        embedding: loader.embedding()?,
-        embedding_norm: blueprint.is_encoder.then(|| norm("embedding_norm")).transpose()?,
-        norm: norm("norm")?,
-    })
+    let norm = (blueprint.norm_place != NormPlace::After).then(|| loader.norm("norm", blueprint.hidden));
+    Ok((layers, Embedding::load(loader)?, norm.transpose()?))
 }

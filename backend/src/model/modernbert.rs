@@ -5,25 +5,25 @@
 use anyhow::{Context, Result};
 use serde::Deserialize;
 
-use super::blueprint::{Alias, AttentionSpec, Blueprint, EMBEDDING, LayerSpec, MixerSpec};
+use super::blueprint::{Alias, AttentionSpec, Blueprint, EMBEDDING, LayerSpec, MixerSpec, NormKind};
 use super::config::{Config, NamedActivation, Size, Switch, full_attention_layers};
 use super::llama::{Decoder, Heads};
 use super::rotary::Rope;
 use crate::ops::{Activation, AttentionShape};
 
 const ALIASES: &[Alias] = &[
-    whole(EMBEDDING, "embeddings.tok_embeddings.weight"),
-    whole("embedding_norm.weight", "embeddings.norm.weight"),
-    whole("input_layernorm.weight", "attn_norm.weight"),
-    Alias { usual: "self_attn.q_proj.weight", stored: "attn.Wqkv.weight", part: 0, parts: 3 },
-    Alias { usual: "self_attn.k_proj.weight", stored: "attn.Wqkv.weight", part: 1, parts: 3 },
-    Alias { usual: "self_attn.v_proj.weight", stored: "attn.Wqkv.weight", part: 2, parts: 3 },
-    whole("self_attn.o_proj.weight", "attn.Wo.weight"),
-    whole("post_attention_layernorm.weight", "mlp_norm.weight"),
-    Alias { usual: "gate_proj.weight", stored: "Wi.weight", part: 0, parts: 2 },
-    Alias { usual: "up_proj.weight", stored: "Wi.weight", part: 1, parts: 2 },
-    whole("down_proj.weight", "Wo.weight"),
-    whole("norm.weight", "final_norm.weight"),
+    Alias::whole(EMBEDDING, "embeddings.tok_embeddings"),
+    Alias::whole("embedding_norm", "embeddings.norm"),
+    Alias::whole("input_layernorm", "attn_norm"),
+    Alias { usual: "self_attn.q_proj", stored: "attn.Wqkv", part: 0, parts: 3 },
+    Alias { usual: "self_attn.k_proj", stored: "attn.Wqkv", part: 1, parts: 3 },
+    Alias { usual: "self_attn.v_proj", stored: "attn.Wqkv", part: 2, parts: 3 },
+    Alias::whole("self_attn.o_proj", "attn.Wo"),
+    Alias::whole("post_attention_layernorm", "mlp_norm"),
+    Alias { usual: "gate_proj", stored: "Wi", part: 0, parts: 2 },
+    Alias { usual: "up_proj", stored: "Wi", part: 1, parts: 2 },
+    Alias::whole("down_proj", "Wo"),
+    Alias::whole("norm", "final_norm"),
 ];
 
 #[derive(Deserialize)]
@@ -75,7 +75,9 @@ pub fn blueprint(config: &Config) -> Result<Blueprint> {
         rope.with_default_theta(theta).rates(full.shape.head_size, 1.0)
     };
     Ok(Blueprint {
-        is_encoder: true,
+        is_causal: false,
+        norm_kind: NormKind::Layer,
+        normalizes_embedding: true,
         aliases: ALIASES,
         epsilon: settings.norm_eps.unwrap_or(1e-5),
         activation: settings.hidden_activation.map_or(Activation::ExactGelu, |named| named.0),
@@ -89,8 +91,4 @@ pub fn blueprint(config: &Config) -> Result<Blueprint> {
         layers: are_full.into_iter().map(layer).collect(),
         ..base
     })
-}
-
-const fn whole(usual: &'static str, stored: &'static str) -> Alias {
-    Alias { usual, stored, part: 0, parts: 1 }
 }

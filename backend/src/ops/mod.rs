@@ -22,7 +22,7 @@ mod tests;
 use std::ops::Range;
 use std::rc::Rc;
 
-use candle_core::{Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor};
 
 pub use fault::Fault;
 pub use history::{History, KeysAndValues, gather};
@@ -80,8 +80,16 @@ pub trait Ops: Loading {
         self.gate(&both.narrow(1, 0, width)?, &both.narrow(1, width, width)?, activation)
     }
 
+    /// `x · matrixᵀ + bias`, and then one more step. `bias` is f32 `[outputs]`.
+    fn affine(&self, x: &Tensor, matrix: &Matrix, bias: &Tensor, then: Then) -> Result<Tensor> {
+        affine_in_steps(self, x, matrix, bias, then)
+    }
+
     /// `(residual + update) · scale`, in f32.
     fn add(&self, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor>;
+
+    /// `activation(x)`.
+    fn activate(&self, x: &Tensor, activation: Activation) -> Result<Tensor>;
 
     /// `activation(gate) · value`.
     fn gate(&self, gate: &Tensor, value: &Tensor, activation: Activation) -> Result<Tensor>;
@@ -100,8 +108,32 @@ pub trait Ops: Loading {
         self.gate(gate, &self.heads(x, norm.weight.elem_count(), Some(norm), None)?, Activation::Silu)
     }
 
+    /// The sum of each span of the rows of `x`, as f32 `[spans, width]`. No span is empty.
+    fn sum_rows(&self, x: &Tensor, spans: &[Range<usize>]) -> Result<Tensor> {
+        let x = x.to_dtype(DType::F32)?;
+        let sum = |span: &Range<usize>| x.narrow(0, span.start, span.len())?.sum_keepdim(0);
+        Tensor::cat(&spans.iter().map(sum).collect::<Result<Vec<_>>>()?, 0)
+    }
+
     /// Does what all layers of a pass share, such as uploading its trees, once.
     fn prepare(&self, pass: Rc<Pass>) -> Result<Box<dyn Mixers>>;
+}
+
+/// Defines [`Ops::affine`].
+fn affine_in_steps(
+    ops: &(impl Ops + ?Sized),
+    x: &Tensor,
+    matrix: &Matrix,
+    bias: &Tensor,
+    then: Then,
+) -> Result<Tensor> {
+    let product = ops.wide_linear(x, matrix)?;
+    let biased = ops.add(&product, &bias.broadcast_as(product.shape())?, 1.0)?;
+    match then {
+        Then::Keep => Ok(biased),
+        Then::Activate(activation) => ops.activate(&biased, activation),
+        Then::AddTo(residual) => ops.add(residual, &biased, 1.0),
+    }
 }
 
 /// The ops in which tokens see each other, for the one pass that they were prepared for.
@@ -157,6 +189,17 @@ pub enum Activation {
     /// With the error function.
     ExactGelu,
     Relu,
+}
+
+/// What becomes of the result of [`Ops::affine`].
+#[derive(Clone, Copy)]
+pub enum Then<'a> {
+    /// It is given as it is, in f32.
+    Keep,
+    /// It is activated, and given in the type of activations.
+    Activate(Activation),
+    /// It is added to this, in f32.
+    AddTo(&'a Tensor),
 }
 
 /// An RMS norm, or a layer norm if it is `centered`.

@@ -61,16 +61,19 @@ impl Ops for Plain {
         (float(residual)? + float(update)?)? * f64::from(scale)
     }
 
+    fn activate(&self, x: &Tensor, activation: Activation) -> Result<Tensor> {
+        let x = float(x)?;
+        match activation {
+            Activation::Silu => x.silu(),
+            Activation::Gelu => x.gelu(),
+            Activation::Sigmoid => sigmoid(&x),
+            Activation::ExactGelu => x.gelu_erf(),
+            Activation::Relu => x.relu(),
+        }
+    }
+
     fn gate(&self, gate: &Tensor, value: &Tensor, activation: Activation) -> Result<Tensor> {
-        let gate = float(gate)?;
-        let opening = match activation {
-            Activation::Silu => gate.silu(),
-            Activation::Gelu => gate.gelu(),
-            Activation::Sigmoid => sigmoid(&gate),
-            Activation::ExactGelu => gate.gelu_erf(),
-            Activation::Relu => gate.relu(),
-        };
-        opening? * float(value)?
+        self.activate(gate, activation)? * float(value)?
     }
 
     fn heads(

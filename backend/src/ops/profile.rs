@@ -10,7 +10,7 @@ use gavel_protocol::link::OpTime;
 
 use super::{
     Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, DeltaShape, History, Loading, Matrix, Mixers,
-    Norm, Ops, Pass,
+    Norm, Ops, Pass, Then,
 };
 use crate::weights::Stored;
 
@@ -136,6 +136,23 @@ impl Ops for Timed<Rc<dyn Ops>> {
 
     fn gated_linear(&self, x: &Tensor, matrix: &Matrix, activation: Activation) -> Result<Tensor> {
         self.profiler.time("gated_linear", || self.inner.gated_linear(x, matrix, activation))
+    }
+
+    fn affine(&self, x: &Tensor, matrix: &Matrix, bias: &Tensor, then: Then) -> Result<Tensor> {
+        let name = match then {
+            Then::Keep => "linear",
+            Then::Activate(_) => "activated_linear",
+            Then::AddTo(_) => "add_linear",
+        };
+        self.profiler.time(name, || self.inner.affine(x, matrix, bias, then))
+    }
+
+    fn activate(&self, x: &Tensor, activation: Activation) -> Result<Tensor> {
+        self.profiler.time("activate", || self.inner.activate(x, activation))
+    }
+
+    fn sum_rows(&self, x: &Tensor, spans: &[Range<usize>]) -> Result<Tensor> {
+        self.profiler.time("sum_rows", || self.inner.sum_rows(x, spans))
     }
 
     fn add(&self, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {

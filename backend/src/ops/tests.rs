@@ -89,6 +89,10 @@ proptest! {
         let outputs = stored.iter().map(Stored::height).sum();
         let residual = noise.columns(height, outputs);
         check(|ops| ops.add_linear(residual.clone(), &x, &ops.matrix(&stored)?));
+        let bias = noise.tensor(&[outputs]);
+        for then in [Then::Keep, Then::Activate(Activation::ExactGelu), Then::AddTo(&residual)] {
+            check(|ops| ops.affine(&x, &ops.matrix(&stored)?, &bias, then));
+        }
         let halves = stored.iter().map(Stored::height).min().unwrap();
         let [gate, value] = [&stored[0], &stored[stored.len() - 1]].map(|half| half.rows(0..halves));
         let activation = Activation::ALL[seed as usize % Activation::ALL.len()];
@@ -106,7 +110,9 @@ proptest! {
         for activation in Activation::ALL {
             check(|ops| ops.gate(&left, &right, activation));
             check(|ops| ops.gate(&right, &right, activation));
+            check(|ops| ops.activate(&left, activation));
         }
+        check(|ops| ops.sum_rows(&right, &[0..height, height / 2..height, 0..1]));
     }
 
     #[test]

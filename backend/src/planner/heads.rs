@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use gavel_protocol::fitted::{self, Basis, Expectation, Fitted, QuestionKey};
-use gavel_protocol::link::FittedFile;
+use gavel_protocol::fitted::{self, Basis, Expectation, Fitted, QuestionKey, StateForms};
+use gavel_protocol::link::{FittedFile, Wanted};
 use gavel_protocol::{Error, Request, excerpt};
 use indexmap::IndexMap;
 
@@ -19,6 +19,44 @@ pub struct Heads {
 pub struct Head {
     pub expects: Expectation,
     pub fitted: fitted::Head,
+}
+
+/// Who reads the features of a request's state.
+#[derive(Default)]
+pub enum FeatureReaders {
+    #[default]
+    None,
+    /// By question: the head that answers it, if one does.
+    Heads(Vec<Option<Arc<Head>>>),
+    /// The features of every question are the result.
+    Caller,
+}
+
+impl FeatureReaders {
+    /// By question: whether its features are read. It is empty if none are.
+    pub fn which(&self, questions: usize) -> Vec<bool> {
+        match self {
+            Self::None => Vec::new(),
+            Self::Heads(heads) => heads.iter().map(Option::is_some).collect(),
+            Self::Caller => vec![true; questions],
+        }
+    }
+
+    /// By question. It is empty if no head answers any.
+    pub fn heads(&self) -> &[Option<Arc<Head>>] {
+        if let Self::Heads(heads) = self { heads } else { &[] }
+    }
+
+    /// By question: the fitted file that answers it.
+    pub fn files(&self) -> Vec<Option<String>> {
+        self.heads().iter().map(|head| head.as_ref().map(|head| head.expects.file().into())).collect()
+    }
+
+    /// How many copies of the parsed state there may be while its rows are written.
+    pub fn state_copies(&self) -> u64 {
+        let mut forms = self.heads().iter().flatten().filter_map(|head| head.expects.states());
+        1 + u64::from(forms.any(StateForms::reorders_keys))
+    }
 }
 
 impl Heads {
@@ -39,8 +77,23 @@ impl Heads {
         Ok(heads)
     }
 
+    pub fn readers(&self, request: &Request, wanted: Wanted) -> Result<FeatureReaders, Error> {
+        Ok(match wanted {
+            Wanted::Features => FeatureReaders::Caller,
+            Wanted::UnfittedAnswers | Wanted::UnfittedCount => FeatureReaders::None,
+            Wanted::Answers | Wanted::Count => {
+                let heads = self.assign(request)?;
+                if heads.iter().any(Option::is_some) {
+                    FeatureReaders::Heads(heads)
+                } else {
+                    FeatureReaders::None
+                }
+            }
+        })
+    }
+
     /// Gives the head that answers each question, if one does. A question that just misses a head is refused.
-    pub fn assign(&self, request: &Request) -> Result<Vec<Option<Arc<Head>>>, Error> {
+    fn assign(&self, request: &Request) -> Result<Vec<Option<Arc<Head>>>, Error> {
         if self.by_question.is_empty() {
             return Ok(Vec::new());
         }

@@ -4,13 +4,14 @@
 //! [`Pool`] of threads, and the device thread only computes.
 
 mod answer_key;
-mod draft;
+mod embedding;
 mod heads;
 mod model;
 mod pool;
+mod prompts;
 mod queue;
 
-use gavel_protocol::link::{Served, Wanted, Work};
+use gavel_protocol::link::{Owner, Served, Wanted, Work};
 use gavel_protocol::{Code, Content, Error, Request};
 
 pub use answer_key::AnswerKey;
@@ -22,8 +23,8 @@ pub use queue::{Lease, Ticket};
 use crate::layout::{self, PromptError};
 use crate::memory::PlannerMemory;
 use crate::tree::Tree;
-use answer_key::{BareReads, Shape};
-use draft::Draft;
+use answer_key::{Drafted, Shape};
+use model::{Budget, Draft};
 
 pub struct Planner {
     /// These two are by model.
@@ -47,13 +48,20 @@ pub struct Planned {
 pub type AfterRow<'a> = &'a dyn Fn() -> Result<(), PromptError>;
 
 impl Planner {
-    pub fn new(served: Vec<Served>, models: Vec<ModelPlanner>, max_rows: usize) -> Self {
-        Self { served, models, max_rows }
+    pub fn new(max_rows: usize) -> Self {
+        Self { served: Vec::new(), models: Vec::new(), max_rows }
+    }
+
+    /// Models are added in the order of the engine's parts.
+    pub fn add_model(&mut self, served: Served, model: ModelPlanner) {
+        self.served.push(served);
+        self.models.push(model);
     }
 
     /// Plans the [`Work`] on a line, within `memory`.
     pub fn plan_line(
         &self,
+        owner: Owner,
         line: &str,
         memory: PlannerMemory,
         after_row: AfterRow,
@@ -63,12 +71,11 @@ impl Planner {
             return Err(Error::internal("the backend could not read this request").into());
         };
         let index = Served::choose(&self.served, request.model.as_deref())?;
-        let model = &self.models[index];
-        let bare = model.bare_reads(&request, wanted)?;
-        let copies = bare.state_copies();
+        let budget = Budget { tree_bytes: memory.tree_bytes, ignores_max_tokens: false, after_row };
+        let mut draft = self.models[index].draft(&request, wanted, Some(owner), budget)?;
+        let copies = draft.state_copies();
         let scratch_bytes = after_parsing(memory.scratch_bytes, line, copies)?;
-        let rows = model.count_rows(&request, &bare.which(request.questions.len()))?;
-        let mut draft = Draft::new(model, &request, bare, memory.tree_bytes, after_row);
+        let rows = draft.count_rows(&request, states.as_ref().map_or(1, Vec::len))?;
         let shape = match states {
             _ if matches!(wanted, Wanted::Count | Wanted::UnfittedCount) => {
                 let mut count = draft.count(&request, scratch_bytes)?;
@@ -81,32 +88,45 @@ impl Planner {
                 Shape::OneState
             }
             Some(states) => {
-                self.check_rows(rows * states.len(), "states, questions or orderings")?;
+                self.check_rows(rows, "states, questions or orderings")?;
                 let add = |state: &String| {
                     let scratch_bytes = after_parsing(scratch_bytes, state, copies)?;
-                    add_to_batch(&mut draft, &mut request, state, scratch_bytes)
+                    add_to_batch(&mut *draft, &mut request, state, scratch_bytes)
                 };
                 Shape::Batch(states.iter().map(add).collect::<Result<_, _>>()?)
             }
         };
-        draft.finish(index, self.first_part(index), shape)
+        self.finish(draft.finish(), index, shape)
     }
 
     /// Plans one of the backend's own requests, whatever the operator's limits are.
     pub fn plan_unlimited(&self, model: usize, request: &Request) -> Result<Planned, PromptError> {
-        let mut draft = Draft::new(&self.models[model], request, BareReads::None, u64::MAX, &|| Ok(()));
-        draft.ignore_max_tokens();
+        let budget = Budget { tree_bytes: u64::MAX, ignores_max_tokens: true, after_row: &|| Ok(()) };
+        let mut draft = self.models[model].draft(request, Wanted::UnfittedAnswers, None, budget)?;
         draft.add(request, u64::MAX)?;
-        draft.finish(model, self.first_part(model), Shape::OneState)
+        self.finish(draft.finish(), model, Shape::OneState)
     }
 
     /// The model that each of the engine's parts belongs to.
     pub fn models_by_part(&self) -> Vec<usize> {
-        self.models.iter().enumerate().flat_map(|(index, model)| vec![index; model.parts.len()]).collect()
+        self.models.iter().enumerate().flat_map(|(index, model)| vec![index; model.tables.len()]).collect()
     }
 
-    fn first_part(&self, model: usize) -> usize {
-        self.models[..model].iter().map(|earlier| earlier.parts.len()).sum()
+    fn finish(&self, drafted: Drafted, model: usize, shape: Shape) -> Result<Planned, PromptError> {
+        let Drafted { mut trees, states, heap_bytes } = drafted;
+        for (tables, tree) in self.models[model].tables.iter().zip(&trees) {
+            tables.check_covers(tree)?;
+        }
+        trees.retain(|tree| tree.token_count() > 0);
+        let key = AnswerKey {
+            model,
+            shape,
+            states,
+            row_tokens: trees.iter().map(|tree| tree.row_tokens).sum(),
+            tree_tokens: trees.iter().map(|tree| tree.token_count()).sum(),
+        };
+        let first_part = self.models[..model].iter().map(|earlier| earlier.tables.len()).sum();
+        Ok(Planned { trees, first_part, key, heap_bytes })
     }
 
     fn check_rows(&self, rows: usize, causes: &str) -> Result<(), Error> {
@@ -121,10 +141,8 @@ impl Planner {
 }
 
 /// Adds one state of a batch, or gives the refusal of that state alone.
-///
-/// Rows cannot be taken out of a tree, so the state is tried first.
 fn add_to_batch(
-    draft: &mut Draft,
+    draft: &mut dyn Draft,
     request: &mut Request,
     state: &str,
     scratch_bytes: u64,
@@ -132,8 +150,8 @@ fn add_to_batch(
     // The last state is dropped first, since there is room for only one.
     request.state = Content::Null;
     request.state = Content::parse(state.as_bytes())?;
-    match draft.check_lengths(request, scratch_bytes) {
-        Ok(()) => draft.add(request, scratch_bytes).map(|()| None),
+    match draft.add_or_leave_out(request, scratch_bytes) {
+        Ok(()) => Ok(None),
         Err(PromptError::Refused(refusal)) if matches!(refusal.code, Code::TooLong | Code::NotFitted) => {
             Ok(Some(refusal))
         }

@@ -1,6 +1,6 @@
 //! From a model's files to its families and heads, with each file read once.
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use gavel_protocol::fitted::Basis;
 use gavel_protocol::link::{Fitting, Level, ModelSettings, Part, Phase, Pin, Served, Settings};
 
@@ -44,6 +44,10 @@ impl Checkpoints {
         let names = files.names();
         let model = names.join("+");
         let families = read_families(settings, files, reporter)?;
+        ensure!(
+            families.len() == 1 || families.iter().all(|family| family.reader.embedder().is_none()),
+            "an embedding model cannot be part of an ensemble; give it a name of its own in the config file"
+        );
         let parts: Vec<_> = families
             .iter()
             .zip(names)
@@ -58,7 +62,7 @@ impl Checkpoints {
                 precision: settings.precision.name().into(),
             }),
         };
-        let width = families[0].blueprint.hidden;
+        let width = families[0].feature_width();
         let heads =
             Heads::load(&settings.fitted, basis.as_ref().map_err(String::as_str), &version_1_digest, width)?;
         let describe =
@@ -92,7 +96,7 @@ fn read_families(settings: &ModelSettings, files: Files, reporter: &Reporter) ->
         let family = Family::read(outline, weights, &options, &reporter.progress).with_context(failure)?;
         let family = family.at_precision(settings.precision);
         family.check().with_context(failure)?;
-        if family.prompter.surface().layout == layout::GENERAL && options.layout.is_none() {
+        if family.reader.surface().layout == layout::GENERAL && options.layout.is_none() {
             reporter.log(Level::Warn, not_a_decision_model(&name));
         }
         families.push(family);
@@ -101,7 +105,7 @@ fn read_families(settings: &ModelSettings, files: Files, reporter: &Reporter) ->
 }
 
 fn part(family: &Family, model: String, max_questions: usize) -> Part {
-    let surface = family.prompter.surface();
+    let surface = family.reader.surface();
     Part {
         model,
         architecture: family.blueprint.architecture.into(),
@@ -110,6 +114,7 @@ fn part(family: &Family, model: String, max_questions: usize) -> Part {
         max_questions: surface.max_questions.min(max_questions),
         max_options: surface.max_options,
         depends_on_siblings: surface.depends_on_siblings,
+        reads_instructions: surface.reads_instructions,
         temperatures: surface.temperatures.clone(),
     }
 }

@@ -9,12 +9,13 @@ use serde_json::json;
 use super::files::Files;
 use crate::device::{self, Profile};
 use crate::family::Family;
+use crate::layout::embedding;
 use crate::ops::cpu;
 use crate::source::Verified;
 
 /// 64 bits, so that two of a site's models never share one by chance.
 const FINGERPRINT_DIGITS: usize = 16;
-/// Fitted files of version 1 hold a digest that leaves these files out.
+/// Fitted files of version 1 hold a digest that leaves out these files, and sentence-transformers' own.
 const NOT_IN_VERSION_1: [&str; 2] = ["serve_knowline.sh", "knowline_server.py"];
 
 /// Gives the digest of every file that a model reads, those of an adapter's base included.
@@ -24,7 +25,8 @@ pub fn digest(files: &Files) -> String {
 
 /// Gives the digest that a fitted file of version 1 holds for the same files.
 pub fn version_1_digest(files: &Files) -> String {
-    sources(files).filter_map(|source| source.digest_without(&NOT_IN_VERSION_1)).collect()
+    let left_out = [&NOT_IN_VERSION_1, embedding::FILES].concat();
+    sources(files).filter_map(|source| source.digest_without(&left_out)).collect()
 }
 
 fn sources(files: &Files) -> impl Iterator<Item = &Verified> {
@@ -40,7 +42,7 @@ pub fn fingerprint(
     model: &ModelSettings,
     settings: &Settings,
 ) -> Result<String> {
-    let surfaces = families.iter().map(|family| family.prompter.surface());
+    let surfaces = families.iter().map(|family| family.reader.surface());
     let readings: Vec<_> =
         surfaces.map(|surface| (surface.layout, surface.variant, &surface.temperatures)).collect();
     // A file's name does not decide an answer, and neither does the order of the flags.

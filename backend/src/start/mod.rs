@@ -58,9 +58,15 @@ pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
     let in_f16 =
         |model: &Checkpoints| model.families.iter().any(|part| device.computes_in_f16(&part.blueprint));
     let are_in_f16: Vec<_> = models.iter().map(in_f16).collect();
-    let split = |model: Checkpoints| (model.served, ModelPlanner::new(model.families, model.heads));
-    let (served, planners): (Vec<_>, _) = models.into_iter().map(split).unzip();
-    let planner = Planner::new(served.clone(), planners, settings.max_rows);
+    let served: Vec<_> = models.iter().map(|model| model.served.clone()).collect();
+    let embedders = families.iter().filter(|family| family.reader.embedder().is_some()).count();
+    let cache_bytes = plan.option_cache_bytes / embedders.max(1) as u64;
+    let mut planner = Planner::new(settings.max_rows);
+    for Checkpoints { served, families, heads, .. } in models {
+        let first_part = planner.models_by_part().len();
+        let run = |tree| Ok(trial::run_alone(&mut engine, first_part, vec![tree])?.remove(0));
+        planner.add_model(served, ModelPlanner::new(families, heads, cache_bytes, run)?);
+    }
     // These very weights have answered before, and on a CPU a pass would be much of a respawn's time.
     if !(is_on_cpu && settings.proven_peak.is_some()) {
         for (model, is_in_f16) in are_in_f16.into_iter().enumerate() {

@@ -11,7 +11,7 @@ use crate::family::Family;
 use crate::memory::largest_extent;
 use crate::planner::Planner;
 use crate::report::Reporter;
-use crate::row::{Field, Form, Row};
+use crate::row::{Field, Form, Read, Row, Target};
 use crate::tree::Tree;
 
 /// Takes the device memory that the largest request needs, so that too little of it shows now. The first start
@@ -40,17 +40,22 @@ pub fn claim_peak(
 }
 
 fn largest_tree(family: &Family, max_rows: usize, pass_tokens: usize) -> Tree {
-    let length = family.max_tokens;
+    let length = family.longest_row();
     let with_form = |token: u32| {
         let options = (0..length.min(MAX_OPTIONS)).map(|at| at..at + 1).collect();
         let field = Field { kind: QuestionType::Choice, question: length - 1..length, options };
         let sees_every_token = family.head.forms.as_ref().is_some_and(|forms| forms.most_states.is_none());
         Row::with_form([].into(), vec![token; length], Form { fields: vec![field], sees_every_token })
     };
-    if family.blueprint.is_encoder {
+    let pooled = |token: u32| {
+        let reads = vec![Read { position: length - 1, target: Target::Pooled { first: 0 } }];
+        Row { suffix: vec![token; length], reads, ..Row::default() }
+    };
+    if !family.blueprint.is_causal {
         // Its rows share nothing, so more than fill a pass take no more.
         let tokens = (0..family.blueprint.vocabulary as u32).take(pass_tokens.div_ceil(length));
-        return tokens.map(|token| Row { block_ends: vec![length], ..with_form(token) }).collect();
+        let row = |token| if family.head.pooling.is_some() { pooled(token) } else { with_form(token) };
+        return tokens.map(|token| Row { block_ends: vec![length], ..row(token) }).collect();
     }
     let form = family.head.forms.is_some().then(|| with_form(0));
     largest_extent(family, max_rows).largest_rows().chain(form).collect()
@@ -59,7 +64,8 @@ fn largest_tree(family: &Family, max_rows: usize, pass_tokens: usize) -> Tree {
 /// Has a model answer one small request, which proves the whole path from text to probabilities.
 pub fn warm_up(engine: &mut Engine<()>, planner: &Planner, model: usize, is_in_f16: bool) -> Result<()> {
     const FAILURE: &str = "the warm-up request failed";
-    let body = r#"{"state": "", "questions": {"q": {"type": "noul", "instructions": "Ready?"}}}"#;
+    let body = r#"{"state": "", "questions": {"q": {"type": "choice", "instructions": "Ready?",
+        "criteria": {"yes": null, "no": null}}}}"#;
     let request = Call::unlimited(body)?.request;
     let planned = planner.plan_unlimited(model, &request).context(FAILURE)?;
     let logits = run_alone(engine, planned.first_part, planned.trees).context(FAILURE)?;
@@ -76,7 +82,7 @@ pub fn warm_up(engine: &mut Engine<()>, planner: &Planner, model: usize, is_in_f
     Ok(())
 }
 
-fn run_alone(
+pub fn run_alone(
     engine: &mut Engine<()>,
     first_part: usize,
     trees: Vec<Tree>,

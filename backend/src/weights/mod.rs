@@ -110,6 +110,9 @@ impl Weights {
             for (name, info) in header.tensors().into_iter().filter(|(name, _)| is_text_tensor(name)) {
                 let offset = start + info.data_offsets.0 as u64;
                 let (dtype, shape) = (info.dtype, info.shape.clone());
+                // The first BERTs have TensorFlow's names, which transformers replaces too.
+                let name = name.replace("LayerNorm.gamma", "LayerNorm.weight");
+                let name = name.replace("LayerNorm.beta", "LayerNorm.bias");
                 tensors.insert(name, Entry { file: file.clone(), offset, dtype, shape, update: None });
             }
         }
@@ -165,7 +168,8 @@ impl Weights {
     }
 
     fn is_quantized_at_load(&self, name: &str, entry: &Entry) -> bool {
-        let is_matrix_of_a_layer = entry.shape.len() == 2 && name.contains("layers.");
+        let is_in_a_layer = name.contains("layers.") || name.contains("encoder.layer.");
+        let is_matrix_of_a_layer = entry.shape.len() == 2 && is_in_a_layer;
         self.quantizes && is_matrix_of_a_layer && !NEVER_QUANTIZED.iter().any(|end| name.ends_with(end))
     }
 

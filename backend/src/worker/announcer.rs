@@ -5,7 +5,7 @@
 
 use std::sync::{Arc, PoisonError, RwLock};
 
-use gavel_protocol::link::FromBackend;
+use gavel_protocol::link::{Backlog, FromBackend};
 use gavel_scheduler::Terms;
 
 use super::outbox::Writer;
@@ -35,10 +35,11 @@ impl Announcer {
         planned
     }
 
-    pub fn computing<T>(&self, jobs: &[Terms], compute: impl FnOnce() -> T) -> T {
+    pub fn computing<T>(&self, jobs: &[Terms], backlog: Backlog, compute: impl FnOnce() -> T) -> T {
         let has_suspect = jobs.iter().any(|job| job.is_suspect);
         let _turn = self.activity.wait_for_planners(|| self.wait_for_turn(has_suspect));
-        self.writer.write(&FromBackend::Computing(jobs.iter().map(|job| job.id).collect()));
+        let ids = jobs.iter().map(|job| job.id).collect();
+        self.writer.write_together(&[FromBackend::Backlog(backlog), FromBackend::Computing(ids)]);
         compute()
     }
 

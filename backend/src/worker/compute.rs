@@ -6,16 +6,21 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use crossbeam_channel::{Receiver, Sender, unbounded};
-use gavel_protocol::link::{Backlog, Effort, FromBackend, JobResult, Owner, PassReport, Phase, Progress};
+use gavel_protocol::link::{
+    Backlog, Effort, FromBackend, JobResult, Memory, Owner, PassReport, Phase, Progress,
+};
 use gavel_scheduler::{Job, Pass};
 
 use super::announcer::Announcer;
-use super::outbox::{Message, Outbox};
+use super::outbox::{Message, Outbox, Writer};
 use super::pulse::Activity;
 use crate::device::Device;
-use crate::engine::{Engine, Logits};
+use crate::engine::{Engine, Logits, Step};
 use crate::planner::{AnswerKey, Lease, PlanResult, Ticket};
 use crate::tree::Tree;
+
+/// Measuring memory takes a tenth of the shortest passes' time, so those share a measurement.
+const MEMORY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The way to the device thread. It holds no more than the front's window of jobs, their hang-ups and a ping.
 #[derive(Clone)]
@@ -85,7 +90,7 @@ impl Orders {
                     _lease: lease,
                 };
                 if planned.trees.is_empty() {
-                    outbox.post(Message::Computed(job, Vec::new()));
+                    outbox.post(Message::Computed(Box::new(job), Vec::new()));
                 } else {
                     self.send(Order::Run(Box::new(job), planned.trees));
                 }
@@ -102,7 +107,10 @@ pub struct DeviceLoop<'a> {
     pub engine: Engine<Running>,
     pub announcer: &'a Announcer,
     pub outbox: &'a Outbox,
+    pub writer: &'a Writer,
     pub activity: &'a Activity,
+    /// When the device's memory was last measured, and what it was.
+    pub measured: Option<(Instant, Memory)>,
 }
 
 impl DeviceLoop<'_> {
@@ -153,27 +161,46 @@ impl DeviceLoop<'_> {
     fn run_pass(&mut self, pass: &Pass) -> Result<()> {
         let jobs = self.engine.schedulable();
         let backlog = self.backlog(&jobs);
-        self.outbox.send(FromBackend::Backlog(backlog));
         let in_pass = jobs.iter().zip(&pass.tokens).filter(|(_, tokens)| **tokens > 0);
         let in_pass: Vec<_> = in_pass.map(|(job, _)| job.terms).collect();
-        let step = self.announcer.computing(&in_pass, || self.engine.run(pass))?;
+        let step = self.announcer.computing(&in_pass, backlog, || self.engine.run(pass))?;
 
         let was_in_pass = |job: &&mut Running| in_pass.iter().any(|terms| terms.id == job.ticket.terms.id);
         for job in self.engine.tickets().filter(was_in_pass) {
             job.compute_time += step.took;
         }
+        self.report(step)
+    }
+
+    fn report(&mut self, step: Step<Running>) -> Result<()> {
+        let mut frames = Vec::new();
         if let Some(profiler) = &self.device.profiler {
-            self.outbox.send(FromBackend::Profile(profiler.take()?));
+            frames.push(FromBackend::Profile(profiler.take()?));
         }
-        let pass = Some(PassReport { tokens: step.tokens, jobs: step.jobs, memory: self.device.memory() });
-        self.outbox.send(FromBackend::Progress(Progress { phase: Phase::Computing, file: None, pass }));
+        let pass = Some(PassReport { tokens: step.tokens, jobs: step.jobs, memory: self.recent_memory() });
+        frames.push(FromBackend::Progress(Progress { phase: Phase::Computing, file: None, pass }));
+        let mut finished = Vec::new();
         for ((mut job, logits), cached_tokens) in step.finished.into_iter().zip(step.cached_tokens) {
             job.cached_tokens = cached_tokens;
             job.compute_time += step.took;
-            self.outbox.post(Message::Computed(job, logits));
-            self.activity.settle();
+            finished.push((job, logits));
         }
+        let count = finished.len();
+        if self.engine.is_idle() {
+            // No job waits for this thread, and the outbox's would first have to wake.
+            frames.extend(finished.drain(..).map(|(job, logits)| job.done(logits)));
+        }
+        self.writer.write_together(&frames);
+        for (job, logits) in finished {
+            self.outbox.post(Message::Computed(Box::new(job), logits));
+        }
+        (0..count).for_each(|_| self.activity.settle());
         Ok(())
+    }
+
+    fn recent_memory(&mut self) -> Memory {
+        let recent = self.measured.filter(|(when, _)| when.elapsed() < MEMORY_INTERVAL);
+        self.measured.insert(recent.unwrap_or_else(|| (Instant::now(), self.device.memory()))).1
     }
 
     fn backlog(&mut self, jobs: &[Job]) -> Backlog {

@@ -85,13 +85,13 @@ fn serve(
     let Started { device, plan, engine, planner, ready } = start(&settings, reporter)?;
 
     let models = planner.models_by_part();
-    let announcer = Arc::new(Announcer::new(writer, activity.clone()));
+    let announcer = Arc::new(Announcer::new(writer.clone(), activity.clone()));
     let for_planners = announcer.clone();
     let planners = Pool::start(
         plan.planning,
         activity.planners.clone(),
         move |job, line, memory, after_row| {
-            for_planners.planning(job, || planner.plan_line(line, memory, after_row))
+            for_planners.planning(job, || planner.plan_line(job.owner, line, memory, after_row))
         },
         orders.deliverer(outbox.clone()),
     )?;
@@ -104,7 +104,9 @@ fn serve(
         engine: engine.for_tickets(),
         announcer: &announcer,
         outbox,
+        writer: &writer,
         activity,
+        measured: None,
     }
     .run(&order_queue);
     Err(error)

@@ -1,4 +1,4 @@
-//! The thread that writes frames, so that the device thread never blocks on the socket.
+//! The thread that writes frames, so that a busy device thread spends no time on answers.
 
 use std::io::{self, Write};
 use std::os::unix::net::UnixStream;
@@ -29,7 +29,7 @@ pub struct Writer(Mutex<Arc<UnixStream>>);
 pub enum Message {
     Frame(FromBackend),
     /// A job whose logits, by part, have yet to become probabilities.
-    Computed(Running, Vec<Logits>),
+    Computed(Box<Running>, Vec<Logits>),
 }
 
 impl Outbox {
@@ -59,9 +59,14 @@ impl Writer {
 
     /// The front gets the frame even if the process dies right after this. Ends the process if the front has gone.
     pub fn write(&self, frame: &FromBackend) {
-        let line = frame.to_line();
+        self.write_together(std::slice::from_ref(frame));
+    }
+
+    /// The same for several frames, which wake the front only once.
+    pub fn write_together(&self, frames: &[FromBackend]) {
+        let lines = frames.iter().map(FromBackend::to_line).collect::<Vec<_>>().concat();
         let socket = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if (&**socket).write_all(&line).is_err() {
+        if (&**socket).write_all(&lines).is_err() {
             std::process::exit(0);
         }
     }

@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
-use gavel_protocol::excerpt;
-use gavel_protocol::fitted::{Fitted, Head};
+use gavel_protocol::fitted::{EMBEDDING_LAYOUT, Fitted, Head};
+use gavel_protocol::{QuestionType, excerpt};
 
 use self::collect::{Collector, Features, Kept};
 use self::lessons::{Item, Lesson};
@@ -144,6 +144,10 @@ fn try_unfitted(
     trained: &Trained,
     size: usize,
 ) -> Result<Vec<(usize, bool)>> {
+    // Without a head, an embedding model answers only choices.
+    if collector.basis.layout == EMBEDDING_LAYOUT && lesson.question.kind != QuestionType::Choice {
+        return Ok(Vec::new());
+    }
     let mut sample: Vec<_> =
         (0..lesson.items.len()).filter(|&index| trained.held_out[index].is_some()).collect();
     // Taking the lowest hashes gives the same fair sample in every run, however the file is sorted.

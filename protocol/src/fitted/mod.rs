@@ -22,6 +22,9 @@ pub use states::{StateForms, plain};
 /// A request with this header set to `true` gets the model's own answers, whatever heads are served.
 pub const UNFITTED_HEADER: &str = "x-gavel-unfitted";
 
+/// The layout whose features are one vector for a state, whatever the question.
+pub const EMBEDDING_LAYOUT: &str = "embedding";
+
 const FORMAT: &str = "gavel-fitted";
 const VERSION: u64 = 2;
 const SHOWN_HASH_DIGITS: usize = 12;

@@ -47,6 +47,8 @@ pub struct Part {
     pub max_options: usize,
     /// Whether an answer can change with the other questions of its request.
     pub depends_on_siblings: bool,
+    /// Whether the model is shown a question's instructions. An embedding model is not.
+    pub reads_instructions: bool,
     /// By question type: a number, or the checkpoint's rule where it varies.
     pub temperatures: serde_json::Value,
 }

@@ -21,6 +21,7 @@ pub struct ModelDetails {
     pub precision: &'static str,
     #[schemars(with = "Option<BTreeMap<String, Value>>")]
     pub temperatures: Option<Value>,
+    pub reads_instructions: bool,
     pub parts: Vec<Part>,
     pub fingerprint: Option<String>,
     pub fitted: Vec<String>,
@@ -51,6 +52,7 @@ impl ModelDetails {
             layout: served.layout(),
             precision: served.precision.name(),
             temperatures: if let [only] = &served.parts[..] { Some(only.temperatures.clone()) } else { None },
+            reads_instructions: served.parts.iter().all(|part| part.reads_instructions),
             parts: served.parts.clone(),
             fingerprint: Some(served.fingerprint.clone()),
             fitted: served.fitting.files.clone(),

@@ -79,10 +79,12 @@ pub(crate) async fn accept(listener: TcpListener, app: Arc<App>, mut closing: wa
     let _ = timeout(CLOSE_TIMEOUT, async { while tasks.join_next().await.is_some() {} }).await;
 }
 
-/// Closes a connection of the key that has most of those that carry no admitted request.
+/// Closes a connection of the key that has most. Those with a long request under way do not count, since they
+/// would not close soon.
 fn make_room<'a>(open: impl Iterator<Item = &'a (Activity, AbortHandle)>) {
     let states = open.map(|(activity, task)| (*activity.lock(), activity, task));
-    let mut spare: Vec<_> = states.filter(|(state, ..)| state.phase.waiting_since().is_some()).collect();
+    let is_held = |phase| matches!(phase, Phase::Serving(since) if since.elapsed() >= MIN_WAIT);
+    let mut spare: Vec<_> = states.filter(|(state, ..)| !is_held(state.phase)).collect();
     let counts = totals(spare.iter().map(|(state, ..)| (state.owner, 1)));
     let Some((owner, _)) = counts.into_iter().max_by_key(|&(_, count)| count) else { return };
     spare.retain(|(state, ..)| state.owner == owner);
@@ -112,7 +114,7 @@ async fn serve(
     let router = TowerToHyperService::new(router);
     let service = service_fn(|mut request: Request<Incoming>| {
         activity.set(if request.body().is_end_stream() {
-            Phase::Serving
+            Phase::Serving(Instant::now())
         } else {
             Phase::Body(Instant::now())
         });
@@ -180,7 +182,7 @@ enum Phase {
     /// The body's timeout applies.
     Body(Instant),
     /// The request's deadline applies.
-    Serving,
+    Serving(Instant),
 }
 
 impl Activity {
@@ -191,7 +193,7 @@ impl Activity {
     }
 
     pub fn body_arrived(&self) {
-        self.set(Phase::Serving);
+        self.set(Phase::Serving(Instant::now()));
     }
 
     pub fn set_owner(&self, owner: Owner) {
@@ -217,7 +219,7 @@ impl Activity {
             let left = match self.get() {
                 Phase::Idle(since) => config.idle_timeout.saturating_sub(since.elapsed()),
                 Phase::Headers(since) => config.header_timeout.saturating_sub(since.elapsed()),
-                Phase::Body(_) | Phase::Serving => nap,
+                Phase::Body(_) | Phase::Serving(_) => nap,
             };
             if left.is_zero() {
                 return;
@@ -231,7 +233,7 @@ impl Phase {
     fn waiting_since(self) -> Option<Instant> {
         match self {
             Self::Idle(since) | Self::Headers(since) | Self::Body(since) => Some(since),
-            Self::Serving => None,
+            Self::Serving(_) => None,
         }
     }
 }

@@ -60,6 +60,8 @@ pub(super) struct Health {
     #[schemars(with = "Option<BTreeMap<String, Value>>")]
     temperatures: Option<Value>,
     depends_on_siblings: Option<bool>,
+    /// False for an embedding model, which compares the state with the options alone.
+    reads_instructions: Option<bool>,
     parts: Vec<Part>,
     /// A hash of all that decides the answers.
     fingerprint: Option<String>,
@@ -98,6 +100,7 @@ pub(super) fn health(app: &App) -> Probe<Health> {
         limits: Limits::of(&app.config, max_rows, &parts),
         temperatures: main.and_then(|main| ModelDetails::of(main).temperatures),
         depends_on_siblings: main.map(|main| main.parts.iter().any(|part| part.depends_on_siblings)),
+        reads_instructions: main.map(|main| ModelDetails::of(main).reads_instructions),
         parts,
         fingerprint: main.map(|main| main.fingerprint.clone()),
         fitted: main.map(|main| main.fitting.files.clone()).unwrap_or_default(),

@@ -196,7 +196,8 @@ impl Machine {
             None => {}
             Some(Update::Ready { ready, fetch_time }) => self.on_ready(*ready, age, fetch_time, now),
             Some(Update::Planning { id, is_in_planner }) => {
-                if !self.queue.on_planning(id, is_in_planner) {
+                let is_known = self.queue.on_planning(id, is_in_planner);
+                if !is_known {
                     self.on_unknown_job("planned", id, now);
                 }
             }

@@ -22,7 +22,7 @@ fn rows_of(family: &Family, (states, questions): &(Vec<String>, Value)) -> Vec<R
             rows.push(row);
             Ok(())
         };
-        family.prompter.write(&request, &[], &allowance, &mut add).unwrap();
+        family.reader.prompter().unwrap().write(&request, &[], &allowance, &mut add).unwrap();
     }
     rows
 }

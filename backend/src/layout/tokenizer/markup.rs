@@ -53,13 +53,16 @@ impl Markers {
     }
 
     /// The added tokens that are not marked special.
-    pub fn unmarked_tokens(&self) -> impl Iterator<Item = (String, u32)> {
-        self.added.iter().filter(|(_, token)| !token.special).map(|(text, token)| (text.clone(), token.id))
+    pub fn unmarked_tokens(&self) -> impl Iterator<Item = (&String, &AddedToken)> {
+        self.added.iter().filter(|(_, token)| !token.special)
     }
 
     pub fn join_into_control_token(&self, left: &str, right: &str) -> bool {
-        left.starts_with(&self.first_characters[..])
-            && self.added.get(&format!("{left}{right}")).is_some_and(|token| token.special)
+        left.starts_with(&self.first_characters[..]) && self.is_control_token(&format!("{left}{right}"))
+    }
+
+    pub fn is_control_token(&self, spelling: &str) -> bool {
+        self.added.get(spelling).is_some_and(|token| token.special)
     }
 
     /// `markup` from its last marker on, or all of it if it has none.

@@ -10,10 +10,14 @@ mod encoder;
 mod file;
 mod labels;
 mod markup;
+mod model;
 mod pipeline;
 mod words;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use serde::Deserialize;
+use serde_json::Value;
+use tokenizers::{Encoding, PostProcessor, PostProcessorWrapper, Token};
 
 use crate::folder::Folder;
 pub use encoder::Encoder;
@@ -32,6 +36,7 @@ const MAX_BYTES_PER_TOKEN: usize = 28;
 pub struct Tokenizer {
     markers: Markers,
     pipeline: Pipeline,
+    post_processor: Value,
     /// Whether `tokenizer_config.json` names transformers' `Qwen2Tokenizer`.
     is_qwen2_class: bool,
     max_stretch_bytes: usize,
@@ -42,13 +47,14 @@ impl Tokenizer {
         let file: file::File = folder.json(FILE)?;
         let added = file::added_tokens(folder, config, file.added_tokens)?;
         let markers = Markers::new(added)?;
-        let model = file.model.build(|left, right| markers.join_into_control_token(left, right))?;
+        let model = file.model.build(&markers)?;
         let pipeline = Pipeline::new(file.normalizer, file.pre_tokenizer, model, markers.blank_tokens())?;
         let class = config.tokenizer_class.as_deref().unwrap_or_default();
         let bytes_for_max_tokens = max_tokens.unwrap_or(0).saturating_mul(MAX_BYTES_PER_TOKEN);
         Ok(Self {
             markers,
             pipeline,
+            post_processor: file.post_processor,
             is_qwen2_class: class.starts_with("Qwen2Tokenizer"),
             max_stretch_bytes: bytes_for_max_tokens.max(LONG_TEXT_BYTES),
         })
@@ -71,8 +77,24 @@ impl Tokenizer {
     /// Lets text spell the added tokens that are not marked special, other than `controls`. It is for a vocabulary
     /// in which they are words, such as `|||EMAIL_ADDRESS|||`, and not markers, such as Qwen's `<think>`.
     pub fn read_unmarked_tokens_as_words(&mut self, controls: &[u32]) -> Result<()> {
-        self.pipeline
-            .add_whole_tokens(self.markers.unmarked_tokens().filter(|(_, id)| !controls.contains(id)))
+        let words = self.markers.unmarked_tokens().filter(|(_, token)| !controls.contains(&token.id));
+        self.pipeline.set_whole_tokens(words)
+    }
+
+    /// The tokens that `tokenizer.json` puts before and after a single text, such as `[CLS]` and `[SEP]`.
+    pub fn frame(&self) -> Result<(Vec<u32>, Vec<u32>)> {
+        const TEXT: u32 = u32::MAX;
+        let processor = Option::<PostProcessorWrapper>::deserialize(&self.post_processor);
+        let processor = processor.with_context(|| format!("the `post_processor` of {FILE} is not valid"))?;
+        let Some(processor) = processor else { return Ok(Default::default()) };
+        let text = Encoding::from_tokens(vec![Token::new(TEXT, String::new(), (0, 0))], 0);
+        let framed = processor.process(text, None, true).map_err(|error| anyhow!(error))?;
+        let parts: Vec<_> = framed.get_ids().split(|&id| id == TEXT).collect();
+        ensure!(
+            parts.len() == 2 && framed.get_type_ids().iter().all(|&kind| kind == 0),
+            "the `post_processor` of {FILE} must give a text once, with the token type 0"
+        );
+        Ok((parts[0].into(), parts[1].into()))
     }
 
     /// The id of an added token.

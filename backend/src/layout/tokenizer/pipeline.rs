@@ -1,18 +1,20 @@
-//! Plain text to tokens, by the steps of the tokenizers crate: normalise, split into words, merge each word.
+//! Plain text to tokens, by the steps of the tokenizers crate: normalise, split into words, cut each word into tokens.
 
 use std::collections::HashMap;
 
 use anyhow::{Result, anyhow};
 use gavel_protocol::Error;
 use regex::Regex;
-use tokenizers::models::bpe::BPE;
 use tokenizers::normalizer::Range;
 use tokenizers::normalizers::NFC;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::pre_tokenizers::{byte_level::ByteLevel, sequence::Sequence};
-use tokenizers::{Model, NormalizedString, Normalizer, NormalizerWrapper, OffsetReferential, OffsetType};
+use tokenizers::{
+    Model, ModelWrapper, NormalizedString, Normalizer, NormalizerWrapper, OffsetReferential, OffsetType,
+};
 use tokenizers::{PreTokenizedString, PreTokenizer, PreTokenizerWrapper, SplitDelimiterBehavior};
 
+use super::file::AddedToken;
 use super::markup::any_of;
 use super::words::WordCache;
 
@@ -22,15 +24,24 @@ const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{
 /// The characters that grow most: a space as `▁`, and the worst cases of Unicode's normal forms.
 const GROWING_CHARACTERS: [&str; 4] = [" ", "\u{390}", "\u{1d160}", "\u{fdfa}"];
 
+const CANNOT_SLICE: &str = "the text cannot be sliced";
+
 pub struct Pipeline {
     normalizer: Option<NormalizerWrapper>,
     pre_tokenizer: Option<PreTokenizerWrapper>,
-    model: BPE,
-    /// Added tokens that are ordinary text, such as runs of white space. They are cut out of the text before any other step.
-    whole_tokens: HashMap<String, u32>,
-    whole_pattern: Regex,
+    model: ModelWrapper,
+    /// Cut out of the text before any other step.
+    whole: WholeTokens,
+    /// Cut out of the text once it is normalised.
+    normalized_whole: WholeTokens,
     /// The most bytes of words that one byte of text becomes.
     growth: usize,
+}
+
+/// Added tokens that are ordinary text, such as runs of white space.
+struct WholeTokens {
+    ids: HashMap<String, u32>,
+    pattern: Regex,
 }
 
 #[derive(Clone, Copy)]
@@ -54,18 +65,35 @@ impl Pipeline {
     pub fn new(
         normalizer: Option<NormalizerWrapper>,
         pre_tokenizer: Option<PreTokenizerWrapper>,
-        model: BPE,
+        model: ModelWrapper,
         whole_tokens: HashMap<String, u32>,
     ) -> Result<Self> {
-        let whole_pattern = any_of(whole_tokens.keys().map(String::as_str).collect())?;
-        let mut pipeline = Self { normalizer, pre_tokenizer, model, whole_tokens, whole_pattern, growth: 1 };
+        let whole = WholeTokens::new(whole_tokens)?;
+        let normalized_whole = WholeTokens::new(HashMap::new())?;
+        let mut pipeline = Self { normalizer, pre_tokenizer, model, whole, normalized_whole, growth: 1 };
         pipeline.measure_growth()?;
         Ok(pipeline)
     }
 
-    pub fn add_whole_tokens(&mut self, tokens: impl Iterator<Item = (String, u32)>) -> Result<()> {
-        self.whole_tokens.extend(tokens);
-        self.whole_pattern = any_of(self.whole_tokens.keys().map(String::as_str).collect())?;
+    /// Replaces the added tokens that text may spell.
+    pub fn set_whole_tokens<'a>(
+        &mut self,
+        tokens: impl Iterator<Item = (&'a String, &'a AddedToken)>,
+    ) -> Result<()> {
+        let (mut whole, mut normalized_whole) = (HashMap::new(), HashMap::new());
+        for (spelling, token) in tokens {
+            match self.normalizer.as_ref().filter(|_| token.normalized) {
+                Some(normalizer) => {
+                    let mut spelling = NormalizedString::from(spelling.as_str());
+                    normalizer.normalize(&mut spelling).map_err(failure)?;
+                    normalized_whole.insert(spelling.get().to_owned(), token.id)
+                }
+                None => whole.insert(spelling.clone(), token.id),
+            };
+        }
+        normalized_whole.remove("");
+        self.whole = WholeTokens::new(whole)?;
+        self.normalized_whole = WholeTokens::new(normalized_whole)?;
         Ok(())
     }
 
@@ -102,7 +130,7 @@ impl Pipeline {
         let mut counts = Counts::default();
         let mut start = 0;
         loop {
-            let whole = self.whole_pattern.find_at(text, start);
+            let whole = self.whole.pattern.find_at(text, start);
             let end = whole.map_or(text.len(), |whole| whole.start());
             if start < end {
                 let mut emit_in_place = |token: Token| emit(Token { end: start + token.end, ..token });
@@ -117,7 +145,7 @@ impl Pipeline {
                 .map_err(failure)?;
             }
             let Some(whole) = whole else { return Ok(counts) };
-            emit(Token { id: self.whole_tokens[whole.as_str()], end: whole.end() });
+            emit(Token { id: self.whole.ids[whole.as_str()], end: whole.end() });
             counts.tokens += 1;
             start = whole.end();
         }
@@ -134,36 +162,61 @@ impl Pipeline {
         // The library knows the opening of a prompt by its offset of zero, so other text is shifted by one.
         let shift = usize::from(!opens_prompt);
         let shifted = NormalizedString::from(" ".repeat(shift) + text);
-        let unshifted = shifted.slice(Range::Normalized(shift..)).ok_or("the text cannot be sliced")?;
+        let mut text = shifted.slice(Range::Normalized(shift..)).ok_or(CANNOT_SLICE)?;
         drop(shifted);
-        let mut words = self.split_into_words(unshifted, counts)?;
+        self.normalize(&mut text)?;
+        counts.normalized_bytes += text.len();
+
+        let mut emit = |token: Token| emit(Token { end: token.end.saturating_sub(shift), ..token });
+        let mut start = 0;
+        for whole in self.normalized_whole.pattern.find_iter(text.get()) {
+            let before = text.slice(Range::Normalized(start..whole.start()));
+            if let Some(before) = before.filter(|before| !before.is_empty()) {
+                self.tokenize_words(before, cache, counts, &mut emit)?;
+            }
+            let (_, end) =
+                text.slice(Range::Normalized(whole.range())).ok_or(CANNOT_SLICE)?.offsets_original();
+            emit(Token { id: self.normalized_whole.ids[whole.as_str()], end });
+            counts.tokens += 1;
+            start = whole.end();
+        }
+        match start {
+            0 => self.tokenize_words(text, cache, counts, &mut emit),
+            _ if start == text.len() => Ok(()),
+            _ => {
+                let rest = text.slice(Range::Normalized(start..)).ok_or(CANNOT_SLICE)?;
+                self.tokenize_words(rest, cache, counts, &mut emit)
+            }
+        }
+    }
+
+    fn tokenize_words(
+        &self,
+        text: NormalizedString,
+        cache: &mut WordCache,
+        counts: &mut Counts,
+        emit: &mut dyn FnMut(Token),
+    ) -> tokenizers::Result<()> {
         // `split` is the only way to take the words out one by one, which frees each as soon as it is merged.
-        words.split(|_, word| {
+        self.split_into_words(text)?.split(|_, word| {
             counts.words += 1;
             counts.word_bytes += word.len();
             let (word_start, _) = word.offsets_original();
             cache.tokenize(&self.model, word.get(), |id, bytes| {
                 // This follows the library's `PreTokenizedString::into_encoding`.
-                let end = match word.convert_offsets(Range::Normalized(bytes.clone())) {
-                    Some(in_word) => (word_start + in_word.end).saturating_sub(shift),
-                    None => bytes.end,
-                };
+                let in_word = word.convert_offsets(Range::Normalized(bytes.clone()));
                 counts.tokens += 1;
-                emit(Token { id, end });
+                emit(Token { id, end: in_word.map_or(bytes.end, |in_word| word_start + in_word.end) });
             })?;
             Ok(None::<NormalizedString>)
         })
     }
 
-    fn split_into_words(
-        &self,
-        mut text: NormalizedString,
-        counts: &mut Counts,
-    ) -> tokenizers::Result<PreTokenizedString> {
-        if let Some(normalizer) = &self.normalizer {
-            normalizer.normalize(&mut text)?;
-        }
-        counts.normalized_bytes += text.len();
+    fn normalize(&self, text: &mut NormalizedString) -> tokenizers::Result<()> {
+        self.normalizer.as_ref().map_or(Ok(()), |normalizer| normalizer.normalize(text))
+    }
+
+    fn split_into_words(&self, text: NormalizedString) -> tokenizers::Result<PreTokenizedString> {
         let mut words = PreTokenizedString::from(text);
         if let Some(pre_tokenizer) = &self.pre_tokenizer {
             pre_tokenizer.pre_tokenize(&mut words)?;
@@ -173,12 +226,20 @@ impl Pipeline {
 
     fn measure_growth(&mut self) -> Result<()> {
         for text in GROWING_CHARACTERS {
-            let words = self.split_into_words(text.into(), &mut Counts::default()).map_err(failure)?;
+            let mut normalized = NormalizedString::from(text);
+            self.normalize(&mut normalized).map_err(failure)?;
+            let words = self.split_into_words(normalized).map_err(failure)?;
             let words = words.get_splits(OffsetReferential::Normalized, OffsetType::None);
             let word_bytes: usize = words.iter().map(|(word, ..)| word.len()).sum();
             self.growth = self.growth.max(word_bytes.div_ceil(text.len()));
         }
         Ok(())
+    }
+}
+
+impl WholeTokens {
+    fn new(ids: HashMap<String, u32>) -> Result<Self> {
+        Ok(Self { pattern: any_of(ids.keys().map(String::as_str).collect())?, ids })
     }
 }
 

@@ -3,8 +3,7 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use tokenizers::Model;
-use tokenizers::models::bpe::BPE;
+use tokenizers::{Model, ModelWrapper};
 
 /// As many as a hash table of 2,048 slots holds.
 const MAX_WORDS: usize = 1792;
@@ -21,7 +20,7 @@ impl WordCache {
     /// Calls `emit` with each token of `word`, and the bytes of the word that it stands for.
     pub fn tokenize(
         &mut self,
-        model: &BPE,
+        model: &ModelWrapper,
         word: &str,
         mut emit: impl FnMut(u32, Range<usize>),
     ) -> tokenizers::Result<()> {

@@ -6,8 +6,9 @@ use anyhow::ensure;
 use candle_core::{DType, Result, Tensor};
 
 use crate::model::layer::{normalize, split};
+use crate::model::linear::Linear;
 use crate::ops::{
-    Activation, AttentionShape, History, KeysAndValues, Loading, Matrix, Mixers, Norm, Ops, Origin, Pass,
+    Activation, AttentionShape, History, KeysAndValues, Loading, Mixers, Norm, Ops, Origin, Pass,
 };
 use crate::weights::{Stored, Weights};
 
@@ -18,11 +19,6 @@ pub struct Tensors<'a> {
     ops: &'a dyn Loading,
     weights: &'a Weights,
     prefix: String,
-}
-
-pub struct Linear {
-    matrix: Matrix,
-    bias: Option<Tensor>,
 }
 
 /// Two linear modules with an activation between them.
@@ -41,8 +37,6 @@ pub struct Scorer {
 struct Activated {
     linear: Linear,
     activation: Activation,
-    /// The ops apply an activation only as a gate, so it is given these to open.
-    ones: Tensor,
 }
 
 /// `MultiheadAttention`, with no mask and no positions.
@@ -143,8 +137,7 @@ impl<'a> Tensors<'a> {
         outputs: usize,
         activation: Activation,
     ) -> anyhow::Result<Activated> {
-        let linear = self.linear(module, inputs, outputs)?;
-        Ok(Activated { linear, activation, ones: Tensor::new(vec![1f32; outputs], self.ops.device())? })
+        Ok(Activated { linear: self.linear(module, inputs, outputs)?, activation })
     }
 
     fn stored(&self, name: &str, shape: &[usize]) -> anyhow::Result<Stored> {
@@ -152,20 +145,9 @@ impl<'a> Tensors<'a> {
     }
 }
 
-impl Linear {
-    pub fn apply(&self, ops: &dyn Ops, x: &Tensor) -> Result<Tensor> {
-        let product = ops.wide_linear(&ops.as_activations(x)?, &self.matrix)?;
-        match &self.bias {
-            Some(bias) => add_to_each(ops, &product, bias),
-            None => Ok(product),
-        }
-    }
-}
-
 impl Activated {
     fn apply(&self, ops: &dyn Ops, x: &Tensor) -> Result<Tensor> {
-        let inner = self.linear.apply(ops, x)?;
-        ops.gate(&inner, &self.ones.broadcast_as(inner.shape())?, self.activation)
+        self.linear.activated(ops, &ops.as_activations(x)?, self.activation)
     }
 }
 
@@ -173,7 +155,7 @@ impl FeedForward {
     /// `x` plus what it makes of the norm of `x`.
     pub fn add_to(&self, ops: &dyn Ops, x: &Tensor, norm: &Norm) -> Result<Tensor> {
         let inner = self.first.apply(ops, &normalize(ops, x, norm)?)?;
-        ops.add(x, &self.second.apply(ops, &inner)?, 1.0)
+        self.second.add_to(ops, x.clone(), &inner)
     }
 }
 
@@ -188,8 +170,8 @@ impl MultiHead {
     /// What goes into the output projection. `groups` are those of `memory`, and a row of `x` counts as in the
     /// group of the row of `memory` with the same number. So `x` must not be the taller.
     pub fn attend(&self, ops: &dyn Ops, x: &Tensor, memory: &Tensor, groups: &Groups) -> Result<Tensor> {
-        let queries = ops.as_activations(&self.queries.apply(ops, x)?)?;
-        let both = ops.as_activations(&self.keys_and_values.apply(ops, memory)?)?;
+        let queries = ops.as_activations(&project(ops, &self.queries, x)?)?;
+        let both = ops.as_activations(&project(ops, &self.keys_and_values, memory)?)?;
         let [keys, values] = split(&both, [queries.dim(1)?; 2])?;
         let history = History { present: KeysAndValues { keys, values }, past: vec![None; groups.count] };
         groups.mixers.attention(&self.shape, &queries, &history, 0..x.dim(0)?)
@@ -197,7 +179,7 @@ impl MultiHead {
 
     /// `x` plus the output for what has been attended.
     pub fn add_to(&self, ops: &dyn Ops, x: &Tensor, attended: &Tensor) -> Result<Tensor> {
-        ops.add(x, &self.output.apply(ops, attended)?, 1.0)
+        self.output.add_to(ops, x.clone(), &ops.as_activations(attended)?)
     }
 }
 
@@ -209,6 +191,11 @@ impl Groups {
         }
         Ok(Self { count: pass.pieces().len(), mixers: ops.prepare(Rc::new(pass))? })
     }
+}
+
+/// Takes `x`, of any float type, through a linear module.
+pub fn project(ops: &dyn Ops, linear: &Linear, x: &Tensor) -> Result<Tensor> {
+    linear.wide(ops, &ops.as_activations(x)?)
 }
 
 /// Adds one vector to each row.

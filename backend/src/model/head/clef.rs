@@ -9,12 +9,13 @@ use candle_core::{DType, Result, Tensor};
 use gavel_protocol::QuestionType;
 use serde::Deserialize;
 
-use super::blocks::{FeedForward, Groups, Linear, MultiHead, Scorer, Tensors, add_to_each, dot, select};
+use super::blocks::{FeedForward, Groups, MultiHead, Scorer, Tensors, add_to_each, dot, project, select};
 use super::{FormHead, FormQuery, FormShape, FormSpec, by_field};
 use crate::folder::Folder;
 use crate::layout::{CLEF_CONFIG, CLEF_WEIGHTS};
 use crate::model::config::{Config, Size};
 use crate::model::layer::normalize;
+use crate::model::linear::Linear;
 use crate::ops::{Activation, Matrix, Norm, Ops};
 use crate::progress::Progress;
 use crate::row::Field;
@@ -162,7 +163,7 @@ impl Clef {
         let FormQuery { fields, tokens, .. } = form;
         let states = wide_norm(ops, &Tensor::cat(&form.states, 0)?, &self.hidden_norm)?;
         let memory =
-            Memory { states: self.memory.apply(ops, &states)?, whole: Groups::new(ops, [tokens.len()])? };
+            Memory { states: project(ops, &self.memory, &states)?, whole: Groups::new(ops, [tokens.len()])? };
 
         let question_spans: Vec<_> = fields.iter().map(|field| field.question.clone()).collect();
         let option_spans: Vec<_> = fields.iter().flat_map(|field| field.options.clone()).collect();
@@ -178,18 +179,18 @@ impl Clef {
         let owners = fields.iter().enumerate().flat_map(|(index, field)| vec![index; field.options.len()]);
         let by_option = |by_field: &Tensor| select(by_field, owners.clone());
 
-        let mut options = ((self.option_context.apply(ops, &contexts)?
-            + self.option_lexical.apply(ops, &words)?)?
-            + by_option(&self.option_question.apply(ops, &questions)?)?)?;
+        let mut options = ((project(ops, &self.option_context, &contexts)?
+            + project(ops, &self.option_lexical, &words)?)?
+            + by_option(&project(ops, &self.option_question, &questions)?)?)?;
         for layer in &self.evidence_layers {
             options = layer.apply(ops, &options, &memory)?;
         }
 
-        let bases = self.question.apply(ops, &questions)?;
+        let bases = project(ops, &self.question, &questions)?;
         let summaries = wide_norm(ops, &summaries(&options, &bases, fields)?, &self.summary_norm)?;
         let types = select(&self.types, fields.iter().map(|field| type_row(field.kind)))?;
         let mut decisions =
-            (add_to_each(ops, &(bases + summaries)?, &self.global.apply(ops, &last)?)? + types)?;
+            (add_to_each(ops, &(bases + summaries)?, &project(ops, &self.global, &last)?)? + types)?;
         let all_fields = Groups::new(ops, [fields.len()])?;
         for layer in &self.field_layers {
             decisions = layer.apply(ops, &decisions, &all_fields, &memory)?;

@@ -5,8 +5,9 @@
 use candle_core::{Result, Tensor};
 use gavel_protocol::MAX_OPTIONS;
 
-use super::blocks::{Linear, Tensors, dot, select};
+use super::blocks::{Tensors, dot, project, select};
 use super::{FormHead, FormQuery, FormShape, FormSpec, by_field};
+use crate::model::linear::Linear;
 use crate::ops::{Matrix, Ops};
 use crate::weights::{KEV_FILE, KevFile};
 
@@ -59,8 +60,8 @@ impl FormHead for Kev {
             question_rows.push(first_row - 1);
         }
         let states = Tensor::cat(&Vec::from_iter(forms.iter().flat_map(|form| &form.states)), 0)?;
-        let queries = self.query.apply(ops, &select(&states, question_rows)?)?;
-        let keys = self.key.apply(ops, &select(&states, option_rows)?)?;
+        let queries = project(ops, &self.query, &select(&states, question_rows)?)?;
+        let keys = project(ops, &self.key, &select(&states, option_rows)?)?;
         let logits = (dot(&keys, &select(&queries, owners)?)? * self.scale)?;
         by_field(&logits, forms.iter().flat_map(|form| form.fields))
     }

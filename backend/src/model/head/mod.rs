@@ -1,13 +1,16 @@
 //! Turns the hidden states that were read into logits.
 //!
 //! Most checkpoints score labels, each by a product with one row of a matrix. The others bring a small network
-//! that scores forms. Each such network is a module here, built from [`blocks`].
+//! that scores forms. Each such network is a module here, built from [`blocks`]. An embedding model has no logits:
+//! its head pools the states into a vector.
 
 mod blocks;
 mod clef;
 mod kev;
 mod laya;
+mod pooling;
 
+use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Context;
@@ -19,6 +22,8 @@ use crate::ops::{Loading, Matrix, Ops};
 use crate::row::Field;
 use crate::weights::{Stored, Weights};
 use blocks::Tensors;
+use pooling::Pooler;
+pub use pooling::PoolingSpec;
 
 /// How many logits are computed at once, which bounds the head's own memory.
 pub const LOGITS_AT_ONCE: usize = 512;
@@ -30,6 +35,7 @@ pub struct Head {
     round_to_bf16: bool,
     softcap: Option<f32>,
     forms: Option<Box<dyn FormHead>>,
+    pooler: Option<Pooler>,
 }
 
 /// A head, before it is loaded.
@@ -40,6 +46,7 @@ pub struct HeadSpec {
     pub round_to_bf16: bool,
     pub softcap: Option<f32>,
     pub forms: Option<FormSpec>,
+    pub pooling: Option<PoolingSpec>,
 }
 
 /// A network that scores forms, before it is loaded.
@@ -104,7 +111,7 @@ impl Head {
     pub fn load(spec: &HeadSpec, model: &Model) -> anyhow::Result<Self> {
         let matrix = match &spec.weight {
             Some(weight) => Rc::new(model.ops.table(weight)?),
-            None => model.embedding.clone(),
+            None => model.embedding.table.clone(),
         };
         let forms = spec.forms.as_ref().map(|forms| forms.load(&*model.ops)).transpose()?;
         Ok(Self {
@@ -113,7 +120,14 @@ impl Head {
             round_to_bf16: spec.round_to_bf16,
             softcap: spec.softcap,
             forms,
+            pooler: spec.pooling.as_ref().map(|pooling| pooling.load(&*model.ops)).transpose()?,
         })
+    }
+
+    /// Gives a vector for each span of the rows of `states`.
+    pub fn pooled(&self, states: &Tensor, spans: &[Range<usize>]) -> Result<Vec<Vec<f32>>> {
+        let Some(pooler) = &self.pooler else { bail!("this model does not pool") };
+        pooler.vectors(&*self.ops, states, spans)
     }
 
     pub fn reads_forms(&self) -> bool {

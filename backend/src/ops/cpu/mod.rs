@@ -33,11 +33,11 @@ pub use store::WeightStore;
 
 use super::{
     Activation, Angles, AttentionShape, DeltaInputs, DeltaRule, DeltaShape, History, Loading, Matrix, Mixers,
-    Norm, Ops, Pass,
+    Norm, Ops, Pass, Then, affine_in_steps,
 };
 use crate::progress::Progress;
 use crate::weights::Stored;
-use buffer::borrow_rows;
+use buffer::{Borrowed, borrow_rows};
 
 #[derive(Default)]
 pub struct Cpu {
@@ -136,6 +136,33 @@ impl Ops for Cpu {
             let [gate, value] = &mut outputs.values;
             rowwise::gate_in_place(set, gate, value, activation);
         })
+    }
+
+    fn affine(&self, x: &Tensor, matrix: &Matrix, bias: &Tensor, then: Then) -> Result<Tensor> {
+        let [whole] = packed(matrix)? else { return affine_in_steps(self, x, matrix, bias, then) };
+        let (residual, activation) = match then {
+            Then::Keep => (None, None),
+            Then::Activate(activation) => (None, Some(activation)),
+            Then::AddTo(residual) => (Some(Borrowed::new(residual)?), None),
+        };
+        let residual = residual.as_ref().map(Borrowed::rows).transpose()?;
+        borrow_rows!(bias = bias);
+        let set = self.set;
+        Packed::multiply(set, x, [whole], residual, &self.progress, |outputs| {
+            let [values] = &mut outputs.values;
+            rowwise::add_to_each(set, values, outputs.stride, &bias.row(0)[outputs.columns.clone()]);
+            if let Some(activation) = activation {
+                rowwise::activate_in_place(set, values, activation);
+            }
+        })
+    }
+
+    fn activate(&self, x: &Tensor, activation: Activation) -> Result<Tensor> {
+        rowwise::activate(self.set, x, activation)
+    }
+
+    fn sum_rows(&self, x: &Tensor, spans: &[Range<usize>]) -> Result<Tensor> {
+        rowwise::sum_rows(self.set, x, spans)
     }
 
     fn add(&self, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {

@@ -1,5 +1,7 @@
 //! Ops that treat each token alone: residual sums, gates, norms and rotations.
 
+use std::ops::Range;
+
 use candle_core::{Result, Tensor, bail};
 use gavel_kernels::InstructionSet;
 
@@ -26,27 +28,87 @@ pub fn gate(set: InstructionSet, gate: &Tensor, value: &Tensor, activation: Acti
     combine(Output::padded, gate, value, |gate, value| gate_in_place(set, gate, value, activation))
 }
 
+pub fn activate(set: InstructionSet, x: &Tensor, activation: Activation) -> Result<Tensor> {
+    borrow_rows!(x = x);
+    Output::padded(x.height, x.width).changed_copy(x, |_, row| activate_in_place(set, row, activation))
+}
+
+/// Compiles `$body` once for each activation, with `$function` standing for it.
+macro_rules! with_activation {
+    ($activation:expr, |$function:ident| $body:expr) => {
+        with_activation!(
+            $activation, $function, $body,
+            Silu: silu, Sigmoid: sigmoid, Gelu: gelu, ExactGelu: exact_gelu, Relu: relu
+        )
+    };
+    ($activation:expr, $function:ident, $body:expr, $($variant:ident: $name:ident),+) => {
+        match $activation {
+            $(Activation::$variant => {
+                let $function = $name;
+                $body
+            })+
+        }
+    };
+}
+
 pub fn gate_in_place(set: InstructionSet, gates: &mut [f32], values: &[f32], activation: Activation) {
+    with_activation!(activation, |open| vectorize!(set, |_| update(
+        gates,
+        values,
+        #[inline(always)]
+        |x, value| open(x) * value
+    )))
+}
+
+pub fn activate_in_place(set: InstructionSet, values: &mut [f32], activation: Activation) {
+    with_activation!(activation, |activate| vectorize!(set, |_| {
+        for value in values {
+            *value = activate(*value);
+        }
+    }))
+}
+
+#[inline(always)]
+fn silu(x: f32) -> f32 {
+    x * sigmoid(x)
+}
+
+#[inline(always)]
+fn gelu(x: f32) -> f32 {
     // 2 · √(2/π), since ½ · (1 + tanh z) is the sigmoid of 2z.
-    const GELU: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
-    macro_rules! opening {
-        (|$x:ident| $opening:expr) => {
-            vectorize!(set, |_| update(
-                gates,
-                values,
-                #[inline(always)]
-                |$x, value| $opening * value
-            ))
-        };
-    }
-    match activation {
-        Activation::Silu => opening!(|x| x * sigmoid(x)),
-        Activation::Sigmoid => opening!(|x| sigmoid(x)),
-        Activation::Gelu => opening!(|x| x * sigmoid(GELU * (x + 0.044715 * x * x * x))),
-        Activation::ExactGelu => opening!(|x| x * normal_share(x)),
-        // `max` would drop a NaN.
-        Activation::Relu => opening!(|x| if x < 0.0 { 0.0 } else { x }),
-    }
+    const SCALE: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
+    x * sigmoid(SCALE * (x + 0.044715 * x * x * x))
+}
+
+#[inline(always)]
+fn exact_gelu(x: f32) -> f32 {
+    x * normal_share(x)
+}
+
+/// `max` would drop a NaN.
+#[inline(always)]
+fn relu(x: f32) -> f32 {
+    if x < 0.0 { 0.0 } else { x }
+}
+
+/// Adds `terms` to the start of each row. Rows begin `stride` values apart.
+pub fn add_to_each(set: InstructionSet, rows: &mut [f32], stride: usize, terms: &[f32]) {
+    vectorize!(set, |_| {
+        for row in rows.chunks_exact_mut(stride) {
+            update(&mut row[..terms.len()], terms, |sum, term| sum + term);
+        }
+    });
+}
+
+pub fn sum_rows(set: InstructionSet, x: &Tensor, spans: &[Range<usize>]) -> Result<Tensor> {
+    borrow_rows!(x = x);
+    Output::new(spans.len(), x.width).by_rows(|index, sums| {
+        vectorize!(set, |_| {
+            for row in spans[index].clone() {
+                update(sums, x.row(row), |sum, term| sum + term);
+            }
+        });
+    })
 }
 
 pub fn heads(

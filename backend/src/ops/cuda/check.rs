@@ -106,6 +106,7 @@ impl Case<'_> {
                 for scale in [1.0, 64.0] {
                     let gate = inputs.scaled_columns(height, width, scale)?;
                     results.push(ops.gate(&gate, &inputs.columns(height, width)?, activation)?);
+                    results.push(ops.activate(&gate, activation)?);
                 }
             }
             Ok(results)

@@ -134,8 +134,12 @@ impl Ops for Cuda {
         rowwise::add(self, residual, update, scale)
     }
 
+    fn activate(&self, x: &Tensor, activation: Activation) -> Result<Tensor> {
+        rowwise::gate(self, x, None, activation)
+    }
+
     fn gate(&self, gate: &Tensor, value: &Tensor, activation: Activation) -> Result<Tensor> {
-        rowwise::gate(self, gate, value, activation)
+        rowwise::gate(self, gate, Some(value), activation)
     }
 
     fn heads(

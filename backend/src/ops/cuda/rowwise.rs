@@ -54,10 +54,10 @@ pub fn gather(cuda: &Cuda, matrix: &Tensor, rows: &[u32]) -> Result<Tensor> {
 }
 
 pub fn add(cuda: &Cuda, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {
-    combine(cuda, "add", [residual, update], scale.to_bits(), DType::F32)
+    combine(cuda, "add", residual, Some(update), scale.to_bits(), DType::F32)
 }
 
-pub fn gate(cuda: &Cuda, gate: &Tensor, value: &Tensor, activation: Activation) -> Result<Tensor> {
+pub fn gate(cuda: &Cuda, gate: &Tensor, value: Option<&Tensor>, activation: Activation) -> Result<Tensor> {
     let activation = match activation {
         Activation::Silu => 0,
         Activation::Gelu => 1,
@@ -65,19 +65,21 @@ pub fn gate(cuda: &Cuda, gate: &Tensor, value: &Tensor, activation: Activation) 
         Activation::ExactGelu => 3,
         Activation::Relu => 4,
     };
-    combine(cuda, "gate", [gate, value], activation, cuda.gpu.narrow())
+    combine(cuda, "gate", gate, value, activation, cuda.gpu.narrow())
 }
 
 fn combine(
     cuda: &Cuda,
     kernel: &'static str,
-    [left, right]: [&Tensor; 2],
+    left: &Tensor,
+    right: Option<&Tensor>,
     setting: u32,
     dtype: DType,
 ) -> Result<Tensor> {
     let (height, width) = left.dims2()?;
     let (result, out) = cuda.output(height, width, dtype)?;
-    let inputs = [cuda.view(left, height, width)?, cuda.view(right, height, width)?];
+    let right = right.map(|right| cuda.view(right, height, width)).transpose()?;
+    let inputs = [cuda.view(left, height, width)?, right.unwrap_or_default()];
     let arguments = Combine { out, inputs, setting, padding: 0 };
     // SAFETY: the inputs have the output's shape.
     unsafe { cuda.gpu.launch(kernel, Launch::covering(&out), bytes_of(&arguments)) }?;

@@ -31,6 +31,7 @@ KERNEL(add, Place::THREADS, Add) {
 
 enum Activation : int { SILU, GELU, SIGMOID, EXACT_GELU, RELU };
 
+// Without `value`, it gives the activation alone.
 struct Gate {
     View out, gate, value;
     Activation activation;
@@ -47,11 +48,15 @@ INLINE float activate(float x, Activation activation) {
 KERNEL(gate, Place::THREADS, Gate) {
     const Place place(arguments.out);
     if (place.is_outside()) return;
-    const Span opening = place.read(arguments.gate);
-    Span value = place.read(arguments.value);
+    Span result = place.read(arguments.gate);
 #pragma unroll
-    for (int i = 0; i < SPAN; i++) value[i] *= activate(opening[i], arguments.activation);
-    place.write(arguments.out, value);
+    for (int i = 0; i < SPAN; i++) result[i] = activate(result[i], arguments.activation);
+    if (arguments.value.data) {
+        const Span value = place.read(arguments.value);
+#pragma unroll
+        for (int i = 0; i < SPAN; i++) result[i] *= value[i];
+    }
+    place.write(arguments.out, result);
 }
 
 // Without `weight` there is no norm, and without `cos` no rotation. `bias` and `gate` may be absent too.
