@@ -2,6 +2,8 @@
 
 pub const PANEL_ROWS: usize = 16;
 pub const BLOCK_COLUMNS: usize = 256;
+/// A width of 384 or 1,152 ends with a block of this many columns.
+pub const HALF_BLOCK: usize = BLOCK_COLUMNS / 2;
 
 /// The same word of each row of a panel.
 pub type Line = [u32; PANEL_ROWS];
@@ -40,6 +42,11 @@ impl Encoding {
             Self::Fp8 => BLOCK_COLUMNS / crate::fp8::BLOCK,
             Self::Int16 | Self::Int8 => 1,
         }
+    }
+
+    /// Whether it is widened to f32 before it is multiplied.
+    pub(crate) fn is_narrow_float(self) -> bool {
+        matches!(self, Self::Exact(Float::Bf16 | Float::F16) | Self::Fp8)
     }
 
     pub(crate) fn is_integer(self) -> bool {

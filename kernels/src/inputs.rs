@@ -1,16 +1,14 @@
 //! A product's inputs as tiles read them. Floats are read where they lie, and integers are quantised first.
 
-use rayon::prelude::*;
+use std::ops::Range;
 
-use crate::encoding::{BLOCK_COLUMNS, Encoding};
+use crate::encoding::{BLOCK_COLUMNS, Encoding, HALF_BLOCK};
 use crate::instruction_set::InstructionSet;
 use crate::int8;
 use crate::packed::Shape;
 use crate::quantize::{self, COLUMN_STEP};
+use crate::tasks::for_each_task;
 use crate::tiles::{Group, STEP_WORDS, Scales, TILE_TOKENS, TileInputs, prefetch};
-
-/// Less than this many tiles' inputs are ready sooner than another thread wakes.
-const TASK_TILES: usize = 8;
 
 /// An f32 matrix with a row for each token. Rows begin `stride` values apart.
 ///
@@ -86,29 +84,77 @@ impl Converted {
             self.groups.resize(count, Group::default());
         }
 
-        let all = self.groups.par_chunks_mut(tile_groups).zip(&mut self.scales).enumerate();
-        all.with_min_len(TASK_TILES).for_each(|(index, (groups, scales))| {
-            let columns = weights.columns(index / tiles);
-            let tokens = (index % tiles * TILE_TOKENS..inputs.tokens).take(TILE_TOKENS);
-            set.run(
-                #[inline(always)]
-                || {
-                    for (slot, token) in tokens.enumerate() {
-                        let row = &inputs.values[token * inputs.stride..][columns.clone()];
-                        // The rows are too far apart for the processor to see the pattern.
-                        let below = row.as_ptr().wrapping_add(2 * inputs.stride);
-                        for line in (0..BLOCK_COLUMNS).step_by(COLUMN_STEP) {
-                            prefetch(below.wrapping_add(line));
-                        }
-                        // Both arms do the same, but with a length that is known the first is much faster.
-                        match row.first_chunk::<BLOCK_COLUMNS>() {
-                            Some(whole) => quantize_row(whole, weights.encoding, slot, groups, scales),
-                            None => quantize_row(row, weights.encoding, slot, groups, scales),
-                        }
-                    }
-                },
-            );
-        });
+        let blocks = weights.block_count();
+        let (groups, scales) = (Slots(self.groups.as_mut_ptr()), Slots(self.scales.as_mut_ptr()));
+        for_each_task(
+            tiles * blocks,
+            || (),
+            |(), task| {
+                let (tile, block) = (task / blocks, task % blocks);
+                let index = block * tiles + tile;
+                // SAFETY: both lists have room for every block of every tile, and each is one task's.
+                let (groups, scales) =
+                    unsafe { (groups.take(index * tile_groups, tile_groups), scales.take(index, 1)) };
+                quantize_tile(
+                    set,
+                    inputs,
+                    tile,
+                    weights.columns(block),
+                    weights.encoding,
+                    groups,
+                    &mut scales[0],
+                );
+            },
+        );
+    }
+}
+
+/// A list that tasks fill in disjoint places.
+struct Slots<T>(*mut T);
+
+// SAFETY: `take` asks that each thread keeps to places of its own.
+unsafe impl<T: Send> Sync for Slots<T> {}
+
+impl<T> Slots<T> {
+    /// # Safety
+    /// The places must be inside the list, and nobody else may use them while the result lives.
+    unsafe fn take<'a>(&self, first: usize, count: usize) -> &'a mut [T] {
+        // SAFETY: by the caller's promise.
+        unsafe { std::slice::from_raw_parts_mut(self.0.add(first), count) }
+    }
+}
+
+fn quantize_tile(
+    set: InstructionSet,
+    inputs: Inputs,
+    tile: usize,
+    columns: Range<usize>,
+    encoding: Encoding,
+    groups: &mut [Group],
+    scales: &mut Scales,
+) {
+    for (slot, token) in (tile * TILE_TOKENS..inputs.tokens).take(TILE_TOKENS).enumerate() {
+        let row = &inputs.values[token * inputs.stride..][columns.clone()];
+        // The rows are too far apart for the processor to see the pattern.
+        let below = row.as_ptr().wrapping_add(2 * inputs.stride);
+        for line in (0..row.len()).step_by(COLUMN_STEP) {
+            prefetch(below.wrapping_add(line));
+        }
+        if encoding == Encoding::Int8
+            && let Some(encoded) = int8::encode_in_registers(set, row, slot, groups)
+        {
+            encoded.record(slot, scales);
+            continue;
+        }
+        set.run(
+            #[inline(always)]
+            // All arms do the same, but with a length that is known they are much faster.
+            || match row.len() {
+                BLOCK_COLUMNS => quantize_row(&row[..BLOCK_COLUMNS], encoding, slot, groups, scales),
+                HALF_BLOCK => quantize_row(&row[..HALF_BLOCK], encoding, slot, groups, scales),
+                _ => quantize_row(row, encoding, slot, groups, scales),
+            },
+        );
     }
 }
 
@@ -163,10 +209,7 @@ fn quantize_row(row: &[f32], encoding: Encoding, slot: usize, groups: &mut [Grou
         place(bytemuck::cast_slice(integers), slot, groups);
     } else {
         let words = &mut [0; BLOCK_COLUMNS / 4][..columns / 4];
-        let encoded = int8::encode_inputs(&mut padded(values)[..columns], words);
-        scales.factors[slot] = encoded.scale;
-        scales.offsets[slot] = encoded.offset;
-        scales.run_offsets[slot] = bytemuck::cast(encoded.run_offsets);
+        int8::encode_inputs(&mut padded(values)[..columns], words).record(slot, scales);
         place(bytemuck::cast_slice(words), slot, groups);
     }
 }

@@ -17,6 +17,7 @@
 mod check;
 mod encoding;
 pub mod fp8;
+#[allow(unsafe_code)]
 mod inputs;
 mod instruction_set;
 mod int8;
@@ -28,6 +29,8 @@ mod quantize;
 mod rotate;
 mod steps;
 mod tasks;
+#[allow(unsafe_code)]
+mod team;
 #[cfg(test)]
 mod tests;
 #[allow(unsafe_code)]
@@ -42,4 +45,5 @@ pub use packed::{Packed, Shape};
 pub use product::{Outputs, Sink, THREAD_BYTES, multiply};
 pub use quantize::largest_magnitude;
 pub use tasks::for_each_task;
+pub use team::stay_awake_until;
 pub use tiles::{prefetch, prefetch_to_write};

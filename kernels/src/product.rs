@@ -105,10 +105,11 @@ pub(crate) fn multiply_with<const MATRICES: usize>(
             panels: shape.panel_count(),
             strip_panels: kernel.strip_panels,
             blocks: shape.block_count(),
+            weight_bytes: MATRICES * shape.bytes(),
         };
-        let tasks = work.tasks(rayon::current_num_threads());
+        let (tasks, shares) = work.tasks(rayon::current_num_threads());
         let round = Round { set, kernel, weights, inputs, tokens, sink };
-        share_tasks(tasks.len(), |claims| {
+        share_tasks(tasks.len(), shares, |claims| {
             let steps = claims.flat_map(|task| work.steps(&tasks[task]));
             SCRATCH.with_borrow_mut(|scratch| round.take_steps(steps, scratch));
         });
@@ -144,7 +145,7 @@ impl<const MATRICES: usize> Round<'_, MATRICES> {
             |step: &Step| &self.weights[step.matrix].panels_from(step.panel)[shape.lines(step.block).start..];
         let mut weights = stored(step);
         let mut panel_stride = stored_stride;
-        if !shape.encoding.is_integer() {
+        if shape.encoding.is_narrow_float() {
             for (offset, wide) in widened.chunks_exact_mut(BLOCK_COLUMNS).take(strip_panels).enumerate() {
                 let block = self.weights[step.matrix].block(step.panel + offset, step.block);
                 widen_with(self.set, shape.encoding, block, wide);

@@ -12,6 +12,9 @@ const INT16_NORM: f32 = 46_300.0;
 /// A block below this is taken as zeros, since dividing by less could overflow.
 const NEGLIGIBLE: f32 = 1e-30;
 
+/// Adding 1.5 · 2²³ rounds to the nearest integer and leaves it in the low bits.
+pub const ROUNDER: f32 = 12_582_912.0;
+
 /// Gives the scale, which is NaN if any value is not finite. That carries the fault on to the answer.
 #[inline(always)]
 pub fn to_int16(values: &[f32], integers: &mut [i16]) -> f32 {
@@ -54,8 +57,8 @@ pub fn degenerate_scale(largest: f32) -> Option<f32> {
     }
 }
 
-/// Adding 1.5 · 2²³ rounds to the nearest integer and leaves it in the low bits. Unlike `as`, this vectorises.
+/// Gives the nearest integer in the low bits. Unlike `as`, this vectorises.
 #[inline(always)]
 pub fn round(value: f32) -> u32 {
-    (value + 12_582_912.0).to_bits()
+    (value + ROUNDER).to_bits()
 }

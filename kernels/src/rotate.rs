@@ -5,7 +5,7 @@
 use crate::encoding::BLOCK_COLUMNS;
 
 /// Fixed signs that look random. Without them a row of equal values would rotate into a single spike.
-const SIGNS: [f32; BLOCK_COLUMNS] = {
+pub const SIGNS: [f32; BLOCK_COLUMNS] = {
     let mut signs = [1.0; BLOCK_COLUMNS];
     let mut state: u32 = 1;
     let mut column = 0;

@@ -2,12 +2,16 @@
 
 use std::ops::Range;
 
+use crate::tasks::even_parts;
 use crate::tiles::TILE_TOKENS;
 
 /// Panels that share one fetch of a block of inputs. Their sums must fit the second-level cache too.
 pub const MAX_TASK_PANELS: usize = 8;
 /// Fewer tiles than this do not repay a second fetch of a strip's weights.
 const MIN_HALF_TILES: usize = 8;
+
+/// Up to this size, weights are cheaper to fetch once for each thread than outputs are to pass between cores.
+const SMALL_WEIGHTS_BYTES: usize = 4 << 20;
 
 /// The sizes of some tokens' product with matrices of one shape.
 #[derive(Clone, Copy)]
@@ -17,6 +21,7 @@ pub struct Work {
     pub panels: usize,
     pub strip_panels: usize,
     pub blocks: usize,
+    pub weight_bytes: usize,
 }
 
 /// Whole strips, for some tiles of inputs.
@@ -40,9 +45,26 @@ pub struct Step {
 }
 
 impl Work {
-    /// Tasks shrink towards the end, so that the threads finish together.
-    pub fn tasks(self, threads: usize) -> Vec<Task> {
+    /// Gives the tasks, and the number of even shares that they fall into.
+    pub fn tasks(self, threads: usize) -> (Vec<Task>, usize) {
         let tiles = self.tokens.div_ceil(TILE_TOKENS);
+        if self.weight_bytes > SMALL_WEIGHTS_BYTES {
+            return (self.shrinking_tasks(tiles, threads), 1);
+        }
+        // Each thread has tokens of its own if there are enough, and otherwise strips of its own.
+        let token_shares = if tiles >= threads * MIN_HALF_TILES { threads } else { 1 };
+        let mut tasks = Vec::new();
+        for tiles in even_parts(tiles, token_shares) {
+            let strips = (0..self.panels).step_by(self.strip_panels);
+            tasks.extend(
+                strips.map(|first| Task { panels: first..first + self.strip_panels, tiles: tiles.clone() }),
+            );
+        }
+        (tasks, threads)
+    }
+
+    /// Tasks shrink towards the end, so that the threads finish together.
+    fn shrinking_tasks(self, tiles: usize, threads: usize) -> Vec<Task> {
         let mut tasks = Vec::new();
         let mut first = 0;
         while first < self.panels {

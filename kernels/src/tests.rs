@@ -13,8 +13,16 @@ const EXACT: [Encoding; 3] =
 const INTEGER: [Encoding; 2] = [Encoding::Int16, Encoding::Int8];
 
 /// Tokens, rows of weights, and columns.
-const SIZES: [(usize, usize, usize); 7] =
-    [(1, 1, 1), (2, 17, 15), (9, 70, 256), (4, 200, 300), (11, 33, 960), (6, 64, 576), (299, 20, 40)];
+const SIZES: [(usize, usize, usize); 8] = [
+    (1, 1, 1),
+    (2, 17, 15),
+    (9, 70, 256),
+    (4, 200, 300),
+    (11, 33, 960),
+    (6, 64, 576),
+    (299, 20, 40),
+    (100, 130, 384),
+];
 
 #[derive(Clone)]
 struct Case {

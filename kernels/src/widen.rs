@@ -9,9 +9,10 @@ pub fn widen(encoding: Encoding, block: &[Line], wide: &mut [Line]) {
     match encoding {
         Encoding::Exact(Float::Bf16) => split(block, wide, bf16_to_f32),
         Encoding::Exact(Float::F16) => split(block, wide, f16_to_f32),
-        Encoding::Exact(Float::F32) => wide[..block.len()].copy_from_slice(block),
         Encoding::Fp8 => dequantize(block, wide),
-        Encoding::Int16 | Encoding::Int8 => unreachable!("integers are multiplied as they are"),
+        Encoding::Exact(Float::F32) | Encoding::Int16 | Encoding::Int8 => {
+            unreachable!("these are multiplied as they are")
+        }
     }
 }
 

@@ -250,6 +250,8 @@ impl<T> Engine<T> {
             let (older, rest) = self.jobs.split_at_mut(index);
             let job = &mut rest[0];
             self.prefixes.look_up(&mut job.task);
+            // Most jobs have no prefix to wait for, and comparing each with all the others would outlast a short pass.
+            let older = if self.prefixes.may_wait(&job.task) { older } else { &mut [] };
             let mut gains = older.iter().map(|older| self.prefixes.awaited_tokens(&job.task, &older.task));
             job.awaited_tokens = gains.find(|&tokens| tokens > 0).unwrap_or(0);
         }

@@ -45,14 +45,16 @@ impl Prefixes {
         }
     }
 
+    /// A task that fits in a pass as it is never waits for another's prefix.
+    pub fn may_wait(&self, task: &Task) -> bool {
+        task.reuse.is_some() && !task.has_begun && task.unwalked_tokens() > self.limits.pass_tokens
+    }
+
     /// The tokens that `task` will find in the cache by waiting for `older`, or 0 if it should not wait. It waits when
-    /// most of what `older` is about to save is its own too, but never when it fits in a pass as it is.
+    /// most of what `older` is about to save is its own too.
     pub fn awaited_tokens(&self, task: &Task, older: &Task) -> usize {
         let (Some(own), Some(other)) = (&task.reuse, &older.reuse) else { return 0 };
         let Some(end) = other.points.last() else { return 0 };
-        if task.has_begun || task.unwalked_tokens() <= self.limits.pass_tokens {
-            return 0;
-        }
         let gain = own.gain_from(other);
         if gain >= LEAST_TOKENS && is_most_of(gain, end - other.cached_tokens()) { gain } else { 0 }
     }

@@ -31,7 +31,8 @@ impl Announcer {
         }
         self.writer.write(&FromBackend::Planning { id: job.id });
         let planned = plan();
-        self.writer.write(&FromBackend::Planned { id: job.id });
+        // An idle device cannot die before it announces a pass, and the frame goes out with that or with the result.
+        self.writer.write_soon(&FromBackend::Planned { id: job.id }, || self.activity.is_device_idle());
         planned
     }
 

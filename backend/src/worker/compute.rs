@@ -117,7 +117,11 @@ impl DeviceLoop<'_> {
     /// Returns only on a fault.
     pub fn run(mut self, orders: &Receiver<Order>) -> Result<Infallible> {
         loop {
-            let awaited = if self.engine.is_idle() { Some(orders.recv()?) } else { None };
+            let mut awaited = None;
+            if self.engine.is_idle() {
+                gavel_kernels::stay_awake_until(|| !orders.is_empty());
+                awaited = Some(orders.recv()?);
+            }
             for order in awaited.into_iter().chain(orders.try_iter()) {
                 self.obey(order)?;
             }

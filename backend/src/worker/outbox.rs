@@ -23,8 +23,12 @@ const CAPACITY: usize = 256;
 #[derive(Clone)]
 pub struct Outbox(Sender<Message>);
 
-/// The socket's writing side, for one whole frame at a time.
-pub struct Writer(Mutex<Arc<UnixStream>>);
+/// The socket's writing side, for whole frames at a time.
+pub struct Writer {
+    socket: Arc<UnixStream>,
+    /// Lines that go out with the next write. Whoever writes holds this lock.
+    held_back: Mutex<Vec<u8>>,
+}
 
 pub enum Message {
     Frame(FromBackend),
@@ -54,7 +58,7 @@ impl Outbox {
 
 impl Writer {
     pub fn new(socket: Arc<UnixStream>) -> Self {
-        Self(Mutex::new(socket))
+        Self { socket, held_back: Mutex::default() }
     }
 
     /// The front gets the frame even if the process dies right after this. Ends the process if the front has gone.
@@ -65,8 +69,22 @@ impl Writer {
     /// The same for several frames, which wake the front only once.
     pub fn write_together(&self, frames: &[FromBackend]) {
         let lines = frames.iter().map(FromBackend::to_line).collect::<Vec<_>>().concat();
-        let socket = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        if (&**socket).write_all(&lines).is_err() {
+        self.flush(&mut self.held_back.lock().unwrap_or_else(PoisonError::into_inner), &lines);
+    }
+
+    /// Lets a frame wait for the next one, if `can_wait` says so. No other is written while that decides.
+    pub fn write_soon(&self, frame: &FromBackend, can_wait: impl FnOnce() -> bool) {
+        let mut held_back = self.held_back.lock().unwrap_or_else(PoisonError::into_inner);
+        held_back.extend(frame.to_line());
+        if !can_wait() {
+            self.flush(&mut held_back, &[]);
+        }
+    }
+
+    fn flush(&self, held_back: &mut Vec<u8>, lines: &[u8]) {
+        let joined = [held_back, lines].concat();
+        held_back.clear();
+        if (&*self.socket).write_all(&joined).is_err() {
             std::process::exit(0);
         }
     }

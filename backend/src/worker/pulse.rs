@@ -46,6 +46,10 @@ impl Activity {
         result
     }
 
+    pub fn is_device_idle(&self) -> bool {
+        self.owed.load(Ordering::Relaxed) == 0
+    }
+
     pub fn settle(&self) {
         let owed = self.owed.fetch_sub(1, Ordering::Relaxed);
         debug_assert!(owed > 0);
@@ -61,8 +65,8 @@ impl Pulse {
     pub fn has_moved(&mut self) -> bool {
         let device_count = self.activity.device.count();
         let planner_count = self.activity.planners.count();
-        let is_device_idle = self.activity.owed.load(Ordering::Relaxed) == 0
-            || self.activity.is_waiting_for_planners.load(Ordering::Relaxed);
+        let is_device_idle =
+            self.activity.is_device_idle() || self.activity.is_waiting_for_planners.load(Ordering::Relaxed);
         let has_moved =
             device_count != self.device_count || is_device_idle && planner_count != self.planner_count;
         self.device_count = device_count;

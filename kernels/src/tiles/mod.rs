@@ -65,6 +65,9 @@ pub struct Tile<'a> {
 pub struct Trickle {
     pub first: *const u8,
     pub bytes_per_group: usize,
+    /// Where tiles are few, each group asks for this many lines of every panel of a strip.
+    pub lines_of_each_panel: usize,
+    pub panel_stride: usize,
 }
 
 type TileFunction = unsafe fn(&Tile);

@@ -205,7 +205,13 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
             } else {
                 read_rows(inputs, rows, index, groups)
             };
-            prefetch(trickle.first.wrapping_add(index * trickle.bytes_per_group));
+            let wanted = trickle.first.wrapping_add(index * trickle.bytes_per_group).cast::<Line>();
+            prefetch(wanted);
+            for line in 0..trickle.lines_of_each_panel {
+                for panel in 0..(REGISTERS * D::Register::LANES).div_ceil(PANEL_ROWS) {
+                    prefetch(wanted.wrapping_add(panel * trickle.panel_stride + line));
+                }
+            }
             let run_offsets = |token: usize| scales.run_offsets[token][index % scales.run_offsets[0].len()];
             D::add_group(&mut sums, lines, group, run_offsets);
             for line in &mut lines {

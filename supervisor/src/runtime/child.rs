@@ -237,10 +237,11 @@ async fn read_frame(incoming: &mut BufReader<OwnedReadHalf>, line: &mut Vec<u8>)
     event
 }
 
-/// A pass sweeps megabytes of activations, and is faster if the heap has huge pages. glibc takes that setting only from
+/// A pass sweeps megabytes of activations, and is faster if the heap has huge pages. A short one is mostly small
+/// allocations, which a larger cache for each thread serves without a lock. glibc takes these settings only from
 /// the environment. The operator's own come last, so they win.
 fn tunables() -> OsString {
-    let mut tunables = OsString::from("glibc.malloc.hugetlb=1");
+    let mut tunables = OsString::from("glibc.malloc.hugetlb=1:glibc.malloc.tcache_count=64");
     if let Some(own) = std::env::var_os(TUNABLES) {
         tunables.push(":");
         tunables.push(own);

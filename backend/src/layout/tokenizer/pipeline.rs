@@ -161,9 +161,10 @@ impl Pipeline {
     ) -> tokenizers::Result<()> {
         // The library knows the opening of a prompt by its offset of zero, so other text is shifted by one.
         let shift = usize::from(!opens_prompt);
-        let shifted = NormalizedString::from(" ".repeat(shift) + text);
-        let mut text = shifted.slice(Range::Normalized(shift..)).ok_or(CANNOT_SLICE)?;
-        drop(shifted);
+        let mut text = NormalizedString::from(" ".repeat(shift) + text);
+        if !opens_prompt {
+            text = text.slice(Range::Normalized(shift..)).ok_or(CANNOT_SLICE)?;
+        }
         self.normalize(&mut text)?;
         counts.normalized_bytes += text.len();
 

@@ -7,11 +7,16 @@ use tokenizers::{Model, ModelWrapper};
 
 /// As many as a hash table of 2,048 slots holds.
 const MAX_WORDS: usize = 1792;
+/// A short text repeats too few words to repay keeping them.
+const UNKEPT_WORDS: usize = 32;
 const MAX_WORD_BYTES: usize = 32;
 const MAX_WORD_TOKENS: usize = 4;
 
 #[derive(Default)]
-pub struct WordCache(HashMap<String, Vec<(u32, Range<usize>)>>);
+pub struct WordCache {
+    known: HashMap<String, Vec<(u32, Range<usize>)>>,
+    misses: usize,
+}
 
 impl WordCache {
     /// The most memory that it takes under the limits above.
@@ -24,7 +29,7 @@ impl WordCache {
         word: &str,
         mut emit: impl FnMut(u32, Range<usize>),
     ) -> tokenizers::Result<()> {
-        if let Some(known) = self.0.get(word) {
+        if let Some(known) = self.known.get(word) {
             for (id, bytes) in known {
                 emit(*id, bytes.clone());
             }
@@ -32,8 +37,10 @@ impl WordCache {
         }
         let tokens = model.tokenize(word)?;
         let placed = tokens.iter().map(|token| (token.id, token.offsets.0..token.offsets.1));
-        if self.0.len() < MAX_WORDS && word.len() <= MAX_WORD_BYTES && tokens.len() <= MAX_WORD_TOKENS {
-            self.0.insert(word.to_owned(), placed.clone().collect());
+        self.misses += 1;
+        let is_small = word.len() <= MAX_WORD_BYTES && tokens.len() <= MAX_WORD_TOKENS;
+        if is_small && self.misses > UNKEPT_WORDS && self.known.len() < MAX_WORDS {
+            self.known.insert(word.to_owned(), placed.clone().collect());
         }
         for (id, bytes) in placed {
             emit(id, bytes);

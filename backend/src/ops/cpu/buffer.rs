@@ -166,8 +166,8 @@ impl Output {
 
     /// Copies each row of `source` on all threads, and lends the copy to `change` with the row's number.
     pub fn changed_copy(self, source: Rows, change: impl Fn(usize, &mut [f32]) + Sync) -> Result<Tensor> {
-        // Less than this is done sooner than another thread wakes.
-        const TASK_VALUES: usize = 16 << 10;
+        // About a microsecond's work, which is what handing it to another thread costs.
+        const TASK_VALUES: usize = 2 << 10;
         assert_eq!((source.height, source.width), (self.height, self.width));
         let task_rows = TASK_VALUES.div_ceil(self.width);
         let output = &self;

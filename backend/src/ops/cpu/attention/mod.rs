@@ -43,8 +43,8 @@ pub fn attention(
     // Every thread should get several tasks.
     let fair_lines = span.len() * shape.heads / LANES / (8 * rayon::current_num_threads());
     let task_queries = LANES * fair_lines.next_multiple_of(2).clamp(2, MAX_LINES);
-    let mut sources = Vec::new();
-    let mut tasks = Vec::new();
+    let mut sources = Vec::with_capacity(pass.pieces().len());
+    let mut tasks = Vec::with_capacity(pass.pieces().len() * shape.kv_heads);
     for (index, piece) in pass.pieces().iter().enumerate() {
         let mut own_sources = Vec::new();
         for run in pass.runs(index, shape.visible(piece, piece.position).start) {
@@ -70,8 +70,9 @@ pub fn attention(
     }
 
     let output = Output::padded(span.len(), shape.heads * size);
+    let most_queries = tasks.iter().map(|(.., numbers)| numbers.len()).max().unwrap_or(0);
     let scratch = || {
-        let lines: Vec<_> = (0..task_queries / LANES).map(|_| Queries::new(size)).collect();
+        let lines: Vec<_> = (0..most_queries.div_ceil(LANES)).map(|_| Queries::new(size)).collect();
         (lines, Block::new(size))
     };
     for_each_task(tasks.len(), scratch, |(lines, block), task| {

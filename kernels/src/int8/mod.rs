@@ -7,10 +7,14 @@
 //!
 //! A block's values are taken as eight planes, each with one value of every run. That keeps these loops vectorised.
 
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+
 use crate::encoding::BLOCK_COLUMNS;
+use crate::instruction_set::InstructionSet;
 use crate::quantize::{degenerate_scale, largest_magnitude, round};
 use crate::rotate::{rotate, rotate_back};
-use crate::tiles::STEP_WORDS;
+use crate::tiles::{Group, STEP_WORDS, Scales};
 
 const RUN_VALUES: usize = 2 * STEP_WORDS;
 const MAX_RUNS: usize = BLOCK_COLUMNS / RUN_VALUES;
@@ -36,6 +40,38 @@ pub struct EncodedInputs {
     pub offset: i32,
     /// The same for each run, in wrapping arithmetic.
     pub run_offsets: [i16; MAX_RUNS],
+}
+
+impl EncodedInputs {
+    #[inline(always)]
+    pub fn record(self, slot: usize, scales: &mut Scales) {
+        scales.factors[slot] = self.scale;
+        scales.offsets[slot] = self.offset;
+        scales.run_offsets[slot] = bytemuck::cast(self.run_offsets);
+    }
+}
+
+/// As [`encode_inputs`], straight into a `slot` of each group. It gives `None` where `set` has no such form for the row.
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+pub fn encode_in_registers(
+    set: InstructionSet,
+    row: &[f32],
+    slot: usize,
+    groups: &mut [Group],
+) -> Option<EncodedInputs> {
+    match (set.arch(), row.len()) {
+        #[cfg(target_arch = "x86_64")]
+        (pulp::Arch::V4(simd), BLOCK_COLUMNS) => simd.vectorize(crate::once(
+            #[inline(always)]
+            || avx512::encode_inputs::<16, 2>(simd, row, slot, groups),
+        )),
+        #[cfg(target_arch = "x86_64")]
+        (pulp::Arch::V4(simd), crate::encoding::HALF_BLOCK) => simd.vectorize(crate::once(
+            #[inline(always)]
+            || avx512::encode_inputs::<8, 1>(simd, row, slot, groups),
+        )),
+        _ => None,
+    }
 }
 
 /// Gives the scale, which is NaN if any value is not finite. It overwrites `values`.
