@@ -127,7 +127,7 @@ pub fn rows(prompter: &Prompter, body: &str) -> Result<Vec<Row>, Error> {
     let request = gavel_protocol::Call::unlimited(body)?.request;
     let mut rows = Vec::new();
     let max_tokens = prompter.surface().default_max_tokens.unwrap_or(usize::MAX);
-    let allowance = Allowance { bytes: u64::MAX, max_tokens };
+    let allowance = Allowance::new(u64::MAX, max_tokens);
     let written = prompter.write(&request, &[], &allowance, &mut |row| {
         rows.push(row);
         Ok(())

@@ -96,7 +96,7 @@ fn kept(counted: &AllocationInfo) -> u64 {
 fn write(prompter: &Prompter, request: &Request, bytes: u64, max_tokens: usize) -> Written {
     let mut result = None;
     let counted = allocation_counter::measure(|| {
-        result = Some(prompter.write(request, &[], &Allowance { bytes, max_tokens }, &mut |_| Ok(())));
+        result = Some(prompter.write(request, &[], &Allowance::new(bytes, max_tokens), &mut |_| Ok(())));
     });
     Written { result: result.unwrap(), peak: peak(&counted), kept: kept(&counted) }
 }

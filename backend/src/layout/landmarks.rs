@@ -44,7 +44,7 @@ impl FixedText {
 
 fn prefix_of(prompter: &Prompter, body: &str) -> Option<Arc<[u32]>> {
     let request = Call::unlimited(body).ok()?.request;
-    let allowance = Allowance { bytes: u64::MAX, max_tokens: usize::MAX };
+    let allowance = Allowance::UNLIMITED;
     let mut prefix = None;
     let written = prompter.write(&request, &[], &allowance, &mut |row| {
         prefix = Some(row.prefix);

@@ -12,6 +12,16 @@ pub struct Allowance {
     pub bytes: u64,
     /// The longest prompt that the caller will accept.
     pub max_tokens: usize,
+    /// Whether a text that is clearly too long is refused at once, before all its tokens are counted.
+    pub stops_early: bool,
+}
+
+impl Allowance {
+    pub const UNLIMITED: Self = Self::new(u64::MAX, usize::MAX);
+
+    pub const fn new(bytes: u64, max_tokens: usize) -> Self {
+        Self { bytes, max_tokens, stops_early: false }
+    }
 }
 
 /// A layout's own sentences, and the scratch space of regular expressions and of the template engine.

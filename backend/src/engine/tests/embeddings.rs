@@ -8,7 +8,7 @@ use crate::ops::cuda::shim;
 fn the_cuda_kernels_give_the_vectors_of_the_cpu_however_the_passes_are_cut() {
     for name in ["bert", "roberta", "xlm-roberta", "modernbert"] {
         let family = Family::read_folder(fixture(&format!("embedding/{name}")), &Default::default()).unwrap();
-        let allowance = Allowance { bytes: u64::MAX, max_tokens: usize::MAX };
+        let allowance = Allowance::UNLIMITED;
         let rows_of = |text: &str| family.reader.embedder().unwrap().windows(text, &allowance).unwrap().rows;
         let rows = ["", "Where is my order?", &"It is 7 days late. ".repeat(9)].map(rows_of).concat();
         let on_cpu = |pass| run_one(engine_with(Cpu::default(), &family, pass), &rows);

@@ -17,7 +17,7 @@ fn rows_of(family: &Family, (states, questions): &(Vec<String>, Value)) -> Vec<R
     for state in states {
         let body = json!({"state": state, "questions": questions, "orderings": 2}).to_string();
         let request = Call::unlimited(&body).unwrap().request;
-        let allowance = Allowance { bytes: u64::MAX, max_tokens: usize::MAX };
+        let allowance = Allowance::UNLIMITED;
         let mut add = |row| {
             rows.push(row);
             Ok(())

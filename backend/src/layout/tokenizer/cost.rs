@@ -60,6 +60,25 @@ pub fn check(
     Ok(if fewest_tokens > tokens_left { Verdict::TooLong } else { Verdict::NeedsMemory })
 }
 
+/// Whether `text` is found to have more than `most_tokens`. It counts no further than it takes to find that.
+pub fn clearly_exceeds(
+    pipeline: &Pipeline,
+    cache: &mut WordCache,
+    text: &str,
+    most_tokens: usize,
+) -> Result<bool, Error> {
+    let mut fewest_tokens = 0;
+    let mut rest = text;
+    // Few texts have more tokens than bytes, and those are found when they are tokenized whole.
+    while fewest_tokens <= most_tokens && fewest_tokens + rest.len() > most_tokens {
+        let (chunk, after) = rest.split_at(rest.floor_char_boundary(CHUNK_BYTES));
+        fewest_tokens +=
+            pipeline.run(chunk, false, cache, &mut |_| {})?.tokens.saturating_sub(TOKENS_ADDED_BY_A_CUT);
+        rest = after;
+    }
+    Ok(fewest_tokens > most_tokens)
+}
+
 /// The cost if the text grows as much as any can, and each byte of it is then a word and a token.
 fn worst_case(pipeline: &Pipeline, bytes: usize) -> u64 {
     (bytes * pipeline.growth()) as u64 * (PER_BYTE_OF_LONG_WORD + PER_WORD + PER_TOKEN)

@@ -17,6 +17,7 @@ pub struct Encoder<'a> {
     /// The bytes of the allowance that have not been set aside.
     unclaimed: u64,
     max_tokens: usize,
+    stops_early: bool,
     /// The most tokens that any list has had.
     longest_list: usize,
 }
@@ -28,13 +29,14 @@ impl<'a> Encoder<'a> {
             cache: WordCache::default(),
             unclaimed: allowance.bytes.saturating_sub(WordCache::MAX_BYTES),
             max_tokens: allowance.max_tokens,
+            stops_early: allowance.stops_early,
             longest_list: 0,
         }
     }
 
     /// For a layout's own text.
     pub fn unlimited(tokenizer: &'a Tokenizer) -> Self {
-        Self::new(tokenizer, &Allowance { bytes: u64::MAX, max_tokens: usize::MAX })
+        Self::new(tokenizer, &Allowance::UNLIMITED)
     }
 
     pub fn tokenizer(&self) -> &'a Tokenizer {
@@ -141,7 +143,14 @@ impl<'a> Encoder<'a> {
         }
         let tokens_left = self.max_tokens.saturating_sub(tokens_before);
         let room = self.room();
-        match cost::check(&self.tokenizer.pipeline, &mut self.cache, text, room, tokens_left)? {
+        let pipeline = &self.tokenizer.pipeline;
+        let verdict =
+            if self.stops_early && cost::clearly_exceeds(pipeline, &mut self.cache, text, tokens_left)? {
+                Verdict::TooLong
+            } else {
+                cost::check(pipeline, &mut self.cache, text, room, tokens_left)?
+            };
+        match verdict {
             Verdict::Fits => Ok(()),
             Verdict::NeedsMemory if tokens_before <= self.max_tokens => Err(PromptError::NeedsMemory),
             Verdict::NeedsMemory | Verdict::TooLong => {

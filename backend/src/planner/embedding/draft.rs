@@ -132,7 +132,7 @@ impl<'a> EmbeddingDraft<'a> {
     fn windows(&self, text: &str, bytes_left: &mut u64) -> Result<Windows, PromptError> {
         /// A row's own fields and lists, beside its tokens.
         const ROW_BYTES: usize = 512;
-        let allowance = Allowance { bytes: *bytes_left, max_tokens: self.max_tokens };
+        let allowance = Allowance::new(*bytes_left, self.max_tokens);
         let windows = self.key.model.embedder.windows(text, &allowance)?;
         let bytes = windows.token_count() * size_of::<u32>() + windows.rows.len() * ROW_BYTES;
         *bytes_left = bytes_left.checked_sub(bytes as u64).ok_or(PromptError::NeedsMemory)?;

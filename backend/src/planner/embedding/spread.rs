@@ -13,7 +13,7 @@ use crate::tree::Tree;
 const PROBES: &str = include_str!("probes.tsv");
 /// How far a probe's own topic leads the others on average, in logits. On BANKING77 and CLINC150, with 2 to 150
 /// options, the best value for each of four models lay between 4.6 and 7.0.
-const LEAD_IN_LOGITS: f32 = 5.7;
+const LEAD_IN_LOGITS: f32 = 6.1;
 
 /// Those models lead by 2.7 or more standard deviations of their cosines. One that cannot tell the probes apart, as
 /// one for another language cannot, would otherwise be taken to mean much by the least difference.
@@ -21,7 +21,7 @@ const LEAST_LEAD_IN_DEVIATIONS: f32 = 2.5;
 
 /// Gives what a cosine is multiplied by to make a logit. `run` computes a tree on the model.
 pub fn logit_scale(embedder: &Embedder, run: impl FnOnce(Tree) -> Result<Vec<Vec<f32>>>) -> Result<f32> {
-    let allowance = Allowance { bytes: u64::MAX, max_tokens: usize::MAX };
+    let allowance = Allowance::UNLIMITED;
     let texts = PROBES.lines().flat_map(|line| line.split('\t'));
     let texts = texts.map(|text| embedder.windows(text, &allowance)).collect::<Result<Vec<_>, _>>()?;
     let mut results = run(texts.iter().flat_map(|windows| windows.rows.clone()).collect())?.into_iter();

@@ -44,11 +44,16 @@ impl<'a> PromptDraft<'a> {
     }
 
     /// By part.
-    fn tallies(&self, request: &Request, scratch_bytes: u64) -> Result<Vec<Tally>, PromptError> {
+    fn tallies(
+        &self,
+        request: &Request,
+        scratch_bytes: u64,
+        stops_early: bool,
+    ) -> Result<Vec<Tally>, PromptError> {
         let mut tallies = Vec::new();
         for (part, &max_tokens) in self.parts.iter().zip(&self.max_tokens) {
             let mut tally = Tally::default();
-            let allowance = Allowance { bytes: scratch_bytes, max_tokens };
+            let allowance = Allowance { bytes: scratch_bytes, max_tokens, stops_early };
             let mut count_row = |row| {
                 tally.add(&row);
                 (self.budget.after_row)()
@@ -77,7 +82,7 @@ impl Draft for PromptDraft<'_> {
     fn count(&mut self, request: &Request, scratch_bytes: u64) -> Result<Count, PromptError> {
         let max_tokens = self.max_tokens.iter().copied().min().unwrap_or(0);
         let mut count = Count { fits: true, max_tokens, ..Count::default() };
-        for (index, tally) in self.tallies(request, scratch_bytes)?.iter().enumerate() {
+        for (index, tally) in self.tallies(request, scratch_bytes, false)?.iter().enumerate() {
             count.input_tokens += tally.input_tokens(self.parts[index].prompter.surface().usage);
             count.prompts += tally.rows;
             count.longest_prompt = count.longest_prompt.max(tally.longest_row);
@@ -92,7 +97,7 @@ impl Draft for PromptDraft<'_> {
         let mut key = StateKey::default();
         for (index, part) in self.parts.iter().enumerate() {
             self.key_bytes += (bare_count * part.width * size_of::<f32>()) as u64;
-            let allowance = Allowance { bytes: scratch_bytes, max_tokens: self.max_tokens[index] };
+            let allowance = Allowance::new(scratch_bytes, self.max_tokens[index]);
             let other_bytes = self.heap_bytes() - self.builders[index].heap_bytes();
             let builder = &mut self.builders[index];
             let mut tally = Tally::default();
@@ -124,9 +129,10 @@ impl Draft for PromptDraft<'_> {
         if self.heap_bytes() > tree_bytes { Err(PromptError::NeedsMemory) } else { Ok(()) }
     }
 
-    /// Rows cannot be taken out of a tree, so the state is tried first.
+    /// Rows cannot be taken out of a tree, so the state is tried first. Counting every token of many states that are
+    /// all too long would hold a planner for many seconds.
     fn add_or_leave_out(&mut self, request: &Request, scratch_bytes: u64) -> Result<(), PromptError> {
-        for (tally, &max_tokens) in self.tallies(request, scratch_bytes)?.iter().zip(&self.max_tokens) {
+        for (tally, &max_tokens) in self.tallies(request, scratch_bytes, true)?.iter().zip(&self.max_tokens) {
             check_length(tally, max_tokens)?;
         }
         self.add(request, scratch_bytes)
