@@ -40,7 +40,9 @@ class Caller:
 
     def post(self, path: str, request: dict[str, Any]) -> Any:
         body = json.dumps(request).encode()
-        self.socket.sendall(f"POST {path} HTTP/1.1\r\nhost: gavel\r\ncontent-length: {len(body)}\r\n\r\n".encode() + body)
+        self.socket.sendall(
+            f"POST {path} HTTP/1.1\r\nhost: gavel\r\ncontent-length: {len(body)}\r\n\r\n".encode() + body
+        )
         head, _, body = self.socket.recv(1 << 16).partition(b"\r\n\r\n")
         if not head.startswith(b"HTTP/1.1 200"):
             raise SystemExit(f"{head.decode()}\n{body.decode()}")
@@ -53,7 +55,9 @@ class Caller:
         if len(texts) == 1:
             results = [self.post("/v1/systemone", {"state": texts[0], "questions": self.questions})]
         else:
-            results = self.post("/v1/systemone/batch", {"states": texts, "questions": self.questions})["results"]
+            results = self.post("/v1/systemone/batch", {"states": texts, "questions": self.questions})[
+                "results"
+            ]
         return [result["answers"]["topic"] for result in results]
 
 
@@ -94,7 +98,9 @@ def speed(args: argparse.Namespace, precision: str, texts: list[str], options: l
             milliseconds, rate = 1000 * statistics.median(latencies[name]), statistics.median(rates[name])
             print(f"| {name} | {precision} | {milliseconds:.2f} ms | {rate:,.0f} |", flush=True)
         held = (server.backend_peak_bytes() + servers.peak_bytes(server.process.pid)) >> 20
-        args.starts.append(f"At {precision} Gavel was ready in {server.start_seconds:.2f} s, and held at most {held} MiB.")
+        args.starts.append(
+            f"At {precision} Gavel was ready in {server.start_seconds:.2f} s, and held at most {held} MiB."
+        )
 
 
 def calibration_error(tops: list[float], are_right: list[bool]) -> float:
@@ -108,7 +114,9 @@ def calibration_error(tops: list[float], are_right: list[bool]) -> float:
 def accuracy(args: argparse.Namespace, model: str, precision: str, rows: list[list[str]]) -> None:
     with servers.running(servers.gavel(args.gavel, Path(model), "--precision", precision)) as server:
         caller = Caller(server, sorted({label for _, label in rows}))
-        answers = [answer for batch in batches_of([text for text, _ in rows]) for answer in caller.choose(batch)]
+        answers = [
+            answer for batch in batches_of([text for text, _ in rows]) for answer in caller.choose(batch)
+        ]
     are_right = [answer["choice"] == label for answer, (_, label) in zip(answers, rows, strict=True)]
     error = calibration_error([max(answer["probabilities"].values()) for answer in answers], are_right)
     print(f"| {model} | {precision} | {statistics.mean(are_right):.1%} | {error:.3f} |", flush=True)
@@ -117,7 +125,9 @@ def accuracy(args: argparse.Namespace, model: str, precision: str, rows: list[li
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gavel", type=Path, required=True)
-    parser.add_argument("--data", type=Path, help="a CSV file of texts and labels, such as BANKING77's test set")
+    parser.add_argument(
+        "--data", type=Path, help="a CSV file of texts and labels, such as BANKING77's test set"
+    )
     parser.add_argument("--only", choices=["speed", "accuracy"])
     parser.add_argument("--precisions", nargs="+", choices=["full", "int8"], default=["full", "int8"])
     parser.add_argument("--peers", nargs="*", choices=list(ENGINES), default=list(ENGINES))
@@ -129,7 +139,9 @@ def main() -> None:
             rows = [row[:2] for row in csv.reader(file)][1:]
         options = sorted({label for _, label in rows})
     else:
-        rows = [[line, ""] for line in Path(__file__).with_name("messages.txt").read_text().splitlines() if line]
+        rows = [
+            [line, ""] for line in Path(__file__).with_name("messages.txt").read_text().splitlines() if line
+        ]
         options = [f"topic_number_{number}" for number in range(77)]
     if args.only != "accuracy":
         texts = [text for text, _ in rows[:: max(1, len(rows) // TIMED_TEXTS)]][:TIMED_TEXTS]

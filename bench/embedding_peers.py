@@ -32,10 +32,14 @@ class Peer:
 
     def vectors(self, texts: list[str]) -> Any:
         # For one text, the library's threads take longer to wake than the work takes.
-        encodings = self.tokenizer.encode_batch(texts) if len(texts) > 1 else [self.tokenizer.encode(texts[0])]
+        encodings = (
+            self.tokenizer.encode_batch(texts) if len(texts) > 1 else [self.tokenizer.encode(texts[0])]
+        )
         ids = np.array([encoding.ids for encoding in encodings])
         mask = np.array([encoding.attention_mask for encoding in encodings])
-        states = self.forward({"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)})
+        states = self.forward(
+            {"input_ids": ids, "attention_mask": mask, "token_type_ids": np.zeros_like(ids)}
+        )
         sums = (mask[:, None, :].astype(np.float32) @ states)[:, 0]
         return sums / np.linalg.norm(sums, axis=1, keepdims=True)
 
@@ -54,7 +58,11 @@ def onnx_runtime(precision: str) -> Forward:
 
 def open_vino(precision: str) -> Forward:
     # By itself it would take bf16 for f32 where the processor has that, and one thread for each physical core.
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS, "ENABLE_HYPER_THREADING": True}
+    settings = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": THREADS,
+        "ENABLE_HYPER_THREADING": True,
+    }
     model = openvino.Core().compile_model(hf_hub_download(REPOSITORY, FILES[precision]), "CPU", settings)
     request = model.create_infer_request()
     return lambda inputs: request.infer(inputs, share_inputs=True, share_outputs=True)[0]

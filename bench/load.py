@@ -48,6 +48,7 @@ class Bench(Rig):
         table(
             title,
             "Share of capacity",
+            "The long ones' share",
             "The longest ones' share",
             "Outcomes",
             "Long ones answered",
@@ -70,6 +71,7 @@ class Bench(Rig):
             row(
                 f"{times:g} times capacity",
                 f"{sum(call.tokens for call in calls) / possible:.0%}",
+                f"{sum(call.tokens for call in calls if call.lines >= LONG) / possible:.0%}",
                 f"{sum(call.tokens for call in calls if call.lines == LONGER) / possible:.0%}",
                 outcomes(calls),
                 answered([call for call in calls if call.lines >= LONG]),

@@ -115,7 +115,9 @@ def write_checkpoints(scratch: Path) -> None:
 
     roberta = {"max_position_embeddings": WINDOW + 2, "type_vocab_size": 1, "layer_norm_eps": 1e-5}
     save_encoder(scratch / "roberta", transformers.RobertaModel, byte_pairs(), **roberta)
-    pooling = Pooling(WIDTH, ("cls", "max", "mean", "mean_sqrt_len_tokens", "lasttoken"), include_prompt=False)
+    pooling = Pooling(
+        WIDTH, ("cls", "max", "mean", "mean_sqrt_len_tokens", "lasttoken"), include_prompt=False
+    )
     dense = [Dense(5 * WIDTH, 40), Dense(40, 24, bias=False, activation_function=torch.nn.Identity())]
     prompts = {"prompts": {"query": "query: "}, "default_prompt_name": "query"}
     save_with_modules("roberta", scratch / "roberta", [pooling, *dense, Normalize()], **prompts)
@@ -141,7 +143,9 @@ def vector_in_windows(model: SentenceTransformer, text: str) -> list[float]:
     for first in range(0, len(own), room):
         ids = torch.tensor([[opening, *own[first : first + room], closing]])
         with torch.no_grad():
-            vector = model({"input_ids": ids, "attention_mask": torch.ones_like(ids)})["sentence_embedding"][0]
+            vector = model({"input_ids": ids, "attention_mask": torch.ones_like(ids)})["sentence_embedding"][
+                0
+            ]
         total += vector * (ids.shape[1] - 2) / len(own)
     normalizes = isinstance(model[-1], Normalize)
     return (torch.nn.functional.normalize(total, dim=0) if normalizes else torch.as_tensor(total)).tolist()

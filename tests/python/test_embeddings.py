@@ -12,11 +12,19 @@ MODELS = [
     "FacebookAI/xlm-roberta-base",
 ]
 QUESTIONS = {"q": {"type": "noul", "instructions": "Is it late?"}}
-MORE_TEXTS = ["मेरा कार्ड खो गया है", "บัตรของฉันหาย", "فقدت بطاقتي", "a" * 120, "x\u2028y\u0085z \u00ad      |||EMAIL_ADDRESS|||"]
+MORE_TEXTS = [
+    "मेरा कार्ड खो गया है",
+    "บัตรของฉันหาย",
+    "فقدت بطاقتي",
+    "a" * 120,
+    "x\u2028y\u0085z \u00ad      |||EMAIL_ADDRESS|||",
+]
 
 
 def largest_error(server, text, expected):
-    reply = server.post("/v1/features", json={"state": text, "questions": QUESTIONS}).raise_for_status().json()
+    reply = (
+        server.post("/v1/features", json={"state": text, "questions": QUESTIONS}).raise_for_status().json()
+    )
     return max(abs(got - want) for got, want in zip(reply["features"]["q"], expected, strict=True))
 
 
@@ -34,7 +42,10 @@ def test_features_are_within_a_ten_thousandth_of_sentence_transformers(serve, na
 
 def test_minilm_routes_a_message_with_no_labels(serve):
     options = dict.fromkeys(["lost_card", "exchange_rate", "close_account"])
-    request = {"state": "Someone stole my wallet!", "questions": {"q": {"type": "choice", "criteria": options}}}
+    request = {
+        "state": "Someone stole my wallet!",
+        "questions": {"q": {"type": "choice", "criteria": options}},
+    }
     with serve(MODELS[0]) as server:
         answer = server.post("/v1/systemone", json=request).raise_for_status().json()["answers"]["q"]
     assert answer["choice"] == "lost_card"

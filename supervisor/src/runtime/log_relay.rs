@@ -8,6 +8,7 @@ use gavel_protocol::link::Level;
 const MAX_CHARS: usize = 2048;
 /// A whole backtrace gets through, and a print in a loop costs five lines a second.
 const LINES_IN_PERIOD: usize = 50;
+/// Long enough to hold one fault's whole burst of lines.
 const PERIOD: Duration = Duration::from_secs(10);
 
 /// Logs one process's `log` frames. Each level has its own limit, so that chatter cannot hide a warning.
