@@ -57,7 +57,7 @@ def onnx_runtime(precision: str) -> Forward:
 
 
 def open_vino(precision: str) -> Forward:
-    # By itself it would take bf16 for f32 where the processor has that, and one thread for each physical core.
+    # By itself it would compute in bf16 where it can, and take one thread for each physical core.
     settings = {
         "INFERENCE_PRECISION_HINT": "f32",
         "INFERENCE_NUM_THREADS": THREADS,

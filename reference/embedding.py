@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes tests/fixtures/embedding: tiny seeded embedding models, and the vectors that sentence-transformers gives.
+"""Writes tests/fixtures/embedding: tiny seeded models, and the vectors that sentence-transformers gives.
 
 Between them they have every architecture, tokenizer and module that Gavel reads.
 """
