@@ -3,6 +3,7 @@
 
 import argparse
 import csv
+import itertools
 import json
 import socket
 import statistics
@@ -24,8 +25,10 @@ MODELS = [
 ]
 BATCH = 32
 TIMED_TEXTS = 320
+# Each engine takes this many turns at the texts in a round. A shared machine changes speed within seconds.
+TURNS = 5
 # A peer's threads spin for a while after its last text, and would slow whoever is timed next.
-SETTLING_SECONDS = 0.3
+SETTLING_SECONDS = 0.1
 
 Choose = Callable[[list[str]], Any]
 
@@ -66,8 +69,7 @@ def batches_of(texts: list[str]) -> list[list[str]]:
 
 
 def seconds_of_each(choose: Choose, groups: list[list[str]]) -> list[float]:
-    time.sleep(SETTLING_SECONDS)
-    choose(groups[0])
+    choose(groups[0][:1])
     seconds = []
     for group in groups:
         started = time.perf_counter()
@@ -89,13 +91,16 @@ def speed(args: argparse.Namespace, precision: str, texts: list[str], options: l
         }
         engines |= {name: Peer(ENGINES[name](precision), options[:10]).choose for name in args.peers}
         latencies: dict[str, list[float]] = {name: [] for name in engines}
-        rates: dict[str, list[float]] = {name: [] for name in engines}
+        batch_seconds = dict.fromkeys(engines, 0.0)
         for _ in range(args.rounds):
-            for name, choose in engines.items():
-                latencies[name].append(statistics.median(seconds_of_each(choose, [[text] for text in texts])))
-                rates[name].append(len(texts) / sum(seconds_of_each(choose, batches)))
+            for turn in range(TURNS):
+                for name, choose in engines.items():
+                    time.sleep(SETTLING_SECONDS)
+                    latencies[name] += seconds_of_each(choose, [[text] for text in texts[turn::TURNS]])
+                    batch_seconds[name] += sum(seconds_of_each(choose, batches[turn::TURNS]))
         for name in engines:
-            milliseconds, rate = 1000 * statistics.median(latencies[name]), statistics.median(rates[name])
+            milliseconds = 1000 * statistics.median(latencies[name])
+            rate = args.rounds * len(texts) / batch_seconds[name]
             print(f"| {name} | {precision} | {milliseconds:.2f} ms | {rate:,.0f} |", flush=True)
         held = (server.backend_peak_bytes() + servers.peak_bytes(server.process.pid)) >> 20
         args.starts.append(
@@ -144,7 +149,8 @@ def main() -> None:
         ]
         options = [f"topic_number_{number}" for number in range(77)]
     if args.only != "accuracy":
-        texts = [text for text, _ in rows[:: max(1, len(rows) // TIMED_TEXTS)]][:TIMED_TEXTS]
+        spread = rows[:: max(1, len(rows) // TIMED_TEXTS)]
+        texts = [text for text, _ in itertools.islice(itertools.cycle(spread), TIMED_TEXTS)]
         print("| MiniLM-L6 in | Precision | One text | Texts a second |\n|---|---|---|---|")
         for precision in args.precisions:
             speed(args, precision, texts, options)

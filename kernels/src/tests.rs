@@ -342,16 +342,20 @@ fn every_f16_widens_exactly_in_every_instruction_set() {
 #[test]
 fn every_tile_of_every_strip_is_finished_once_at_any_number_of_threads() {
     for (tokens, panels, strip_panels, matrices) in
-        [(1, 4, 4, 1), (97, 164, 4, 2), (288, 12, 1, 2), (180, 64, 1, 1)]
+        [(1_usize, 4, 4, 1), (97, 164, 4, 2), (288, 12, 1, 2), (180, 64, 1, 1)]
     {
-        let work = Work { tokens, matrices, panels, strip_panels, blocks: 3 };
         let of_strip = |panel| (0..tokens.div_ceil(TILE_TOKENS)).map(move |tile| (panel, tile));
         let all: Vec<_> = (0..panels).step_by(strip_panels).flat_map(of_strip).collect();
-        for threads in [1, 2, 3, 64] {
-            let tasks = work.tasks(threads);
+        for (threads, weight_bytes) in
+            [1, 2, 3, 64].into_iter().flat_map(|threads| [(threads, 0), (threads, 1 << 30)])
+        {
+            let work = Work { tokens, matrices, panels, strip_panels, blocks: 3, weight_bytes };
+            let (tasks, _) = work.tasks(threads);
             let last_steps = tasks.iter().flat_map(|task| work.steps(task)).filter(|step| step.is_last);
             let finished = last_steps.flat_map(|step| step.tiles.map(move |tile| (step.panel, tile)));
-            assert_eq!(finished.collect::<Vec<_>>(), all, "{tokens} tokens, {threads} threads");
+            let mut finished: Vec<_> = finished.collect();
+            finished.sort_unstable();
+            assert_eq!(finished, all, "{tokens} tokens, {threads} threads");
         }
     }
 }

@@ -69,8 +69,9 @@ pub struct HistoryEntry {
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Queue {
-    /// Admitted, and not yet being computed.
+    /// In the front, until the backend is ready and has room.
     pub waiting: usize,
+    /// In the backend.
     pub running: usize,
     pub limit: usize,
     /// The tokens that admitted requests have left.

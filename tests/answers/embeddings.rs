@@ -1,4 +1,4 @@
-//! Embedding models, against the vectors that reference/embedding.py took from sentence-transformers.
+//! Embedding models, against the vectors that reference/embedders.py took from sentence-transformers.
 
 use std::collections::BTreeMap;
 use std::fs;

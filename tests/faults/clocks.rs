@@ -110,7 +110,7 @@ fn no_get_route_waits_on_a_frozen_backend() {
     // Together they overfill the link, which must not block the front.
     let large = |n| Call::ask(&about(format!("{} {n}", "é".repeat(100_000))));
     let callers: Vec<_> = (0..8).map(|n| (n, server.begin(&large(n)))).collect();
-    server.wait_for_queue(8, 0);
+    server.wait_for_queue(0, 8);
     assert_health_answers(&server);
     signal(backend, Signal::SIGCONT);
     assert_each_gets_its_own_answer(callers);

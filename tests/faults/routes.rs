@@ -37,7 +37,7 @@ fn each_is_replayed_after_a_crash() {
     let backend = server.backend_pid();
     freeze(backend);
     let callers = calls().map(|call| server.begin(&call));
-    server.wait_for_queue(3, 0);
+    server.wait_for_queue(0, 3);
     signal(backend, Signal::SIGKILL);
     for (mut caller, call) in callers.into_iter().zip(calls()) {
         assert_same_answers(&caller.reply().ok(), &server.call(&call).ok());

@@ -2,7 +2,7 @@
 
 import pytest
 
-import embedding
+import embedders
 
 MODELS = [
     "sentence-transformers/all-MiniLM-L6-v2",
@@ -30,10 +30,10 @@ def largest_error(server, text, expected):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_features_are_within_a_ten_thousandth_of_sentence_transformers(serve, name):
-    model = embedding.load(name)
-    expected = {text: model.encode(text).tolist() for text in embedding.TEXTS + MORE_TEXTS}
-    long_text = embedding.LONG_TEXT * 3
-    expected[long_text] = embedding.vector_in_windows(model, long_text)
+    model = embedders.load(name)
+    expected = {text: model.encode(text).tolist() for text in embedders.TEXTS + MORE_TEXTS}
+    long_text = embedders.LONG_TEXT * 3
+    expected[long_text] = embedders.vector_in_windows(model, long_text)
     with serve(name) as server:
         errors = {text[:40]: largest_error(server, text, vector) for text, vector in expected.items()}
     print(f"largest difference from sentence-transformers: {max(errors.values()):.1e}")

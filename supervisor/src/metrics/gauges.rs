@@ -12,8 +12,8 @@ pub(super) fn register(registry: &mut Registry, status: &Status, ready: Option<&
     let Status { backend, queue, .. } = status;
     let mut gauge = |name, help, value: f64| registry.register(name, help, ConstGauge::new(value));
     gauge("ready", "1 while requests are admitted", u8::from(backend.state.admits()).into());
-    gauge("queue_waiting", "Admitted requests that are not yet being computed", queue.waiting as f64);
-    gauge("queue_running", "Requests that are being computed", queue.running as f64);
+    gauge("queue_waiting", "Admitted requests that wait in the front", queue.waiting as f64);
+    gauge("queue_running", "Requests in the backend", queue.running as f64);
     gauge("queue_limit", "The most requests admitted at once", queue.limit as f64);
     gauge("backlog_tokens", "Tokens that admitted requests have left", queue.backlog_tokens as f64);
     let seconds = queue.backlog_seconds.unwrap_or_default();

@@ -69,7 +69,7 @@ struct Run {
     first_pass: Option<Instant>,
 }
 
-/// How many admitted jobs have yet to have a pass, and how many have had one.
+/// How many admitted jobs wait in the front, and how many are in the backend.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Depth {
     pub waiting: usize,
@@ -112,8 +112,8 @@ impl Queue {
         for entry in &self.entries {
             let depth =
                 &mut depths[models.iter().position(|model| model.name == entry.job.model).unwrap_or(0)];
-            depth.running += usize::from(entry.is_running());
-            depth.waiting += usize::from(!entry.is_running() && entry.has_caller);
+            depth.running += usize::from(entry.run.is_some());
+            depth.waiting += usize::from(entry.run.is_none());
         }
         depths
     }
@@ -211,7 +211,7 @@ impl Queue {
                 && model.is_none_or(|model| *model == entry.job.model)
         };
         let candidates = self.entries.iter().enumerate().filter(|(_, entry)| is_candidate(entry));
-        candidates.max_by_key(|(index, entry)| (!entry.is_running(), *index)).map(|(index, _)| index)
+        candidates.max_by_key(|(index, entry)| (!entry.has_begun(), *index)).map(|(index, _)| index)
     }
 
     fn queue_full(&self) -> Failure {
@@ -282,7 +282,7 @@ impl Queue {
 }
 
 impl Entry {
-    fn is_running(&self) -> bool {
+    fn has_begun(&self) -> bool {
         self.run.as_ref().is_some_and(|run| run.first_pass.is_some())
     }
 }

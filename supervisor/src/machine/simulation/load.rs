@@ -125,7 +125,7 @@ fn a_refusal_gives_the_estimate_and_a_retry_after_that_time_is_answered() {
     let (reason, retry_after) = shed.unwrap();
     assert_eq!((error.code, reason), (Code::Overloaded, ShedReason::Deadline));
     assert!(error.message.contains("would take about"), "{error}");
-    assert!(site.machine.queue().depths()[0].waiting > 10);
+    assert!(site.machine.queue().depths()[0].running > 10);
 
     site.run_for(retry_after.as_secs_f64().ceil());
     let retry = site.send(ask(LONG));
