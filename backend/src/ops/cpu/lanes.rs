@@ -204,6 +204,7 @@ pub fn sigmoid(x: f32) -> f32 {
 pub fn normal_share<S: Simd, const N: usize>(lanes: Lanes<S, N>, x: f32) -> f32 {
     const LOG2_OF_TAIL: [f32; 7] =
         [-1.0, -1.151_121_9, -0.459_041_48, -0.053_027_764, 7.823_591e-3, -6.893_741e-4, 2.386_595_6e-5];
+    #[expect(clippy::approx_constant, reason = "the fit lies near ln 2, and is better than it")]
     const POWER_OF_TWO: [f32; 6] =
         [1.0, 0.693_147, 0.240_222_42, 0.055_507_336, 9.671_509e-3, 1.326_476_1e-3];
     // Here the tail is under 1e-14, and the polynomial still falls.
