@@ -127,7 +127,8 @@ fn unfitted_bypasses_the_heads_and_their_kept_answers() {
 #[test]
 fn a_refusal_that_every_row_would_get_stops_the_run_at_the_first() {
     for (status, code, advice) in [(422, "not_fitted", "--unfitted"), (404, "model_not_found", "")] {
-        let stub = Stub::new(move |_| (status, json!({"error": {"code": code, "message": "the cause"}})));
+        let message = "the cause; send the header `x-gavel-unfitted: true`";
+        let stub = Stub::new(move |_| (status, json!({"error": {"code": code, "message": message}})));
         for args in [
             "ask -q team.json -i messages.csv -j 1 -o out.csv",
             "eval messages.csv -q team.json --column text",

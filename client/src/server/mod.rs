@@ -244,7 +244,11 @@ impl Server {
             401 | 403 => Failure::Server(format!("{message}; set GAVEL_API_KEY or --api-key-file")),
             404 if error["code"] == "model_not_found" => Failure::Server(message),
             422 if error["code"] == "not_fitted" => {
-                let message = format!("{message}; --unfitted asks the model without its heads");
+                // An embedding model has no answer of its own to some questions, and then does not offer the header.
+                let offers_unfitted = message.contains(UNFITTED_HEADER);
+                let advice =
+                    if offers_unfitted { "; --unfitted asks the model without its heads" } else { "" };
+                let message = message + advice;
                 if call == Call::Answers(Heads::UsedAlike) {
                     Failure::Server(message)
                 } else {
