@@ -21,7 +21,7 @@ pub use check::check;
 use checkpoints::Checkpoints;
 pub use sizing::tightest_limit;
 
-/// The scheduler orders every job before each pass, which for this many takes about a millisecond.
+/// The scheduler orders every job before each pass, so their number bounds the time between passes.
 const MAX_JOBS: usize = 1024;
 
 pub struct Started {

@@ -27,7 +27,7 @@ pub struct Outbox(Sender<Message>);
 pub struct Writer {
     socket: Arc<UnixStream>,
     /// Lines that go out with the next write. Whoever writes holds this lock.
-    held_back: Mutex<Vec<u8>>,
+    held_back: Mutex<Vec<Vec<u8>>>,
 }
 
 pub enum Message {
@@ -68,21 +68,23 @@ impl Writer {
 
     /// The same for several frames, which wake the front only once.
     pub fn write_together(&self, frames: &[FromBackend]) {
-        let lines = frames.iter().map(FromBackend::to_line).collect::<Vec<_>>().concat();
-        self.flush(&mut self.held_back.lock().unwrap_or_else(PoisonError::into_inner), &lines);
+        let lines: Vec<_> = frames.iter().map(FromBackend::to_line).collect();
+        let mut held_back = self.held_back.lock().unwrap_or_else(PoisonError::into_inner);
+        held_back.extend(lines);
+        self.flush(&mut held_back);
     }
 
     /// Lets a frame wait for the next one, if `can_wait` says so. No other is written while that decides.
     pub fn write_soon(&self, frame: &FromBackend, can_wait: impl FnOnce() -> bool) {
         let mut held_back = self.held_back.lock().unwrap_or_else(PoisonError::into_inner);
-        held_back.extend(frame.to_line());
+        held_back.push(frame.to_line());
         if !can_wait() {
-            self.flush(&mut held_back, &[]);
+            self.flush(&mut held_back);
         }
     }
 
-    fn flush(&self, held_back: &mut Vec<u8>, lines: &[u8]) {
-        let joined = [held_back, lines].concat();
+    fn flush(&self, held_back: &mut Vec<Vec<u8>>) {
+        let joined = held_back.concat();
         held_back.clear();
         if (&*self.socket).write_all(&joined).is_err() {
             std::process::exit(0);
