@@ -59,7 +59,9 @@ fn a_quiet_keys_request_reaches_the_backend_while_anothers_wait_for_its_window()
     let _flood = fill(&server, &Call::ask(&example()).key("flood"), 20);
     let _quiet = server.begin(&Call::ask(&about("quiet")).key("quiet"));
     server.wait_for_queue(12, 9);
-    assert_eq!(server.journal("begin").last().unwrap(), "quiet");
+    // The front counts a request as running once it is sent, which is before the backend has read it.
+    wait_until("nine requests to begin", || server.journal("begin").len() == 9);
+    assert_eq!(server.journal("begin")[8], "quiet");
 }
 
 #[test]
