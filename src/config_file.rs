@@ -11,7 +11,7 @@ use toml::{Table, Value};
 
 const MODELS: &str = "models";
 const MODEL_KEYS: [&str; 6] = ["model", "layout", "temperature", "precision", "max-tokens", "fitted"];
-const PATH_KEYS: [&str; 4] = ["api-key-file", "backend", "control-socket", "fitted"];
+const PATH_KEYS: [&str; 5] = ["api-key-file", "backend", "control-socket", "decision-log", "fitted"];
 
 pub struct ConfigFile {
     path: PathBuf,

@@ -103,6 +103,9 @@ pub struct Flags {
     /// error, warn, info (a line for each decision) or debug (also for each probe)
     #[arg(long, env = "GAVEL_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     pub log_level: LevelFilter,
+    /// Append each state, with its questions and answers, to this private file; `gavel reload` reopens it
+    #[arg(long, env = "GAVEL_DECISION_LOG", value_name = "FILE")]
+    decision_log: Option<PathBuf>,
 
     #[command(flatten)]
     limits: Limits,
@@ -220,6 +223,7 @@ impl Flags {
             port: self.port,
             control_socket: self.control_socket.clone(),
             access: self.access()?,
+            decision_log: self.decision_log.clone(),
             backend: find_backend(self.backend.clone())?,
             rules: Rules {
                 max_proxy_tokens: limits.max_input_proxy_tokens.unwrap_or(usual_max_proxy_tokens),

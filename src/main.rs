@@ -20,7 +20,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
-use gavel_client::{ask, eval, fit};
+use gavel_client::{ask, eval, fit, pick};
 
 /// A self-hosted server for decision models.
 #[derive(Parser)]
@@ -46,7 +46,7 @@ enum Command {
     Status(status::Args),
     /// Replace a running server's backend without failing a request
     Restart(restart::Args),
-    /// Have a running server reread its keys and lift its quarantines
+    /// Have a running server reread its keys, lift its quarantines and reopen its decision log
     Reload(reload::Args),
     /// Ask a server one question, or the same questions about every row of a file
     Ask(Box<ask::Args>),
@@ -54,6 +54,8 @@ enum Command {
     Eval(Box<eval::Args>),
     /// Train on labelled rows, for better answers from the same model
     Fit(Box<fit::Args>),
+    /// Choose the rows that are most worth labelling next
+    Pick(Box<pick::Args>),
     /// Print a completion script for a shell
     Completions(completions::Args),
 }
@@ -79,6 +81,7 @@ fn main() -> ExitCode {
         Command::Ask(args) => ask::run(*args),
         Command::Eval(args) => eval::run(*args),
         Command::Fit(args) => fit::run(*args),
+        Command::Pick(args) => pick::run(*args),
         Command::Completions(args) => completions::run(&args, Cli::command()),
     };
     result.unwrap_or_else(|error| {

@@ -1,4 +1,4 @@
-//! `gavel reload`: rereads the keys and lifts the quarantines, and leaves the backend alone.
+//! `gavel reload`: rereads the keys, lifts the quarantines and reopens the decision log. It leaves the backend alone.
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -9,7 +9,7 @@ use crate::target::Target;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  gavel reload      # after editing --api-key-file; the backend is not touched")]
+  gavel reload      # after editing --api-key-file or moving --decision-log away; the backend is not touched")]
 pub struct Args {
     #[command(flatten)]
     target: Target,

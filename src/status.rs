@@ -7,12 +7,16 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
-use gavel_protocol::status::{Account, Cause, HistoryEntry, ModelStatus, State, Status};
+use gavel_protocol::excerpt;
+use gavel_protocol::status::{
+    Account, Cause, HeadStatus, HistoryEntry, ModelStatus, OptionStatus, State, Status,
+};
 
 use crate::target::Target;
 
 const SHOWN_RESTARTS: usize = 5;
 const SHOWN_KEYS: usize = 5;
+const SHOWN_OPTIONS: usize = 8;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -70,6 +74,12 @@ fn describe(out: &mut impl Write, status: &Status) -> io::Result<()> {
         writeln!(out, "backend   pid {pid}, up {}\nmemory    {used}, peak {peak}, {cap}", span(uptime))?;
     }
     describe_work(out, status)?;
+    for head in &status.heads {
+        describe_head(out, head)?;
+    }
+    if let Some(log) = status.decision_log {
+        writeln!(out, "log       {} decisions written, {} dropped", log.written, log.dropped)?;
+    }
     writeln!(out, "restarts  {}", status.restarts)?;
     for (age, HistoryEntry { incident, time }) in status.history.iter().take(SHOWN_RESTARTS).enumerate() {
         let cause = incident.cause.name();
@@ -107,6 +117,37 @@ fn describe_work(out: &mut impl Write, status: &Status) -> io::Result<()> {
     let shed: u64 = queue.shed.values().sum();
     if shed > 0 {
         writeln!(out, "shed      {shed} of the failed were turned away because the server was busy")?;
+    }
+    Ok(())
+}
+
+fn describe_head(out: &mut impl Write, head: &HeadStatus) -> io::Result<()> {
+    let model = head.model.as_ref().map(|name| format!(" on {name}")).unwrap_or_default();
+    let (question, file) = (excerpt(&head.question), excerpt(&head.head));
+    writeln!(out, "head      `{question}` in {file}{model}: {} answered", head.answers)?;
+    let Some(confidence) = head.mean_confidence else { return Ok(()) };
+    let percent = |part: u64, whole: u64| format!("{:.1}%", 100.0 * part as f64 / whole as f64);
+    write!(out, "  mean confidence {confidence:.2}")?;
+    if let Some(expected) = head.expected_unfamiliar_share {
+        let unfamiliar = percent(head.unfamiliar, head.answers);
+        write!(out, "; {unfamiliar} unfamiliar, where {:.1}% is expected", 100.0 * expected)?;
+    }
+    writeln!(out)?;
+    let all_labels: usize = head.options.iter().filter_map(|option| option.labels).sum();
+    let mut options = Vec::from_iter(&head.options);
+    options.sort_by_key(|option| Reverse(option.answers));
+    for OptionStatus { option, answers, labels } in options.iter().take(SHOWN_OPTIONS) {
+        let of_labels =
+            labels.map(|labels| format!(", {:>6} of labels", percent(labels as u64, all_labels as u64)));
+        writeln!(
+            out,
+            "  {:>6} of answers{}: {option}",
+            percent(*answers, head.answers),
+            of_labels.unwrap_or_default()
+        )?;
+    }
+    if options.len() > SHOWN_OPTIONS {
+        writeln!(out, "  --json has all {} options", options.len())?;
     }
     Ok(())
 }

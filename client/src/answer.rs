@@ -31,6 +31,8 @@ pub struct Answer {
     /// The fitted file that gave it, if one did.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub fitted: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub familiarity: Option<f64>,
 }
 
 impl Question {
@@ -104,7 +106,8 @@ impl Question {
         let stated = if self.kind == QuestionType::Noul { None } else { field(answer, "confidence") };
         let confidence = stated.and_then(probability).unwrap_or(probabilities[first_maximum(&probabilities)]);
         let fitted = field(answer, "x_fitted").map(text);
-        Some(Answer { probabilities, confidence, level_fit: by_option("level_fit"), fitted })
+        let familiarity = field(answer, "x_familiarity").and_then(probability);
+        Some(Answer { probabilities, confidence, level_fit: by_option("level_fit"), fitted, familiarity })
     }
 }
 

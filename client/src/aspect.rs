@@ -1,12 +1,13 @@
 //! The columns that `ask` gives each question in a table, and how to know them when the table is read again.
 
+use gavel_protocol::QuestionType;
 use indexmap::IndexSet;
 
 use crate::answer::{Answer, Question};
 use crate::sheet::Cell;
 
 /// An added column gets this before its name, as often as it takes to find one that is free.
-pub const PREFIX: &str = "gavel.";
+const PREFIX: &str = "gavel.";
 
 #[derive(Clone, Copy)]
 pub enum Aspect {
@@ -17,9 +18,24 @@ pub enum Aspect {
     Confidence,
     Second,
     Fitted,
+    Familiarity,
 }
 
 impl Aspect {
+    /// Gives a question's columns, in their order.
+    pub fn all_of(kind: QuestionType) -> Vec<Self> {
+        let own: &[Self] = match kind {
+            QuestionType::Noul => &[Self::Yes],
+            QuestionType::Choice => &[Self::Confidence, Self::Second],
+            QuestionType::Score => &[Self::Score, Self::Confidence, Self::Second],
+        };
+        [&[Self::Pick, Self::Probability], own, &[Self::Fitted, Self::Familiarity]].concat()
+    }
+
+    pub fn is_number(self) -> bool {
+        !matches!(self, Self::Pick | Self::Second | Self::Fitted)
+    }
+
     /// What follows the question's id in the column's name.
     pub fn ending(self) -> &'static str {
         match self {
@@ -30,6 +46,7 @@ impl Aspect {
             Self::Confidence => ".confidence",
             Self::Second => ".second",
             Self::Fitted => ".fitted",
+            Self::Familiarity => ".familiarity",
         }
     }
 
@@ -42,8 +59,22 @@ impl Aspect {
             Self::Confidence => Cell::Number(answer.confidence),
             Self::Second => question.options[answer.runner_up()].as_str().into(),
             Self::Fitted => answer.fitted.as_deref().unwrap_or_default().into(),
+            Self::Familiarity => answer.familiarity.map_or_else(Cell::empty, Cell::Number),
         }
     }
+}
+
+/// Gives `name` with as many prefixes as it takes to differ from every name that is `taken`.
+pub fn free_name(mut name: String, taken: &IndexSet<String>) -> String {
+    while taken.contains(&name) {
+        name.insert_str(0, PREFIX);
+    }
+    name
+}
+
+/// Whether `gavel ask` wrote a table with these columns.
+pub fn has_answers(columns: &IndexSet<String>) -> bool {
+    columns.iter().any(|column| holds_answers(columns, column))
 }
 
 /// Whether `ask` filled this column with its answers.

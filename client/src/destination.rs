@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
+use crate::sheet::Sink;
+
 /// What any program asks for when it creates a file. The umask then takes its share.
 const NEW_FILE_MODE: u32 = 0o666;
 const GROUP_BITS: u32 = 0o070;
@@ -71,7 +73,11 @@ impl Destination {
         &self.path
     }
 
-    pub fn draft(&self) -> Result<Draft> {
+    pub fn sink(&self) -> Result<Sink> {
+        Ok(Sink::of_draft(self.draft()?, &self.name))
+    }
+
+    fn draft(&self) -> Result<Draft> {
         let file = tempfile::tempfile_in(self.folder()).with_context(|| self.cannot_write())?;
         Ok(Draft { file: BufWriter::new(file), hasher: Sha256::new() })
     }

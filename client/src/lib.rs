@@ -1,5 +1,5 @@
-//! `gavel ask` and `gavel eval`, clients of any server that has `POST /v1/systemone`, and `gavel fit`, which
-//! also needs `POST /v1/features`.
+//! `gavel ask` and `gavel eval`, clients of any server that has `POST /v1/systemone`, and `gavel fit` and
+//! `gavel pick`, which also use `POST /v1/features`.
 //!
 //! This crate knows the server only through HTTP. Results go to stdout, and everything else to stderr.
 //!
@@ -15,12 +15,17 @@ mod aspect;
 mod calibration;
 mod destination;
 pub mod eval;
+mod features;
 pub mod fit;
 mod input;
 mod journal;
 mod labelled;
+mod pace;
+pub mod pick;
 mod pool;
+mod query;
 mod request;
+mod rows;
 mod server;
 mod sheet;
 mod source;

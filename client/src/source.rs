@@ -3,13 +3,11 @@
 use std::collections::HashMap;
 
 use gavel_protocol::Content;
-use serde::{Deserialize, Serialize};
 
 use crate::answer::{field, text};
 use crate::server::Body;
 
 /// A response, with the fingerprint that the server sent beside it.
-#[derive(Serialize, Deserialize)]
 pub struct Stamped<R> {
     /// `None` from another maker's server, and in a version 1 resume file.
     pub fingerprint: Option<String>,

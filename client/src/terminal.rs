@@ -18,10 +18,23 @@ pub fn printable(text: &str) -> String {
     text.trim().chars().map(escaped).collect()
 }
 
-/// A progress bar, which is drawn on stderr if that is a terminal.
-pub fn progress() -> ProgressBar {
-    let style = ProgressStyle::with_template("{bar:30} {pos}/{len} rows, {eta} left {wide_msg}");
-    ProgressBar::new(0).with_style(style.expect("the template is valid"))
+/// Makes a progress bar, which is drawn on stderr if that is a terminal. It counts `things`.
+pub fn progress(length: Option<usize>, things: &str) -> ProgressBar {
+    let (bar, template) = match length {
+        Some(length) => {
+            (ProgressBar::new(length as u64), format!("{{bar:30}} {{pos}}/{{len}} {things}, {{eta}} left"))
+        }
+        None => (ProgressBar::no_length(), format!("{{pos}} {things}")),
+    };
+    bar.with_style(ProgressStyle::with_template(&(template + " {wide_msg}")).expect("the template is valid"))
+}
+
+/// Counts one more thing as done, which also ends a wait.
+pub fn advance(progress: &ProgressBar) {
+    if !progress.message().is_empty() {
+        progress.set_message("");
+    }
+    progress.inc(1);
 }
 
 /// Shows why a request is waiting: beside the bar, or as a line where there is no bar.

@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{Content, Criteria, Error, Request};
+use crate::{Content, Criteria, Error, QuestionType, Request};
 
 /// What the backend made of one request. It is checked before any of it leaves.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -25,6 +25,18 @@ pub struct Distribution {
     /// The share of option orders with the same winner.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub agreement: Option<f64>,
+    /// The head that gave it, if one did.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub fitted: Option<FittedAnswer>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FittedAnswer {
+    /// An index into the model's heads.
+    pub head: usize,
+    /// The most probable option, as an index into the head's own.
+    pub option: usize,
+    pub familiarity: Option<f64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, JsonSchema)]
@@ -94,6 +106,28 @@ impl Response {
 }
 
 impl Distribution {
+    /// Gives a choice's or a score's `confidence`, or a noul's larger probability. It must fit its question.
+    pub fn confidence(&self, kind: QuestionType) -> f64 {
+        let p = &self.probabilities;
+        let n = p.len() as f64;
+        let top = first_maximum(p);
+        // With one option every formula is 0 over 0.
+        if p.len() == 1 {
+            return 1.0;
+        }
+        let confidence = match kind {
+            QuestionType::Noul => p[top],
+            QuestionType::Choice => (n * p[top] - 1.0) / (n - 1.0),
+            QuestionType::Score => {
+                let spread = p.iter().enumerate().map(|(i, p)| p * i.abs_diff(top) as f64).sum::<f64>();
+                let uniform_spread =
+                    (0..p.len()).map(|i| (i as f64 - (n - 1.0) / 2.0).abs()).sum::<f64>() / n;
+                1.0 - spread / uniform_spread
+            }
+        };
+        confidence.clamp(0.0, 1.0)
+    }
+
     fn fits(&self, options: usize) -> bool {
         let mut numbers = self.probabilities.iter().chain(&self.level_fit).chain(&self.agreement);
         self.probabilities.len() == options
@@ -113,9 +147,8 @@ impl Answer {
         let mut terms: Vec<f64> = p.iter().filter(|&&p| p > 0.0).map(|p| -p * p.ln()).collect();
         terms.sort_by(f64::total_cmp);
         let entropy: f64 = terms.iter().sum();
-        // With one option every formula is 0 over 0.
-        let unless_certain = |figure: f64| if p.len() == 1 { 1.0 } else { figure.clamp(0.0, 1.0) };
-        let certainty = unless_certain(1.0 - entropy / n.ln());
+        let certainty = if p.len() == 1 { 1.0 } else { (1.0 - entropy / n.ln()).clamp(0.0, 1.0) };
+        let confidence = distribution.confidence(criteria.question_type());
         match criteria {
             Criteria::Noul { .. } => Self::Noul {
                 noul: p[1],
@@ -124,23 +157,19 @@ impl Answer {
             Criteria::Choice(options) => Self::Choice {
                 choice: options[top].0.clone(),
                 probabilities: options.iter().map(|(name, _)| name.clone()).zip(p.iter().copied()).collect(),
-                confidence: unless_certain((n * p[top] - 1.0) / (n - 1.0)),
+                confidence,
                 x_p_max: p[top],
                 certainty,
                 x_agreement: distribution.agreement,
             },
             Criteria::Score(levels) => {
-                let mean_of = |f: &dyn Fn(usize) -> usize| {
-                    p.iter().enumerate().map(|(i, p)| p * f(i) as f64).sum::<f64>()
-                };
-                let uniform_spread =
-                    (0..p.len()).map(|i| (i as f64 - (n - 1.0) / 2.0).abs()).sum::<f64>() / n;
+                let mean_level: f64 = p.iter().enumerate().map(|(level, p)| p * level as f64).sum();
                 let fit = Some(&distribution.level_fit).filter(|fit| !fit.is_empty());
                 Self::Score {
-                    score: mean_of(&|i| i).clamp(0.0, n - 1.0),
+                    score: mean_level.clamp(0.0, n - 1.0),
                     probabilities: by_level(p),
                     legend: by_level(levels),
-                    confidence: unless_certain(1.0 - mean_of(&|i| i.abs_diff(top)) / uniform_spread),
+                    confidence,
                     x_p_max: p[top],
                     certainty,
                     level_fit: fit.map(|fit| by_level(fit)),

@@ -5,7 +5,9 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::hosted::HostedAnswer;
-use crate::{Answer, DecideResponse, DecideResult, Error, Response, Route, SharedResponse, Usage};
+use crate::link::Served;
+use crate::{Answer, DecideResponse, DecideResult, Distribution, Error, Outcome, Request};
+use crate::{Response, Route, SharedResponse, Usage};
 
 #[derive(Serialize, JsonSchema)]
 #[schemars(rename = "Response")]
@@ -29,12 +31,22 @@ enum Shown {
     Hosted(HostedAnswer),
 }
 
-/// How a request's answers are written.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Manner<'a> {
-    /// By question: the fitted file that answered it. It may be empty if none did.
-    pub fitted: &'a [Option<String>],
-    pub hosted: bool,
+/// What an answer says of the head that gave it. It is empty for the model's own.
+#[derive(Clone, Default, Serialize, JsonSchema)]
+pub(crate) struct Mark {
+    /// The name and hash of the fitted file whose head gave this answer.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    x_fitted: Option<String>,
+    /// The share of the head's held-out labelled texts that lie further from the labelled ones than this state.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    x_familiarity: Option<f64>,
+}
+
+/// One state's answers, checked and ready to be written.
+pub(crate) struct MarkedResponse {
+    pub response: Response,
+    /// By question.
+    marks: Vec<Mark>,
 }
 
 pub type DecideBody = Marked<DecideResponse>;
@@ -52,47 +64,46 @@ pub struct SharedBody {
 pub struct Marked<Plain> {
     #[serde(flatten)]
     plain: Plain,
-    /// The name and hash of the fitted file whose head gave this answer.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    x_fitted: Option<String>,
+    #[serde(flatten)]
+    mark: Mark,
+}
+
+impl MarkedResponse {
+    pub fn new(request: &Request, model: &str, served: &Served, outcome: &Outcome) -> Result<Self, Error> {
+        let mark = |distribution: &Distribution| {
+            let Some(answer) = distribution.fitted else { return Ok(Mark::default()) };
+            let head =
+                served.fitting.heads.get(answer.head).filter(|head| answer.option < head.options.len());
+            let head = head.ok_or_else(|| Error::internal("the backend answered with no head of its own"))?;
+            Ok(Mark { x_fitted: Some(head.file.clone()), x_familiarity: answer.familiarity })
+        };
+        let marks = outcome.distributions.iter().map(mark).collect::<Result<_, Error>>()?;
+        Ok(Self { response: Response::new(request, model, outcome)?, marks })
+    }
 }
 
 impl Answered {
-    pub fn new(response: Response, manner: Manner) -> Self {
-        let show = |((id, plain), x_fitted): ((String, Answer), _)| {
-            (
-                id,
-                if manner.hosted {
-                    Shown::Hosted(plain.into())
-                } else {
-                    Shown::Whole(Marked { plain, x_fitted })
-                },
-            )
+    pub fn new(MarkedResponse { response, marks }: MarkedResponse, hosted: bool) -> Self {
+        let show = |((id, plain), mark): ((String, Answer), _)| {
+            (id, if hosted { Shown::Hosted(plain.into()) } else { Shown::Whole(Marked { plain, mark }) })
         };
-        Self {
-            answers: response.answers.into_iter().zip(manner.files()).map(show).collect(),
-            usage: response.usage,
-        }
+        Self { answers: response.answers.into_iter().zip(marks).map(show).collect(), usage: response.usage }
     }
 }
 
-impl Manner<'_> {
-    fn files(&self) -> impl Iterator<Item = Option<String>> {
-        self.fitted.iter().cloned().chain(std::iter::repeat(None))
-    }
-}
-
-pub(crate) fn write_body(route: Route, response: Response, manner: Manner) -> Result<Vec<u8>, Error> {
-    let mut files = manner.files();
+pub(crate) fn write_body(route: Route, mut marked: MarkedResponse, hosted: bool) -> Result<Vec<u8>, Error> {
     match route {
         Route::SystemOne => to_json(&SystemOneBody {
-            model: response.model.clone(),
-            answered: Answered::new(response, manner),
+            model: marked.response.model.clone(),
+            answered: Answered::new(marked, hosted),
         }),
-        Route::Decide => to_json(&DecideBody { plain: response.into(), x_fitted: files.next().flatten() }),
+        Route::Decide => to_json(&DecideBody {
+            plain: marked.response.into(),
+            mark: marked.marks.pop().unwrap_or_default(),
+        }),
         Route::DecideShared => {
-            let SharedResponse { model, results, usage } = response.into();
-            let results = results.into_iter().zip(files).map(|(plain, x_fitted)| Marked { plain, x_fitted });
+            let SharedResponse { model, results, usage } = marked.response.into();
+            let results = results.into_iter().zip(marked.marks).map(|(plain, mark)| Marked { plain, mark });
             to_json(&SharedBody { model, results: results.collect(), usage })
         }
     }

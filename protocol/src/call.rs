@@ -1,13 +1,13 @@
 //! One body on any route that reaches a model: what the backend is asked, and how its result is written.
 
 use crate::batch::{self, BatchBody};
-use crate::body::{Answered, Manner, to_json, write_body};
+use crate::body::{Answered, MarkedResponse, to_json, write_body};
 use crate::count::{COUNTED_MULTIPLE, Count, CountBody};
 use crate::fitted::{FeaturesResponse, MAX_FEATURE_QUESTIONS};
 use crate::form::AnswerForm;
 use crate::link::{Extras, Served};
 use crate::openai::{self, DecisionBody};
-use crate::{Distribution, Error, Outcome, Question, Request, Response, Route, Rules, Usage};
+use crate::{Distribution, Error, Outcome, Question, Request, Route, Rules, Usage};
 use crate::{decide, systemone};
 
 /// So many numbers fit the longest line that a backend may write.
@@ -107,12 +107,12 @@ impl CallForm {
     pub fn respond(self, served: &Served, outcome: Outcome, extras: Extras) -> Result<Vec<u8>, Error> {
         let outline = self.answers.into_outline()?;
         let model = outline.model.clone().filter(|_| self.hosted).unwrap_or(served.model.clone());
-        let manner = Manner { fitted: &extras.fitted, hosted: self.hosted };
-        let response_to = |outcome| Response::new(&outline, &model, &with_certainties(&outline, outcome));
+        let response_to =
+            |outcome| MarkedResponse::new(&outline, &model, served, &with_certainties(&outline, outcome));
         let missing = || Error::internal("the model's result is missing");
         match self.shape {
-            Shape::Answers => write_body(outline.route, response_to(outcome)?, manner),
-            Shape::OpenAi(asked) => to_json(&DecisionBody::new(response_to(outcome)?, asked)),
+            Shape::Answers => write_body(outline.route, response_to(outcome)?, self.hosted),
+            Shape::OpenAi(asked) => to_json(&DecisionBody::new(response_to(outcome)?.response, asked)),
             Shape::Count { passes_proxy } => {
                 let count = extras.count.ok_or_else(missing)?;
                 let count = Count { fits: count.fits && passes_proxy, ..count };
@@ -127,7 +127,7 @@ impl CallForm {
                         None => outcomes.next().ok_or_else(missing)?,
                     };
                     results.push(match outcome {
-                        Ok(outcome) => Ok(Answered::new(response_to(outcome)?, manner)),
+                        Ok(outcome) => Ok(Answered::new(response_to(outcome)?, self.hosted)),
                         Err(refusal) => Err(refusal),
                     });
                 }

@@ -11,6 +11,7 @@ mod content;
 pub mod control;
 pub mod count;
 mod decide;
+pub mod decisions;
 mod error;
 mod fields;
 pub mod fitted;
@@ -27,7 +28,7 @@ mod rules;
 pub mod status;
 mod systemone;
 
-pub use answer::{Answer, Distribution, Outcome, Response, Usage, first_maximum};
+pub use answer::{Answer, Distribution, FittedAnswer, Outcome, Response, Usage, first_maximum};
 pub use call::{Api, Call, CallForm};
 pub use content::{Content, Number, Style};
 pub use decide::{DecideResponse, DecideResult, SharedResponse};

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Content, excerpt};
+use crate::{Content, Style, excerpt};
 
 pub const MAX_QUESTIONS: usize = 64;
 pub const MAX_OPTIONS: usize = 255;
@@ -78,6 +78,23 @@ impl Question {
     pub fn filled_instructions(&self) -> Option<&Content> {
         self.instructions.as_ref().filter(|instructions| !instructions.is_blank())
     }
+
+    /// Gives the question as a body of `/v1/systemone` has it, whichever route it came by.
+    pub fn written(&self) -> Content {
+        fn present<const N: usize>(fields: [(&str, Option<Content>); N]) -> Content {
+            Content::Object(
+                fields.into_iter().filter_map(|(name, value)| Some((name.into(), value?))).collect(),
+            )
+        }
+        let criteria = match self.criteria.clone() {
+            Criteria::Choice(options) => Some(Content::Object(options.into_iter().collect())),
+            Criteria::Noul { no: None, yes: None } => None,
+            Criteria::Noul { no, yes } => Some(present([("false", no), ("true", yes)])),
+            Criteria::Score(levels) => Some(Content::Array(levels)),
+        };
+        let kind = Some(self.criteria.question_type().name().into());
+        present([("type", kind), ("instructions", self.instructions.clone()), ("criteria", criteria)])
+    }
 }
 
 impl Criteria {
@@ -86,6 +103,19 @@ impl Criteria {
             Self::Choice(_) => QuestionType::Choice,
             Self::Noul { .. } => QuestionType::Noul,
             Self::Score(_) => QuestionType::Score,
+        }
+    }
+
+    /// Gives a choice's names, a score's levels as text, or `no` and `yes`.
+    pub fn option_names(&self) -> Vec<String> {
+        let text = |level: &Content| match level {
+            Content::String(text) => text.clone(),
+            other => other.to_json(Style::Line),
+        };
+        match self {
+            Self::Choice(options) => options.iter().map(|(name, _)| name.clone()).collect(),
+            Self::Noul { .. } => vec!["no".into(), "yes".into()],
+            Self::Score(levels) => levels.iter().map(text).collect(),
         }
     }
 

@@ -28,6 +28,46 @@ pub struct Status {
     pub by_model: BTreeMap<String, Account>,
     /// The main model, and then the named ones.
     pub models: Vec<ModelStatus>,
+    /// The fitted heads that are served. Only an operator sees them, since they count every key's answers.
+    pub heads: Vec<HeadStatus>,
+    /// Null without `--decision-log`, and for a key that is not an operator's.
+    pub decision_log: Option<DecisionLogStatus>,
+}
+
+/// What a fitted head has answered since it was first served.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct HeadStatus {
+    /// The name and hash of its file, as in `x_fitted`.
+    pub head: String,
+    /// The id that its question was fitted under.
+    pub question: String,
+    /// The name of its model. The main one has none.
+    pub model: Option<String>,
+    pub answers: u64,
+    pub options: Vec<OptionStatus>,
+    /// Null before its first answer.
+    pub mean_confidence: Option<f64>,
+    /// Its answers with an `x_familiarity` under 0.05.
+    pub unfamiliar: u64,
+    /// Their share while traffic is like the labels. This and the next are null for a fitted file of version 1.
+    pub expected_unfamiliar_share: Option<f64>,
+    pub held_out_accuracy: Option<f64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct OptionStatus {
+    pub option: String,
+    pub answers: u64,
+    /// How many of the head's labels it had. Null for a fitted file of version 1.
+    pub labels: Option<usize>,
+}
+
+/// Counts of lines.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct DecisionLogStatus {
+    pub written: u64,
+    /// The disk was full or too slow.
+    pub dropped: u64,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]

@@ -8,7 +8,7 @@ fn rising_outcome(request: &Request) -> Outcome {
     let distributions = request.questions.iter().map(|question| {
         let count = question.criteria.option_count();
         let probabilities = (1..=count).map(|i| (2 * i) as f64 / (count * (count + 1)) as f64).collect();
-        Distribution { probabilities, level_fit: vec![0.25; count], agreement: Some(0.5) }
+        Distribution { probabilities, level_fit: vec![0.25; count], agreement: Some(0.5), fitted: None }
     });
     Outcome { distributions: distributions.collect(), input_tokens: 7 }
 }

@@ -14,6 +14,7 @@ pub struct Config {
     /// `None` for the default, which follows from the port.
     pub control_socket: Option<PathBuf>,
     pub access: Access,
+    pub decision_log: Option<PathBuf>,
     pub backend: PathBuf,
     pub settings: Settings,
     pub rules: Rules,

@@ -7,7 +7,7 @@
 //! http  control
 //! app
 //! runtime
-//! metrics
+//! metrics  decision_log
 //! machine
 //! process  queue
 //! keys  shares
@@ -21,6 +21,7 @@ mod app;
 pub mod check;
 mod config;
 pub mod control;
+mod decision_log;
 mod http;
 mod keys;
 mod machine;

@@ -13,6 +13,7 @@ use tokio::sync::watch;
 
 use crate::app::App;
 use crate::config::{Config, ConfigSource};
+use crate::decision_log::DecisionLog;
 use crate::keys::Keys;
 use crate::metrics::Metrics;
 use crate::runtime::{Command, Console, Driver};
@@ -40,21 +41,27 @@ async fn run(mut config: Config, source: Box<dyn ConfigSource>, signals: Signals
     let control = control::bind(config.control_socket.as_deref(), address.port())?;
     config.max_connections = fit_descriptor_limit(config.max_connections)?;
 
+    let decision_log = config.decision_log.as_deref().map(DecisionLog::start).transpose()?;
+
     let url = url_of(address);
     tracing::info!(%url, "listening");
     let metrics = Arc::new(Metrics::new());
     let (driver, backend) = Driver::new(&config, metrics.clone(), Console::new(url, keys.are_required()));
-    let app = Arc::new(App { config, source, address, keys, backend, metrics, started: Instant::now() });
+    let started = Instant::now();
+    let app = Arc::new(App { config, source, address, keys, backend, metrics, decision_log, started });
     forward_signals(signals, app.clone())?;
 
     let (close, closing) = watch::channel(false);
     let http = tokio::spawn(http::accept(listener, app.clone(), closing.clone()));
-    let control = control.map(|listener| tokio::spawn(control::accept(listener, app, closing)));
+    let control = control.map(|listener| tokio::spawn(control::accept(listener, app.clone(), closing)));
     let result = tokio::spawn(driver.run()).await?;
     close.send_replace(true);
     http.await?;
     if let Some(control) = control {
         control.await?;
+    }
+    if let Some(log) = &app.decision_log {
+        log.flush();
     }
     result.map_err(|message| anyhow!(message))
 }

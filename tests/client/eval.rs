@@ -88,8 +88,16 @@ fn the_threshold_shuts_out_the_unreliable_answers() {
     let found = threshold("10%");
     assert_eq!(found["confidence"], 0.701);
     assert_eq!(found["error_rate"], 0.0);
-    assert!((15..45).contains(&found["accepted"].as_u64().unwrap()), "about half are held out: {found}");
-    assert_eq!(threshold("0.001"), Value::Null, "thirty answers cannot show one error in a thousand");
+    assert_eq!((&found["accepted"], &found["estimate"]["accepted"]), (&json!(60), &json!(60)));
+    assert_near(&found["estimate"]["error_rate_high"], 0.060);
+}
+
+#[test]
+fn a_target_that_the_answers_only_just_meet_gets_its_threshold_and_how_sure_that_is() {
+    let desk = labelled(&[(0.9, "yes", 100), (0.9, "no", 5), (0.6, "yes", 50), (0.6, "no", 45)]);
+    let expected = "decision=0.601, which keeps 105 of 200, 4.8% wrong (95% interval: 2.1% to 10.7%)";
+    assert_contains(&desk.run("eval records.jsonl").ok(), expected);
+    assert_contains(&desk.run("eval records.jsonl --target-error 1%").ok(), "there is no threshold");
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Files as people save them, and the files that `gavel ask` writes.
 
+use std::io::Write;
 use std::process::Stdio;
 
 use serde_json::{Value, json};
@@ -14,8 +15,18 @@ fn utf16(text: &str) -> Vec<u8> {
     "\u{feff}".encode_utf16().chain(text.encode_utf16()).flat_map(u16::to_le_bytes).collect()
 }
 
+/// It has two members, as joined files do.
+fn gzip(text: &str) -> Vec<u8> {
+    let member = |part: &str| {
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        encoder.write_all(part.as_bytes()).unwrap();
+        encoder.finish().unwrap()
+    };
+    [member(&text[..5]), member(&text[5..])].concat()
+}
+
 #[track_caller]
-fn states(stub: &Stub, flags: &str, bytes: impl AsRef<[u8]>) -> Vec<Value> {
+pub fn states(stub: &Stub, flags: &str, bytes: impl AsRef<[u8]>) -> Vec<Value> {
     stub.desk.write("records", bytes);
     stub.desk.run(&format!("ask Q -j 1 -i records {flags}")).ok();
     stub.take_states()
@@ -27,7 +38,6 @@ fn a_table_reads_the_same_however_it_was_saved() {
     let expected =
         [json!({"id": "1", "text": "Café, \"très\" cher; €5"}), json!({"id": "2", "text": "two\nlines"})];
     let separated = |by: &str| CSV.replace("d,", &format!("d{by}")).replace(",\"", &format!("{by}\""));
-    let windows_1252 = CSV.chars().map(|c| if c == '€' { 0x80 } else { c as u8 }).collect();
     let texts = [
         CSV.into(),
         CSV.trim_end().into(),
@@ -35,12 +45,17 @@ fn a_table_reads_the_same_however_it_was_saved() {
         CSV.replace('\n', "\r"),
         separated(";"),
         separated(", "),
+        CSV.replace(",\"", " , \"").replace("\"\n", "\" \n"),
         format!("sep=|\n{}", separated("|")),
         format!("Tickets of May\n\n{CSV}"),
         format!("Tickets of May,\n,\n{CSV},\n\n"),
         CSV.replace("text\n", "text,,\n").replace("\"\n", "\",,\n"),
     ];
-    for bytes in texts.map(String::into_bytes).into_iter().chain([utf16(&separated("\t")), windows_1252]) {
+    for bytes in texts.map(String::into_bytes).into_iter().chain([
+        utf16(&separated("\t")),
+        gzip(CSV),
+        zstd::encode_all(CSV.as_bytes(), 0).unwrap(),
+    ]) {
         assert_eq!(states(&stub, "", &bytes), expected, "{}", String::from_utf8_lossy(&bytes));
     }
 }
@@ -56,6 +71,8 @@ fn json_reads_the_same_however_it_was_saved() {
         format!("\u{feff}{lines}").into(),
         format!("{:#}", json!(expected)).into(),
         indented.into(),
+        json!(expected).to_string().into(),
+        gzip(&lines),
     ] {
         assert_eq!(states(&stub, "", bytes), expected);
     }
@@ -76,7 +93,8 @@ fn a_bad_record_is_reported_by_its_line_and_costs_no_other() {
     let stub = Stub::agreeable();
     let cases = [
         ("id,text\n1,\"a\nb\"\n\n2,c,d\n3,e\n", 5, "2,c,d", "this row has 3"),
-        ("id,text\n1,a\n2\n3,e\n", 3, "2", "this row has 1"),
+        ("id,text\n1,a\n2,\"Hi\" there\n3,e\n", 3, "2,\"Hi\" there", "quote"),
+        ("id,text\n1,a\n2,\"open\n3,e\n", 3, "2,\"open", "quote"),
         ("id,text\n1,a\n2,\"never closed\n3,\"e\"\n", 3, "2,\"never closed", "quote"),
         ("{\"a\":1}\n\n{\"a\":\n{\"a\":3}\n", 3, "{\"a\":", "not valid JSON"),
         ("{\"a\":1}\n{\"a\":1,\"a\":2}\n{\"a\":3}\n", 2, "{\"a\":1,\"a\":2}", "twice"),
@@ -107,7 +125,8 @@ fn a_file_that_cannot_be_read_says_why_before_anything_is_asked() {
         (&b"PK\x03\x04"[..], "save it as .xlsx or CSV"),
         (b"a\0,\0b\0", "UTF-16 without a byte order mark"),
         (b"a,b\n", "holds no rows"),
-        (b"a,a\n1,2\n", "two columns are named `a`"),
+        (&gzip(CSV)[..50], "records: "),
+        (b"PAR1 and no more", "it is damaged"),
         (b"\xef\xbb\xbfa,b\n\xc3\xa9,1\n\xff,2\n", "line 3: not UTF-8"),
     ] {
         stub.desk.write("records", bytes);
@@ -119,11 +138,13 @@ fn a_file_that_cannot_be_read_says_why_before_anything_is_asked() {
 #[test]
 fn csv_output_keeps_the_input_and_no_cell_becomes_a_formula() {
     let stub = Stub::agreeable();
-    stub.desk.write("records.csv", "answer,text\n-5,=1+1\n@x\n");
+    stub.desk.write("records.csv", "answer,text\n-5,=1+1\n@x,y,z\n");
     stub.desk.run("ask Q -i records.csv -o out.csv").fails_saying("1 of 2 rows answered");
-    let expected = "\u{feff}answer,text,gavel.answer,answer.probability,model,error,row,answer.yes,answer.fitted\n\
-                    -5,'=1+1,yes,0.75,stub,,,0.75,\n\
-                    ,,,,,the header has 2 columns and this row has 1,'@x,,\n";
+    let expected = "\u{feff}answer,text,gavel.answer,answer.probability,answer.yes,answer.fitted,answer.familiarity,\
+                    model,error,row\n\
+                    -5,'=1+1,yes,0.75,0.75,,,stub,,\n\
+                    \"\",\"\",\"\",\"\",\"\",\"\",\"\",\"\",\
+                    \"the header has 2 columns and this row has 3; quote any cell that holds the delimiter\",\"'@x,y,z\"\n";
     assert_eq!(stub.desk.read("out.csv"), expected);
 }
 
@@ -149,7 +170,7 @@ fn no_delimiter_finds_a_formula_in_csv_output_and_its_text_is_read_back_as_it_wa
 }
 
 #[test]
-fn legacy_code_pages_are_read_and_named() {
+fn a_legacy_code_page_is_read_if_it_is_named_and_never_guessed() {
     let stub = Stub::agreeable();
     for (encoding, text) in [
         (encoding_rs::WINDOWS_1252, "Refund of £20 please"),
@@ -162,8 +183,10 @@ fn legacy_code_pages_are_read_and_named() {
         (encoding_rs::SHIFT_JIS, "荷物がまだ届いていません。返金をお願いします。"),
     ] {
         stub.desk.write("records", encoding.encode(&format!("text\n\"{text}\"\n")).0);
-        let ran = stub.desk.run("ask Q -i records --column text");
-        assert_contains(&ran.stderr, &format!("reading it as {}; --encoding", encoding.name()));
+        stub.desk
+            .run("ask Q -i records --column text")
+            .fails_saying("line 2: not UTF-8 text; pass --encoding");
+        stub.desk.run(&format!("ask Q -i records --column text --encoding {}", encoding.name())).ok();
         assert_eq!(stub.take_states(), [text]);
     }
 }
@@ -182,13 +205,19 @@ fn a_header_may_leave_its_last_columns_unnamed_and_a_title_may_have_two_cells() 
 }
 
 #[test]
-fn an_empty_message_is_asked_with_a_warning_by_its_line() {
-    let desk = Stub::agreeable().desk;
-    desk.write("in.csv", "id,text\n1,Hello\n2,\n");
+fn an_empty_text_is_written_and_neither_asked_nor_graded_nor_a_failure() {
+    let stub = Stub::agreeable();
+    let desk = &stub.desk;
+    desk.write("in.csv", "id,text,ok\n1,Hello,yes\n2, ,no\n");
     let ran = desk.run("ask Q -i in.csv --column text -o -");
-    assert_eq!(ran.stderr, "warning: in.csv, line 3: `text` is empty\n2 of 2 rows answered.\n");
-    assert_eq!(json_lines(&ran.ok()).len(), 2);
-    assert!(!desk.folder.path().join("-").exists());
+    assert_eq!(ran.stderr, "1 of 2 rows answered; 1 had no text to ask about.\n");
+    assert_eq!(json_lines(&ran.ok())[1]["error"], "empty");
+    assert!(!desk.has("-"));
+    desk.run("ask Q -i in.csv --column text -o out.csv").ok();
+    assert!(desk.read("out.csv").ends_with(",empty,\n") && !desk.has("out.csv.resume"));
+    desk.write("q.json", r#"{"ok": {"type": "noul", "instructions": "Q"}}"#);
+    assert_contains(&desk.run("eval in.csv -q q.json --column text").ok(), "1 of 1 row answered");
+    assert_eq!(stub.take_states(), ["Hello"; 3]);
 }
 
 #[test]
@@ -198,14 +227,14 @@ fn one_flag_writes_the_inputs_dialect() {
     desk.run("ask Q -i in.csv -o plain.csv").ok();
     assert_contains(&desk.read("plain.csv"), "\"Late, again\",yes,0.75,");
     desk.run("ask Q -i in.csv -o same.csv --same-dialect").ok();
-    assert_contains(&desk.read("same.csv"), "\n-1,50;Late, again;yes;0,75;stub;;;0,75;\n");
+    assert_contains(&desk.read("same.csv"), "\n-1,50;Late, again;yes;0,75;0,75;;;stub;;\n");
     desk.run("ask Q -i tickets.jsonl -o other.csv --same-dialect").fails_saying("is not CSV");
 }
 
 #[test]
 fn a_reader_that_has_gone_ends_a_run_quietly() {
     let desk = Stub::agreeable().desk;
-    desk.write("in.csv", "id,text\n1,\nragged\n");
+    desk.write("in.csv", "id,text\n1,a\nrag,g,ed\n");
     for (args, code) in [("ask Q -i in.csv --column text", 0), ("eval tickets.jsonl", 1)] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);

@@ -84,16 +84,19 @@ impl State {
         self.countdown = self.countdown.saturating_sub(1);
     }
 
-    /// A state is a word and a number. One whose word is `long` is refused.
+    /// A row's state is a word and a number. One whose word is `long` is refused.
     fn respond(&self, incoming: &Incoming) -> (u16, Value) {
         if incoming.path == "/health" {
             return (200, json!({"fingerprint": fingerprint(self.head)}));
+        }
+        if incoming.path.ends_with("/batch") {
+            return refusal(404, "no such route");
         }
         let state = incoming.json["state"].as_str().unwrap_or_default();
         if self.is_down || state.starts_with("long") {
             return if self.is_down { refusal(401, "down") } else { refusal(422, "too long") };
         }
-        let number: u32 = state.split(' ').nth(1).map_or(0, |number| number.parse().unwrap());
+        let number: u32 = state.split(' ').nth(1).and_then(|number| number.parse().ok()).unwrap_or(0);
         let noise = f64::from((number * 7 + self.head * 3) % 11) / 16.0 + 0.125;
         let ids = incoming.json["questions"].as_object().unwrap().keys();
         if incoming.path == "/v1/features" {

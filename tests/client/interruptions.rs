@@ -14,8 +14,9 @@ use crate::Desk;
 use crate::harness::wait_for;
 use crate::headed::{ASK, EVAL, FIT, Headed, ROWS, rows};
 
-/// A run of `fit` has the most: a trial, the features and a sample.
+/// More than `ask` and `eval` send. `fit` goes on to its examples of junk, and then to a sample.
 const MOST_REQUESTS: usize = 1 + ROWS + 4;
+const LATE_REQUESTS: std::ops::Range<usize> = 115..128;
 /// About the length of a whole resume file.
 const MOST_BYTES: usize = 3000;
 /// Files of the user's whose names a command might take for its own.
@@ -50,6 +51,7 @@ fn interruption() -> impl Strategy<Value = Interruption> {
         2 => (0..MOST_REQUESTS).prop_map(Interruption::Kill),
         1 => (0..MOST_REQUESTS).prop_map(Interruption::Outage),
         1 => (0..MOST_REQUESTS).prop_map(Interruption::Swap),
+        1 => LATE_REQUESTS.prop_map(Interruption::Kill),
         2 => (0..MOST_BYTES).prop_map(Interruption::MidWrite),
         1 => Just(Interruption::LastMoment),
     ]

@@ -1,10 +1,12 @@
-//! `gavel ask`, `eval`, `fit` and `completions`, against the real server and against stubs.
+//! `gavel ask`, `eval`, `fit`, `pick` and `completions`, against the real server and against stubs.
 
 #[path = "../harness/mod.rs"]
 mod harness;
 
 mod ask;
+mod batches;
 mod eval;
+mod exports;
 mod files;
 mod headed;
 mod interruptions;
@@ -14,6 +16,7 @@ mod refitting;
 mod resume;
 mod sources;
 mod stored;
+mod streams;
 mod stub;
 mod tables;
 mod workbooks;
@@ -111,7 +114,7 @@ fn json_lines(text: &str) -> Vec<Value> {
 
 #[test]
 fn every_command_has_examples_in_its_help() {
-    for command in ["", "serve", "status", "restart", "reload", "ask", "eval", "fit", "completions"] {
+    for command in ["", "serve", "status", "restart", "reload", "ask", "eval", "fit", "pick", "completions"] {
         let help = Ran::of(gavel().args(command.split_whitespace()).arg("--help")).ok();
         assert_contains(help.split_once("Examples:").expect(command).1, &format!("gavel {command}"));
     }

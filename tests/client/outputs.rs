@@ -55,7 +55,7 @@ fn overwrite_resumes_and_fresh_does_not() {
             server.stub.desk.run(&args).fails_saying(advice);
             server.recover();
             let ran = server.stub.desk.run(&args);
-            assert_eq!(ran.stderr.contains("Resuming with"), is_resumed, "{args}: {ran:?}");
+            assert_eq!(ran.stderr.contains("It supplied"), is_resumed, "{args}: {ran:?}");
             ran.ok();
         }
     }

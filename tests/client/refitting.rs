@@ -99,3 +99,44 @@ fn requests_whose_options_differ_only_in_padding_and_order_train_one_head() {
     let report = desk.run("fit rows.jsonl --sample 0 -o ok.fitted").ok();
     assert_contains(&report, "12 labels\n  fitted, held out   100.0%");
 }
+
+#[test]
+fn a_later_file_corrects_an_earlier_one_and_a_conflict_within_a_file_is_named() {
+    let desk = Headed::new().stub.desk;
+    let fit = |files: &str| {
+        let ran =
+            desk.run(&format!("fit {files} -q q.json --column text --sample 0 -o ok.fitted --overwrite"));
+        assert_eq!(ran.code, Some(0), "{ran:?}");
+        (desk.read("ok.fitted"), ran.stderr)
+    };
+    desk.write("slip.csv", rows(ROWS).replace("good 0,yes", "good 0,no"));
+    desk.write("picked.csv", "time,id,state,ok\nnoon,1,good 0,yes\nnoon,2,bad 99,\n");
+    let (corrected, said) = fit("slip.csv picked.csv");
+    assert_eq!(corrected, fit("rows.csv").0);
+    assert!(!said.contains("the same text"), "{said}");
+    desk.write("both.csv", rows(ROWS) + "good 0,no\n");
+    assert_contains(&fit("both.csv").1, "both.csv, lines 2 and 14: the same text is labelled `yes` and `no`");
+}
+
+#[test]
+fn corrections_alone_do_not_replace_a_head_that_learned_from_far_more() {
+    let desk = Headed::new().stub.desk;
+    desk.write("all.csv", rows(4 * ROWS));
+    desk.run("fit all.csv -q q.json --column text -o ok.fitted").ok();
+    desk.run(&format!("{FIT} -o ok.fitted")).fails_saying("learned from 48 labels, and this fit has only 12");
+}
+
+#[test]
+fn a_head_for_a_rare_option_is_judged_by_its_ranking() {
+    let desk = Headed::new().stub.desk;
+    // As many rows like the rare ones are labelled no, so the head cannot beat the commonest label.
+    let row = |number: usize| match number % 20 {
+        0 => format!("good {number},yes\n"),
+        1 | 2 => format!("good {number},no\n"),
+        _ => format!("bad {number},no\n"),
+    };
+    desk.write("rows.csv", "text,ok\n".to_owned() + &(0..200).map(row).collect::<String>());
+    let report = desk.run(&format!("{FIT} -o ok.fitted")).ok();
+    assert_contains(&report, "The head ranks rows well");
+    assert_contains(&report, "`yes`, 10 labels");
+}

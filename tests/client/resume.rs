@@ -68,10 +68,10 @@ fn after_a_record_is_mended_only_that_record_is_asked() {
 fn answers_to_another_question_or_in_another_format_are_never_reused() {
     let (stub, _) = failing_on_c(422);
     stub.desk.run(ASK).fails_saying("3 of 4");
-    stub.desk.run(&ASK.replace('Q', "Other")).fails_saying("Starting afresh");
+    stub.desk.run(&ASK.replace('Q', "Other")).fails_saying("so none was used");
     assert_eq!(stub.take_bodies().len(), 8);
     // The only new row is refused, so one of the three is asked again to see what the server is now.
-    stub.desk.run(ASK).fails_saying("Resuming with 2 answers");
+    stub.desk.run(ASK).fails_saying("It supplied 2 answers");
     stub.desk.write("out.jsonl.resume", "{\"format\":\"gavel-ask-resume\",\"version\":3}\n");
     stub.desk.run(ASK).fails_saying("not in a format that this gavel reads; --fresh");
     stub.desk.run(&format!("{ASK} --fresh --overwrite")).fails_saying("3 of 4");
@@ -134,6 +134,6 @@ fn an_eval_of_gavel_resumes_without_save_too() {
         status["restarts"] == 1 && status["backend"]["state"] == "ready"
     });
     desk.write("records.csv", "text,ok\na,no\nb,no\nc,yes\n");
-    assert_contains(&desk.run(args).stderr, "Resuming with 2 answers");
+    assert_contains(&desk.run(args).stderr, "It supplied 2 answers");
     assert!(!desk.run(args).stderr.contains("Resuming"), "a run that has finished keeps nothing");
 }

@@ -18,7 +18,7 @@ fn kept_answers_of_another_fingerprint_are_asked_again() {
     server.swap_head();
     desk.write("rows.csv", rows(ROWS));
     let ran = desk.run(&format!("{ASK} -o out.jsonl"));
-    assert_contains(&ran.stderr, "Starting afresh");
+    assert_contains(&ran.stderr, "so none was used");
     ran.ok();
     assert_eq!(desk.read("out.jsonl"), desk.run(ASK).ok());
 }
@@ -45,8 +45,8 @@ fn a_swap_during_ask_leaves_only_the_new_head_in_the_file() {
     ran.ok();
     assert_eq!(server.stub.take_bodies().len(), ROWS + 5);
     let output = desk.read("out.csv");
-    assert!(output.lines().next().unwrap().ends_with(",ok.fitted"), "{output}");
-    assert_eq!(output.lines().filter(|line| line.ends_with(",ok.fitted@1")).count(), ROWS, "{output}");
+    assert!(output.lines().next().unwrap().contains(",ok.fitted,"), "{output}");
+    assert_eq!(output.lines().filter(|line| line.contains(",ok.fitted@1,")).count(), ROWS, "{output}");
 }
 
 #[test]
@@ -78,8 +78,10 @@ fn a_swap_during_fit_gives_the_file_of_the_new_server_or_none() {
     desk.run(&format!("{FIT} -o calm.fitted")).ok();
     assert_eq!(desk.read("swapped.fitted"), desk.read("calm.fitted"));
 
-    // This falls among the unfitted answers, which follow one trial request and the features.
-    server.after(1 + ROWS + 2, |state| state.head += 1);
+    // This falls among the unfitted answers, which come last.
+    server.stub.take_bodies();
+    desk.run(&format!("{FIT} -o counted.fitted")).ok();
+    server.after(server.stub.take_bodies().len() - 2, |state| state.head += 1);
     desk.run(&format!("{FIT} -o late.fitted")).fails_saying("changed during the fit");
     assert!(!desk.has("late.fitted"));
 }
@@ -117,7 +119,9 @@ fn unfitted_bypasses_the_heads_and_their_kept_answers() {
     assert_contains(&desk.read("out.csv"), "ok.fitted@0");
     desk.write("rows.csv", rows(3));
     desk.run(&format!("{ASK} -o out.csv --unfitted")).ok();
-    assert!(desk.read("out.csv").ends_with(",m@1,,,0.25,\n") && !desk.read("out.csv").contains("ok.fitted@"));
+    assert!(
+        desk.read("out.csv").ends_with(",0.25,,,m@1,,\n") && !desk.read("out.csv").contains("ok.fitted@")
+    );
     for args in [format!("{EVAL} --json"), "ask Q --state good".into()] {
         assert_contains(&desk.run(&args).ok(), "ok.fitted@0");
         assert!(!desk.run(&format!("{args} --unfitted")).ok().contains("ok.fitted@"));

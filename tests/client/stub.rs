@@ -27,11 +27,14 @@ pub struct Incoming {
 }
 
 impl Stub {
-    /// `respond` gives the status and the body for each request. This server has no `/health`.
+    /// `respond` gives the status and the body for each request. This server has no other route.
     pub fn new(respond: impl Fn(&Value) -> (u16, Value) + Send + Sync + 'static) -> Self {
         Self::with_headers(move |incoming| {
-            let (status, body) =
-                if incoming.path == "/health" { (404, Value::Null) } else { respond(&incoming.json) };
+            let (status, body) = if incoming.path == "/health" || incoming.path.ends_with("/batch") {
+                (404, Value::Null)
+            } else {
+                respond(&incoming.json)
+            };
             (status, String::new(), body)
         })
     }

@@ -29,16 +29,16 @@ fn evaluate(stub: &Stub, args: &str) -> Value {
 }
 
 #[test]
-fn new_columns_follow_row_and_a_threshold_marks_the_unsure_and_the_failed() {
+fn each_questions_columns_stand_together_and_a_threshold_marks_the_unsure_and_the_unanswered() {
     let desk = router().desk;
     desk.write("in.csv", "id,text\n1,a 0.8\n2,b 0.79\n3\n");
-    desk.run("ask -q q.json -i in.csv --column text --threshold team=80% -o out.csv")
-        .fails_saying("2 rows marked for review");
-    let expected = "\u{feff}id,text,team,team.probability,urgent,urgent.probability,model,error,row,\
-                    team.confidence,team.second,urgent.yes,needs_review,team.fitted,urgent.fitted\n\
-                    1,a 0.8,a,0.625,no,0.75,stub,,,0.8,b,0.25,no,,\n\
-                    2,b 0.79,b,0.625,no,0.75,stub,,,0.79,a,0.25,yes,,\n\
-                    ,,,,,,,the header has 2 columns and this row has 1,3,,,,yes,,\n";
+    let ran = desk.run("ask -q q.json -i in.csv --column text --threshold team=80% -o out.csv");
+    assert_contains(&ran.stderr, "2 rows marked for review");
+    let expected = "\u{feff}id,text,team,team.probability,team.confidence,team.second,team.fitted,team.familiarity,\
+                    urgent,urgent.probability,urgent.yes,urgent.fitted,urgent.familiarity,needs_review,model,error,row\n\
+                    1,a 0.8,a,0.625,0.8,b,,,no,0.75,0.25,,,no,stub,,\n\
+                    2,b 0.79,b,0.625,0.79,a,,,no,0.75,0.25,,,yes,stub,,\n\
+                    3,,,,,,,,,,,,,yes,,empty,\n";
     assert_eq!(desk.read("out.csv"), expected);
 
     desk.write("in.csv", "text\na 0.9\n");

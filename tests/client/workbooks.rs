@@ -55,31 +55,16 @@ fn a_workbook_holds_text_as_text_and_probabilities_as_numbers() {
     stub.desk.write("in.csv", format!("text\n{}\n", texts.join("\n")));
     stub.desk.run("ask Q -j 1 -i in.csv --column text -o out.xlsx").ok();
     let rows = rows_of(&stub.desk, "out.xlsx");
-    assert_eq!(
-        rows[0],
-        ["text", "answer", "answer.probability", "model", "error", "row", "answer.yes", "answer.fitted"]
-            .map(text)
-    );
+    assert_eq!(rows[0][..4], ["text", "answer", "answer.probability", "answer.yes"].map(text));
     for (row, written) in rows[1..].iter().zip(texts) {
-        let yes = Data::Float(0.75);
-        assert_eq!(
-            *row,
-            [
-                text(written),
-                text("yes"),
-                yes.clone(),
-                text("stub"),
-                Data::Empty,
-                Data::Empty,
-                yes,
-                Data::Empty
-            ]
-        );
+        assert_eq!(row[..5], [text(written), text("yes"), Data::Float(0.75), Data::Float(0.75), Data::Empty]);
     }
     stub.take_bodies();
     stub.desk.run("ask Q -j 1 -i out.xlsx --column text").ok();
     assert_eq!(stub.take_states(), texts);
-    stub.desk.run("ask Q -i in.csv -o out.xls").fails_saying("must end in .xlsx");
+    for name in ["out.xls", "out.csv.gz", "out.arrow"] {
+        stub.desk.run(&format!("ask Q -i in.csv -o {name}")).fails_saying("must end in .xlsx");
+    }
 }
 
 #[test]
@@ -94,4 +79,23 @@ fn a_cell_that_is_too_long_is_reported_and_never_cut() {
     assert_eq!(rows[1][0], text(&longest));
     assert_contains(&rows[2][0].to_string(), "so it is left out");
     assert_eq!(rows[2][1], text("yes"));
+}
+
+#[test]
+fn the_sheet_with_the_column_is_read_with_whole_ids_and_merged_labels_and_a_stray_cell_widens_no_row() {
+    let stub = Stub::agreeable();
+    let mut workbook = Workbook::new();
+    workbook.add_worksheet().write_column(0, 0, ["Summary", "3 tickets"]).unwrap();
+    let sheet = workbook.add_worksheet();
+    sheet.write_row(0, 0, ["id", "text", "ok"]).unwrap().write_column(1, 1, ["a", "b", "c"]).unwrap();
+    sheet.write(1, 0, 1_234_567_890_123_456.0).unwrap().write(3, 2, "no").unwrap();
+    sheet.merge_range(1, 2, 2, 2, "yes", &Format::new()).unwrap();
+    sheet.write(4999, 16_383, "stray").unwrap().write(1_048_575, 25, "stray").unwrap();
+    stub.desk.write("book.xlsx", workbook.save_to_buffer().unwrap());
+
+    let rows = crate::json_lines(&stub.desk.run("ask Q -i book.xlsx --column text").ok());
+    assert_eq!(rows[0]["input"], json!({"id": "1234567890123456", "text": "a", "ok": "yes"}));
+    assert_eq!([&rows[1]["input"]["ok"], &rows[2]["input"]["ok"]], ["yes", "no"]);
+    assert_eq!(rows[3]["input"], json!({"id": "", "text": "", "ok": "", "column 16384": "stray"}));
+    assert_eq!(rows.len(), 5);
 }

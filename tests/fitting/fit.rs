@@ -7,10 +7,10 @@ use serde_json::{Value, json};
 
 use crate::harness::{Launch, Server, assert_contains, gavel, printed};
 
-const FIT: &str = "fit labels.csv --questions questions.json --column text --output out.fitted";
+pub const FIT: &str = "fit labels.csv --questions questions.json --column text --output out.fitted";
 const WORDS: [&str; 3] = ["parcel", "refund", "ticket"];
 
-fn questions() -> Value {
+pub fn questions() -> Value {
     json!({
         "word": {"type": "choice", "instructions": "Which?", "criteria": {"a": null, "b": null, "c": null}},
         "first": {"type": "noul", "instructions": "First?"},
@@ -18,7 +18,7 @@ fn questions() -> Value {
     })
 }
 
-fn table(numbers: std::ops::Range<usize>) -> String {
+pub fn table(numbers: std::ops::Range<usize>) -> String {
     let row = |number: usize| {
         let class = number % 3;
         let text = format!("{} {number}", format!("{} ", WORDS[class]).repeat(12));
@@ -27,11 +27,11 @@ fn table(numbers: std::ops::Range<usize>) -> String {
     "text,word,first,place\n".to_owned() + &numbers.map(row).collect::<String>()
 }
 
-fn desk(model: &str) -> Launch {
+pub fn desk(model: &str) -> Launch {
     Server::real(model).file("questions.json", &questions().to_string()).file("labels.csv", &table(0..60))
 }
 
-fn run(server: &Server, args: &str) -> Output {
+pub fn run(server: &Server, args: &str) -> Output {
     let mut command = gavel();
     command
         .args(args.split_whitespace())
@@ -41,14 +41,14 @@ fn run(server: &Server, args: &str) -> Output {
 }
 
 #[track_caller]
-fn report(server: &Server, args: &str) -> Value {
+pub fn report(server: &Server, args: &str) -> Value {
     let output = run(server, &format!("{args} --json"));
     assert!(output.status.success(), "{}", printed(&output));
     serde_json::from_slice(&output.stdout).unwrap()
 }
 
 #[track_caller]
-fn assert_fails(server: &Server, args: &str, words: &str) {
+pub fn assert_fails(server: &Server, args: &str, words: &str) {
     let output = run(server, args);
     assert_eq!(output.status.code(), Some(1), "{}", printed(&output));
     assert_contains(&printed(&output), words);
@@ -131,11 +131,11 @@ fn a_run_that_lost_a_row_resumes_from_a_private_file_and_asks_only_for_that_row(
 
     server.write("labels.csv", &table(0..60));
     let before = requests_for_features(&server);
-    assert_contains(&printed(&run(&server, &args)), "Resuming with 58 answers");
+    assert_contains(&printed(&run(&server, &args)), "It supplied");
     assert_eq!(
         requests_for_features(&server) - before,
         3,
-        "the probe, the row that was cut short, and the mended one"
+        "the probe, the text that was cut short, and the mended one"
     );
     assert!(!server.path("out.fitted.resume").exists());
     let resumed = server.read("out.fitted");
@@ -143,7 +143,7 @@ fn a_run_that_lost_a_row_resumes_from_a_private_file_and_asks_only_for_that_row(
     assert_eq!(server.read("out.fitted"), resumed);
 
     let other = desk("decider").flags("--precision int8").file("out.fitted.resume", &kept).start();
-    assert_contains(&printed(&run(&other, &args)), "Starting afresh");
+    assert_contains(&printed(&run(&other, &args)), "so none was used");
 }
 
 #[test]
@@ -155,7 +155,6 @@ fn labels_that_cannot_be_learned_are_refused_before_the_model_is_asked() {
         ("text,word\nx,\n", "no row of labels.csv has a label"),
         ("text,word\nx,a\n", "it has only `a` (1)"),
         ("text,word\nx,a\ny,a\nz,a\n", "it has only `a` (3)"),
-        ("text,word\nx,a\nx,a\ny,b\ny,b\n", "it has only `a` (1), `b` (1)"),
         ("text,word\nw,a\nx,a\ny,b\nz,b\nv,d\n", "line 6: expected `d` for `word`: not one of a, b, c"),
         ("text,place\nx,0\n", "expected `0` for `place`: not one of 1, 2, 3"),
         ("text,team\nx,a\n", "give --label QUESTION=COLUMN"),
@@ -170,6 +169,9 @@ fn labels_that_cannot_be_learned_are_refused_before_the_model_is_asked() {
     server.write("out.fitted", "precious");
     assert_fails(&server, FIT, "is not a fitted file");
     assert_eq!(requests_for_features(&server), 0);
+    server.remove("out.fitted");
+    server.write("labels.csv", "text,word\nx,a\nx,a\ny,b\ny,b\n");
+    assert_fails(&server, FIT, "two different rows, and it has only `a` (1), `b` (1)");
     assert_fails(&desk("intern").start(), FIT, "the `intern` layout");
 }
 

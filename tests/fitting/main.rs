@@ -1,10 +1,12 @@
-//! `gavel fit`, `--fitted` and `/v1/features`, on the real backend.
+//! `gavel fit`, `gavel pick`, `--fitted`, `--decision-log` and `/v1/features`, on the real backend.
 
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod decision_log;
 mod files;
 mod fit;
+mod learning;
 mod matching;
 mod serving;
 

@@ -22,7 +22,7 @@ fn a_stored_head_answers_from_the_features_that_it_was_fitted_on_in_every_layout
         for (&now, then) in features.iter().zip(recorded[model].as_array().unwrap()) {
             assert!((f64::from(now) - then.as_f64().unwrap()).abs() < 1e-3, "{model}: {now} was {then}");
         }
-        let logits = Fitted::parse(&stored(model)).unwrap().heads[0].logits(&features);
+        let logits = Fitted::parse(&stored(model)).unwrap().heads[0].read(&features).logits;
         let weights: Vec<_> = logits.iter().map(|&logit| f64::from(logit).exp()).collect();
         let answer = team_answer(&server);
         for (weight, p) in weights.iter().zip(answer["probabilities"].as_object().unwrap().values()) {

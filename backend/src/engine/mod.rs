@@ -41,10 +41,11 @@ pub struct Engine<T> {
     jobs: Vec<Job<T>>,
 }
 
-/// One checkpoint, on the device.
+/// One checkpoint, on the device. A clone shares its weights.
+#[derive(Clone)]
 pub struct Part {
-    model: Model,
-    head: Head,
+    model: Rc<Model>,
+    head: Rc<Head>,
     footprint: Footprint,
 }
 
@@ -80,7 +81,7 @@ struct Job<T> {
 impl Part {
     pub fn load(ops: Rc<dyn Ops>, family: &Family, footprint: Footprint) -> anyhow::Result<Self> {
         let model = Model::load(ops, &family.blueprint, &family.weights)?;
-        Ok(Self { head: Head::load(&family.head, &model)?, model, footprint })
+        Ok(Self { head: Head::load(&family.head, &model)?.into(), model: model.into(), footprint })
     }
 }
 

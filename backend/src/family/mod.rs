@@ -34,6 +34,8 @@ pub struct Family {
     pub weights: Weights,
     /// How its weights are held. Change it with [`Self::at_precision`].
     pub precision: Precision,
+    /// All that decides its weights on a device. Families with the same packing share one copy of them.
+    pub packing: String,
     pub head: HeadSpec,
     pub reader: Reader,
     pub max_tokens: usize,
@@ -86,6 +88,7 @@ impl Family {
             blueprint,
             weights,
             precision: Precision::Full,
+            packing: String::new(),
             reader,
         })
     }

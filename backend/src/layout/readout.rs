@@ -99,7 +99,7 @@ impl Readout {
             let probabilities = if levels.is_empty() { softmax(&mean(orders)) } else { softmax(levels) };
             let agreement = if reports_agreement { Some(agreement(orders, &probabilities)) } else { None };
             let level_fit = levels.iter().map(|log_p| log_p.exp()).collect();
-            distributions.push(Distribution { probabilities, level_fit, agreement });
+            distributions.push(Distribution { probabilities, level_fit, agreement, fitted: None });
         }
         distributions
     }
@@ -126,6 +126,7 @@ pub fn average(mut parts: Vec<Vec<Distribution>>) -> Vec<Distribution> {
             // A part's fits do not describe the average.
             level_fit: Vec::new(),
             agreement: agreement.map(|sum| sum / parts.len() as f64),
+            fitted: None,
         }
     });
     averaged.collect()

@@ -8,6 +8,8 @@ mod planning;
 #[cfg(test)]
 mod tests;
 
+use std::collections::HashSet;
+
 use gavel_protocol::link::{DeviceId, Settings};
 
 pub use footprint::{Footprint, JobMemory};
@@ -35,8 +37,10 @@ pub struct Plan {
     pub footprints: Vec<Footprint>,
     pub engine: EngineLimits,
     pub planning: Planning,
-    /// For the vectors of options, in all embedding models together. They are part of what `--prefix-cache` allows.
+    /// For the vectors of options, in each embedding model.
     pub option_cache_bytes: u64,
+    /// What `--prefix-cache` comes to: the prefixes and the options' vectors together.
+    pub cache_bytes: u64,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -91,9 +95,12 @@ impl Plan {
             planning: if is_on_host { planning::LEAST_BYTES } else { 0 },
             scratch: 0,
         };
+        let mut counted = HashSet::new();
         // A job runs its parts one after another, so it needs only the most that any of them does.
         for (family, footprint) in families.iter().zip(&footprints) {
-            needs.weights += footprint::weight_bytes(family, profile);
+            if counted.insert(&family.packing) {
+                needs.weights += footprint::weight_bytes(family, profile);
+            }
             let buffers = longest_pass(profile.pass_tokens) as u64 * footprint.token_bytes;
             needs.pass = needs.pass.max(buffers + footprint::widening_bytes(family, profile));
             needs.largest_job = needs.largest_job.max(footprint.job(largest_extent(family, max_rows)).bytes);
@@ -126,22 +133,14 @@ impl Plan {
         }
         // Forgotten prefixes leave gaps in the heap that a long job's tensors may not fit in, so as much again as
         // the cache holds is given to nobody.
-        let prefix_cache_bytes = prefix_cache.unwrap_or(DEFAULT_PREFIX_CACHE_BYTES).min(spare / 2);
-        spare -= prefix_cache_bytes;
+        let cache_bytes = prefix_cache.unwrap_or(DEFAULT_PREFIX_CACHE_BYTES).min(spare / 2);
+        spare -= cache_bytes;
         let jobs_bytes = needs.largest_job + spare;
         let embedders = families.iter().filter(|family| family.reader.embedder().is_some()).count() as u64;
-        let option_cache_bytes =
-            MOST_OPTION_CACHE_BYTES.min(prefix_cache_bytes / families.len().max(1) as u64);
-        let prefix_cache_bytes = prefix_cache_bytes - embedders * option_cache_bytes;
+        let option_cache_bytes = MOST_OPTION_CACHE_BYTES.min(cache_bytes / families.len().max(1) as u64);
+        let prefix_cache_bytes = cache_bytes - embedders * option_cache_bytes;
         let engine = EngineLimits { pass_tokens: profile.pass_tokens, jobs_bytes, prefix_cache_bytes };
-        Self {
-            needs,
-            tightest,
-            footprints,
-            engine,
-            planning,
-            option_cache_bytes: embedders * option_cache_bytes,
-        }
+        Self { needs, tightest, footprints, engine, planning, option_cache_bytes, cache_bytes }
     }
 
     /// Gives the demand that a limit does not meet, if there is one.

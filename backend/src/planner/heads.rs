@@ -3,9 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use gavel_protocol::fitted::{self, Basis, Expectation, Fitted, QuestionKey, StateForms};
-use gavel_protocol::link::{FittedFile, Wanted};
-use gavel_protocol::{Error, Request, excerpt};
+use gavel_protocol::fitted::{
+    self, Basis, Expectation, Familiarity, Fitted, QuestionKey, Reading, StateForms,
+};
+use gavel_protocol::link::{FittedFile, ServedHead, Wanted};
+use gavel_protocol::{Error, FittedAnswer, Request, excerpt, first_maximum};
 use indexmap::IndexMap;
 
 #[derive(Default)]
@@ -14,11 +16,23 @@ pub struct Heads {
     by_question: IndexMap<QuestionKey, Arc<Head>>,
     /// Each file's name and hash.
     pub files: Vec<String>,
+    pub served: Vec<ServedHead>,
 }
 
 pub struct Head {
     pub expects: Expectation,
-    pub fitted: fitted::Head,
+    fitted: fitted::Head,
+    /// Its place among its model's heads.
+    index: usize,
+}
+
+impl Head {
+    /// Gives the logits for a state's features, and what the answer says of this head.
+    pub fn read(&self, features: &[f32]) -> (Vec<f32>, FittedAnswer) {
+        let Reading { logits, familiarity } = self.fitted.read(features);
+        let option = first_maximum(&Vec::from_iter(logits.iter().copied().map(f64::from)));
+        (logits, FittedAnswer { head: self.index, option, familiarity })
+    }
 }
 
 /// Who reads the features of a request's state.
@@ -45,11 +59,6 @@ impl FeatureReaders {
     /// By question. It is empty if no head answers any.
     pub fn heads(&self) -> &[Option<Arc<Head>>] {
         if let Self::Heads(heads) = self { heads } else { &[] }
-    }
-
-    /// By question: the fitted file that answers it.
-    pub fn files(&self) -> Vec<Option<String>> {
-        self.heads().iter().map(|head| head.as_ref().map(|head| head.expects.file().into())).collect()
     }
 
     /// How many copies of the parsed state there may be while its rows are written.
@@ -136,13 +145,27 @@ impl Heads {
         let name = file.path.file_name().unwrap_or_default().to_string_lossy();
         let name = fitted::name_with_hash(&name, &file.text);
         for fitted in heads {
-            let expects = Expectation::new(name.clone(), fitted.check(width)?, fitted.states.clone());
+            let question = fitted.check(width)?;
+            let index = self.served.len();
+            self.served.push(ServedHead {
+                file: name.clone(),
+                question: fitted.id.clone(),
+                kind: question.criteria.question_type(),
+                // These become labels of metrics, and a score's level may be a whole paragraph.
+                options: question.criteria.option_names().iter().map(|name| excerpt(name)).collect(),
+                training: fitted.training.clone(),
+                expected_unfamiliar_share: fitted
+                    .familiarity
+                    .as_ref()
+                    .map(Familiarity::expected_unfamiliar_share),
+            });
+            let expects = Expectation::new(name.clone(), question, fitted.states.clone());
             let key = expects.key();
             if let Some(other) = self.by_question.get(&key) {
                 let (file, id) = (other.expects.file(), excerpt(&fitted.id));
                 bail!("{file} already has a head for `{id}`; serve only one");
             }
-            self.by_question.insert(key, Arc::new(Head { expects, fitted }));
+            self.by_question.insert(key, Arc::new(Head { expects, fitted, index }));
         }
         self.files.push(name);
         Ok(())

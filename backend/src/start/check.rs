@@ -62,7 +62,7 @@ fn describe(plan: &Plan, room: &Room, cap: Option<u64>) -> MemoryPlan {
         largest_job,
         planning,
         scratch,
-        prefix_cache: plan.engine.prefix_cache_bytes,
+        prefix_cache: plan.cache_bytes,
         free: room.limits.iter().filter(|limit| limit.is_free_memory()).map(|limit| limit.bytes).min(),
         cap,
     }

@@ -17,8 +17,6 @@ pub struct Checkpoints {
     pub families: Vec<Family>,
     pub heads: Heads,
     pub served: Served,
-    /// All that decides how its weights are packed.
-    pub packing: String,
 }
 
 impl Checkpoints {
@@ -43,7 +41,7 @@ impl Checkpoints {
         let version_1_digest = identity::version_1_digest(&files);
         let names = files.names();
         let model = names.join("+");
-        let families = read_families(settings, files, reporter)?;
+        let families = read_families(settings, files, &digest, reporter)?;
         ensure!(
             families.len() == 1 || families.iter().all(|family| family.reader.embedder().is_none()),
             "an embedding model cannot be part of an ensemble; give it a name of its own in the config file"
@@ -74,16 +72,19 @@ impl Checkpoints {
             release_date: families.iter().map(|family| family.release_date.clone()).max().unwrap_or_default(),
             precision: settings.precision,
             fingerprint: identity::fingerprint(&digest, &families, settings, server)?,
-            fitting: Fitting { basis: basis.ok(), files: heads.files.clone() },
+            fitting: Fitting { basis: basis.ok(), files: heads.files.clone(), heads: heads.served.clone() },
             parts,
         };
-        // The layout chooses the head.
-        let packing = format!("{digest} {} {}\n", served.layout(), settings.precision.name());
-        Ok(Self { families, heads, served, packing })
+        Ok(Self { families, heads, served })
     }
 }
 
-fn read_families(settings: &ModelSettings, files: Files, reporter: &Reporter) -> Result<Vec<Family>> {
+fn read_families(
+    settings: &ModelSettings,
+    files: Files,
+    digest: &str,
+    reporter: &Reporter,
+) -> Result<Vec<Family>> {
     let options = layout::Options {
         layout: settings.layout.clone(),
         temperatures: settings.temperatures.clone(),
@@ -94,7 +95,10 @@ fn read_families(settings: &ModelSettings, files: Files, reporter: &Reporter) ->
         let name = files.verified[source].name(&subfolder);
         let failure = || failure_of(settings, &name);
         let family = Family::read(outline, weights, &options, &reporter.progress).with_context(failure)?;
-        let family = family.at_precision(settings.precision);
+        let mut family = family.at_precision(settings.precision);
+        // The layout chooses the head.
+        let (layout, precision) = (family.reader.surface().layout, settings.precision.name());
+        family.packing = format!("{digest} {source} {subfolder:?} {layout} {precision}");
         family.check().with_context(failure)?;
         if family.reader.surface().layout == layout::GENERAL && options.layout.is_none() {
             reporter.log(Level::Warn, not_a_decision_model(&name));

@@ -11,6 +11,7 @@ mod trial;
 
 use anyhow::{Context, Result};
 use gavel_protocol::link::{DeviceId, Phase, Ready, Settings};
+use indexmap::IndexSet;
 
 use crate::device::{self, Device, Profile};
 use crate::engine::{self, Engine};
@@ -37,15 +38,21 @@ pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
     let (mut models, pin) = Checkpoints::read_all(settings, reporter)?;
     let plan = sizing::plan(settings, &mut models, &device.profile, &device.room(0), reporter)?;
     let families: Vec<_> = models.iter().flat_map(|model| &model.families).collect();
-    let packing: String = models.iter().map(|model| model.packing.as_str()).collect();
-    device.begin_loading(&packing, plan.needs.weights)?;
+    let packings = IndexSet::<_>::from_iter(families.iter().map(|family| family.packing.as_str()));
+    device.begin_loading(&Vec::from_iter(packings).join("\n"), plan.needs.weights)?;
 
     let names = models.iter().flat_map(|model| &model.served.parts).map(|part| &part.model);
-    let mut parts = Vec::new();
-    for ((family, name), footprint) in families.iter().zip(names).zip(&plan.footprints) {
-        let part =
-            engine::Part::load(device.ops_for(&family.blueprint, family.precision), family, *footprint);
-        parts.push(part.with_context(|| format!("cannot load {name}"))?);
+    let mut parts: Vec<engine::Part> = Vec::new();
+    for ((family, name), &footprint) in families.iter().zip(names).zip(&plan.footprints) {
+        let twin = families.iter().zip(&parts).find(|(earlier, _)| earlier.packing == family.packing);
+        let part = match twin {
+            Some((_, loaded)) => loaded.clone(),
+            None => {
+                engine::Part::load(device.ops_for(&family.blueprint, family.precision), family, footprint)
+                    .with_context(|| format!("cannot load {name}"))?
+            }
+        };
+        parts.push(part);
     }
     let mut engine = Engine::new(parts, plan.engine);
 
@@ -59,13 +66,11 @@ pub fn start(settings: &Settings, reporter: &Reporter) -> Result<Started> {
         |model: &Checkpoints| model.families.iter().any(|part| device.computes_in_f16(&part.blueprint));
     let are_in_f16: Vec<_> = models.iter().map(in_f16).collect();
     let served: Vec<_> = models.iter().map(|model| model.served.clone()).collect();
-    let embedders = families.iter().filter(|family| family.reader.embedder().is_some()).count();
-    let cache_bytes = plan.option_cache_bytes / embedders.max(1) as u64;
     let mut planner = Planner::new(settings.max_rows);
     for Checkpoints { served, families, heads, .. } in models {
         let first_part = planner.models_by_part().len();
         let run = |tree| Ok(trial::run_alone(&mut engine, first_part, vec![tree])?.remove(0));
-        planner.add_model(served, ModelPlanner::new(families, heads, cache_bytes, run)?);
+        planner.add_model(served, ModelPlanner::new(families, heads, plan.option_cache_bytes, run)?);
     }
     // These very weights have answered before, and on a CPU a pass would be much of a respawn's time.
     if !(is_on_cpu && settings.proven_peak.is_some()) {

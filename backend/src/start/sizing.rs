@@ -93,7 +93,7 @@ fn refusal(Demand { limit, bytes }: Demand, tokens: usize, weight_bytes: u64) ->
 
 fn report_smaller_cache(plan: &Plan, settings: &Settings, reporter: &Reporter) {
     let asked = ByteSize(settings.prefix_cache.unwrap_or(memory::DEFAULT_PREFIX_CACHE_BYTES));
-    let given = ByteSize(plan.engine.prefix_cache_bytes + plan.option_cache_bytes);
+    let given = ByteSize(plan.cache_bytes);
     if given < asked {
         let level = if settings.prefix_cache.is_some() { Level::Warn } else { Level::Info };
         let advice = "for more, allow more memory or lower --max-tokens";

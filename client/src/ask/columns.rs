@@ -1,17 +1,17 @@
 //! The columns of a table of answers: the input's, and then those that `ask` adds.
 
-use gavel_protocol::{Content, QuestionType};
+use gavel_protocol::Content;
 use indexmap::IndexSet;
 
 use super::review::{NEEDS_REVIEW, Review};
 use crate::answer::{Question, field, text};
-use crate::aspect::{Aspect, PREFIX};
-use crate::input::Record;
+use crate::aspect::{Aspect, free_name};
+use crate::input::{Input, Record};
 use crate::server::Reply;
-use crate::sheet::Cell;
+use crate::sheet::{Cell, Column};
 
 pub struct Columns<'a> {
-    input: &'a IndexSet<String>,
+    own: IndexSet<String>,
     questions: &'a [Question],
     added: Vec<Added<'a>>,
 }
@@ -27,50 +27,36 @@ enum Added<'a> {
 }
 
 impl<'a> Columns<'a> {
-    /// Programs read these by position, so a new column goes at the end.
-    pub fn new(
-        input: &'a IndexSet<String>,
-        questions: &'a [Question],
-        review: Option<&'a Review<'a>>,
-    ) -> Self {
+    /// `own` are the input's columns.
+    pub fn new(own: IndexSet<String>, questions: &'a [Question], review: Option<&'a Review<'a>>) -> Self {
         let mut added = Vec::new();
-        let mut after_row = Vec::new();
         for (index, question) in questions.iter().enumerate() {
-            let about = |aspect| Added::Answer(index, aspect);
-            added.extend([Aspect::Pick, Aspect::Probability].map(about));
-            if question.kind == QuestionType::Score {
-                added.push(about(Aspect::Score));
-            }
-            if question.kind == QuestionType::Noul {
-                after_row.push(about(Aspect::Yes));
-            } else {
-                after_row.extend([Aspect::Confidence, Aspect::Second].map(about));
-            }
+            added
+                .extend(Aspect::all_of(question.kind).into_iter().map(|aspect| Added::Answer(index, aspect)));
         }
-        added.extend([Added::Model, Added::Error, Added::Row]);
-        added.extend(after_row);
         added.extend(review.map(Added::NeedsReview));
-        added.extend((0..questions.len()).map(|index| Added::Answer(index, Aspect::Fitted)));
-        Self { input, questions, added }
+        added.extend([Added::Model, Added::Error, Added::Row]);
+        Self { own, questions, added }
     }
 
     /// An added name that is taken gets a prefix.
-    pub fn header(&self) -> Vec<String> {
-        let mut names = self.input.clone();
+    pub fn header(&self, input: &Input) -> Vec<Column> {
+        let mut header = Vec::from_iter(self.own.iter().map(|key| input.column(key)));
+        let mut taken = self.own.clone();
         for added in &self.added {
-            let mut name = match added {
+            let name = match added {
                 Added::Answer(index, aspect) => format!("{}{}", self.questions[*index].id, aspect.ending()),
                 Added::Model => "model".into(),
                 Added::Error => "error".into(),
                 Added::Row => "row".into(),
                 Added::NeedsReview(_) => NEEDS_REVIEW.into(),
             };
-            while names.contains(&name) {
-                name.insert_str(0, PREFIX);
-            }
-            names.insert(name);
+            let name = free_name(name, &taken);
+            let holds_numbers = matches!(added, Added::Answer(_, aspect) if aspect.is_number());
+            header.push(Column { holds_numbers, ..Column::of_text(&name) });
+            taken.insert(name);
         }
-        names.into_iter().collect()
+        header
     }
 
     /// One cell for each name in the header.
@@ -90,6 +76,6 @@ impl<'a> Columns<'a> {
             Added::NeedsReview(review) if review.is_needed(outcome.ok()) => "yes".into(),
             Added::NeedsReview(_) => "no".into(),
         };
-        self.input.iter().map(own).chain(self.added.iter().map(added)).collect()
+        self.own.iter().map(own).chain(self.added.iter().map(added)).collect()
     }
 }

@@ -5,6 +5,7 @@ mod batch;
 mod columns;
 mod output;
 mod review;
+mod writing;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;

@@ -7,16 +7,16 @@ use anyhow::Result;
 
 use super::graded::Graded;
 use super::run::{Failed, Findings};
-use crate::journal::{Journal, Query};
-use crate::labelled::{Case, Entry, Labelled};
-use crate::server::{Failure, Heads, Reply, Server};
+use crate::journal::Journal;
+use crate::labelled::{Case, Entry};
+use crate::query::{Outcome, Place, Query};
+use crate::server::{Failure, HeadsOfRun, Reply, Server};
 use crate::short_hash;
-use crate::source::Stamped;
-use crate::sweep::Sweep;
 
+#[derive(Clone)]
 struct EntryQuery<'a> {
     server: &'a Server,
-    heads: Heads,
+    heads: &'a HeadsOfRun,
     entry: &'a Entry,
 }
 
@@ -40,27 +40,29 @@ pub fn open_journal(
 pub fn run(
     server: &Server,
     journal: &mut Journal<Reply>,
-    labelled: &Labelled,
+    entries: &[Entry],
     unfitted: bool,
     workers: usize,
 ) -> (Findings, Result<()>) {
-    let cases = Vec::from_iter(labelled.entries.iter().flat_map(|entry| &entry.case));
+    let cases = Vec::from_iter(entries.iter().flat_map(|entry| &entry.case));
     let asks_alike = cases.windows(2).all(|pair| Arc::ptr_eq(&pair[0].request, &pair[1].request));
-    let heads = Heads::of_run(unfitted, asks_alike.then(|| cases.iter().map(|case| case.state.clone())));
-    let queries = Vec::from_iter(labelled.entries.iter().map(|entry| EntryQuery { server, heads, entry }));
-    let mut findings = Findings { records: labelled.entries.len(), ..Findings::default() };
-    let finished = journal.gather(&queries, &Sweep::new(&labelled.name, workers), |query, outcome| {
-        let line = query.line();
+    let heads = &HeadsOfRun::new(unfitted, cases.iter().filter(|_| asks_alike).map(|case| &case.state));
+    let queries = Vec::from_iter(entries.iter().map(|entry| EntryQuery { server, heads, entry }));
+    let mut findings = Findings { records: entries.len(), ..Findings::default() };
+    let (outcomes, finished) = journal.collect(&queries, workers, |query, outcome| {
+        let line = query.entry.line;
         let graded = outcome.and_then(|reply| {
             findings.model = reply.model().into();
             Graded::all(line, query.case()?, &reply)
         });
-        match graded {
-            Ok(graded) => findings.answers.extend(graded),
-            Err(error) => findings.failed.push(Failed { line, error }),
-        }
-        Ok(())
+        graded.map_err(|error| Failed { line, error })
     });
+    for outcome in outcomes {
+        match outcome {
+            Ok(graded) => findings.answers.extend(graded),
+            Err(failed) => findings.failed.push(failed),
+        }
+    }
     findings.fingerprint = journal.fingerprint();
     if let Some(health) = server.health() {
         findings.read_health(&health);
@@ -81,18 +83,19 @@ impl EntryQuery<'_> {
 impl Query for EntryQuery<'_> {
     type Response = Reply;
 
-    fn line(&self) -> usize {
-        self.entry.line
+    fn place(&self) -> Place<'_> {
+        self.entry.place()
     }
 
     fn key(&self) -> Result<String, String> {
-        Ok(self.heads.key(&self.body(self.case()?)))
+        let case = self.case()?;
+        Ok(self.heads.for_state(&case.state).key(&self.body(case)))
     }
 
-    fn send(&self, waiting: impl FnMut(&str)) -> Result<Stamped<Reply>, Failure> {
+    fn send(&self, waiting: impl FnMut(&str)) -> Outcome<Reply> {
         let case = self.case().map_err(Failure::Request)?;
         let graded = Vec::from_iter(case.labels.iter().map(|&label| case.question(label).clone()));
-        self.server.answer(&self.body(case), self.heads, &graded, waiting)
+        self.server.answer(&self.body(case), self.heads.for_state(&case.state), &graded, waiting)
     }
 }
 

@@ -6,6 +6,7 @@ mod graded;
 mod metrics;
 mod outputs;
 mod questions;
+mod replay;
 mod report;
 mod run;
 mod temperature;
@@ -25,8 +26,7 @@ use self::run::{Findings, Run};
 use crate::journal::Journal;
 use crate::labelled::LabelledArgs;
 use crate::server::{Reply, Server, ServerArgs};
-use crate::terminal::note;
-use crate::{input, terminal};
+use crate::terminal::{self, note};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
@@ -37,12 +37,13 @@ Examples:
   gavel eval labelled.jsonl --save before.json
   gavel eval labelled.jsonl --against before.json --max-changed 0
   gavel eval before.json --target-error 10%
+  gavel eval decisions.jsonl --model candidate --max-changed 20
 
 Run an interrupted command again to resume it. Without --questions, each line of FILE has one of two forms:
   {\"state\": ..., \"questions\": {\"urgent\": {...}}, \"expected\": {\"urgent\": true}}
   {\"state\": ..., \"question\": {...}, \"expected\": \"yes\"}")]
 pub struct Args {
-    /// Labelled requests or a labelled table, - for standard input, or a saved run to report again
+    /// Labelled requests or a labelled table, - for standard input, a saved run to report again, or a decision log to ask again
     file: PathBuf,
     /// The error rate that the confidence thresholds aim for, as 0.05 or 5%
     #[arg(long, value_name = "RATE", default_value = "5%", value_parser = parse_rate)]
@@ -53,10 +54,10 @@ pub struct Args {
     /// List the answers that differ from this saved run's
     #[arg(long, value_name = "FILE")]
     against: Option<PathBuf>,
-    /// With --against, exit with 1 if more answers than this changed
-    #[arg(long, value_name = "N", requires = "against")]
+    /// With --against or a decision log, exit with 1 if more answers than this changed
+    #[arg(long, value_name = "N")]
     max_changed: Option<usize>,
-    /// Write the wrong answers here, with their text: .xlsx, .csv, .tsv, or else JSON Lines
+    /// Write the wrong answers here, with their text: .xlsx, .csv, .tsv, .parquet, or else JSON Lines
     #[arg(long, value_name = "FILE")]
     wrong: Option<PathBuf>,
     /// Replace the files that --save and --wrong name, whatever they hold
@@ -81,8 +82,16 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let name = input::name(&args.file);
-    let json = args.labelled.read_json(&args.file)?;
+    let file = args.labelled.reading.open(&args.file)?;
+    if file.is_decision_log()? {
+        return replay::run(&file, &args);
+    }
+    ensure!(
+        args.max_changed.is_none() || args.against.is_some(),
+        "--max-changed needs --against, or a decision log"
+    );
+    let name = file.name.clone();
+    let json = args.labelled.read_json(&file)?;
     let earlier = args.against.as_deref().map(run::load).transpose()?;
     if let Some(saved) = json.as_deref().map(|json| run::parse(&name, json)).transpose()?.flatten() {
         ensure!(!saved.answers.is_empty(), "{name} holds no answers");
@@ -95,12 +104,12 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return conclude(&args, &run, &outputs, &HashMap::new(), journal);
     }
 
-    let labelled = args.labelled.labelled(&args.file, json)?;
+    let entries = args.labelled.entries(file, json, args.labelled.request()?, false)?;
     let workers = args.concurrency.into();
     let server = Server::new(&args.server, workers)?;
     let mut journal = asking::open_journal(&server, &args.file, args.save.as_deref(), args.fresh)?;
     let outputs = Outputs::new(&args, &journal)?;
-    let (findings, finished) = asking::run(&server, &mut journal, &labelled, args.unfitted, workers);
+    let (findings, finished) = asking::run(&server, &mut journal, &entries, args.unfitted, workers);
     if findings.answers.is_empty() {
         finished?;
         bail!("no row of {name} could be evaluated");
@@ -108,7 +117,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     let run = show(&args, findings, earlier.as_ref())?;
     // A run that the server cut short is shown but not saved, so that it cannot replace a whole one.
     finished?;
-    let cases = labelled.entries.iter().flat_map(|entry| &entry.case);
+    let cases = entries.iter().flat_map(|entry| &entry.case);
     let states = cases.map(|case| (graded::hash_of(&case.state), &case.state)).collect();
     conclude(&args, &run, &outputs, &states, journal)
 }
@@ -126,10 +135,10 @@ fn conclude(
     run: &Run,
     outputs: &Outputs,
     states: &HashMap<String, &Content>,
-    journal: Journal<Reply>,
+    mut journal: Journal<Reply>,
 ) -> Result<ExitCode> {
     let comparison = run.against.as_ref().map_or(Ok(()), |changes| changes.ensure_at_most(args.max_changed));
-    let is_whole = outputs.write_wrong(run, states, &journal)?;
+    let is_whole = outputs.write_wrong(run, states, &mut journal)?;
     outputs.save(run, comparison.is_ok())?;
     journal.remove()?;
     comparison?;

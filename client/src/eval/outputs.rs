@@ -11,7 +11,7 @@ use super::{Args, wrong};
 use crate::destination::{Destination, is_same_file};
 use crate::journal::{self, Journal};
 use crate::server::Reply;
-use crate::sheet::{Form, Sink};
+use crate::sheet::Form;
 use crate::terminal::{counted, note};
 
 pub struct Outputs<'a> {
@@ -50,14 +50,13 @@ impl<'a> Outputs<'a> {
         &self,
         run: &Run,
         states: &HashMap<String, &Content>,
-        journal: &Journal<Reply>,
+        journal: &mut Journal<Reply>,
     ) -> Result<bool> {
         let Some((path, destination)) = &self.wrong else { return Ok(true) };
         let mistakes = Vec::from_iter(run.answers.iter().filter(|graded| !graded.is_right()));
         let count = mistakes.len();
-        let mut draft = destination.draft()?;
-        let problems =
-            wrong::write(Sink::new(&mut draft, path.display()), Form::named_by(path)?, mistakes, states)?;
+        let (sink, problems) = wrong::write(destination.sink()?, Form::named_by(path)?, mistakes, states)?;
+        let draft = sink.into_draft();
         journal.record_output(&draft, count)?;
         destination.replace(draft, None)?;
         for (line, problem) in &problems {

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use super::graded::Graded;
 use super::metrics::Metrics;
-use super::threshold::{Threshold, at_least};
+use super::threshold::{Threshold, accepted_and_wrong};
 use crate::answer::Question;
 
 const LISTED_CONFUSIONS: usize = 10;
@@ -139,14 +139,9 @@ impl OptionResults {
 
 impl Coverage {
     fn of(answers: &[&Graded], confidence: f64) -> Self {
-        let accepted = at_least(answers, confidence);
-        let errors = accepted.iter().filter(|graded| !graded.is_right()).count();
-        Self {
-            confidence,
-            accepted: accepted.len(),
-            coverage: accepted.len() as f64 / answers.len() as f64,
-            error_rate: ratio(errors, accepted.len()),
-        }
+        let (accepted, wrong) = accepted_and_wrong(answers, confidence);
+        let coverage = accepted as f64 / answers.len() as f64;
+        Self { confidence, accepted, coverage, error_rate: ratio(wrong, accepted) }
     }
 }
 

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::graded::Graded;
 use crate::answer::text;
-use crate::sheet::{Cell, Form, Sheet, Sink};
+use crate::sheet::{Cell, Column, Form, Sheet, Sink};
 
 const HEADER: [&str; 9] = [
     "line",
@@ -21,33 +21,30 @@ const HEADER: [&str; 9] = [
     "expected_probability",
     "text",
 ];
+const NUMBERS: [&str; 4] = ["line", "confidence", "probability", "expected_probability"];
 
 /// Writes the mistakes, the most confident first, since those are often wrong labels. `states` are by their hash.
 ///
-/// Gives a line and a message for each cell that could not be written.
+/// Gives the sink back, with a line and a message for each cell that could not be written.
 pub fn write(
     mut sink: Sink,
     form: Form,
     mut mistakes: Vec<&Graded>,
     states: &HashMap<String, &Content>,
-) -> Result<Vec<(usize, String)>> {
+) -> Result<(Sink, Vec<(usize, String)>)> {
     mistakes.sort_by(|a, b| b.answer.confidence.total_cmp(&a.answer.confidence));
     let rows = mistakes.iter().map(|graded| (graded.line, cells(graded, states.get(&graded.state).copied())));
-    let header = HEADER.map(String::from).into();
-    let mut sheet = match form {
-        Form::Delimited(dialect) => Sheet::delimited(sink, dialect, header)?,
-        Form::Workbook => Sheet::workbook(sink, header, mistakes.len())?,
-        Form::JsonLines => {
-            sink.put(rows.map(|(_, cells)| json_line(cells)).collect::<String>().as_bytes())?;
-            return Ok(Vec::new());
-        }
+    let Form::Table(form) = form else {
+        sink.put(rows.map(|(_, cells)| json_line(cells)).collect::<String>().as_bytes())?;
+        return Ok((sink, Vec::new()));
     };
+    let column = |name| Column { holds_numbers: NUMBERS.contains(&name), ..Column::of_text(name) };
+    let mut sheet = Sheet::new(sink, form, &HEADER.map(column), None)?;
     let mut problems = Vec::new();
     for (line, cells) in rows {
         problems.extend(sheet.add_row(cells)?.into_iter().map(|problem| (line, problem)));
     }
-    sheet.finish()?;
-    Ok(problems)
+    Ok((sheet.finish()?, problems))
 }
 
 fn cells(graded: &Graded, state: Option<&Content>) -> Vec<Cell> {

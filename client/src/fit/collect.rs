@@ -1,26 +1,26 @@
-//! What `fit` needs of the server: every record's features, and the model's own answers for a sample.
+//! What `fit` needs of the server: the features of every text, and the model's own answers for a sample.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 
 use anyhow::{Context, Result, anyhow, bail};
 use gavel_protocol::Content;
-use gavel_protocol::fitted::{self, Basis, FeaturesResponse, Floats, MAX_FEATURE_QUESTIONS};
+use gavel_protocol::fitted::{Basis, FeaturesResponse, Floats, MAX_FEATURE_QUESTIONS};
 use serde::{Deserialize, Serialize};
 
 use super::lessons::{Item, Lesson};
+use super::texts::{Role, Text};
 use crate::answer::object;
-use crate::journal::{Journal, Query};
-use crate::labelled::{Case, Labelled};
+use crate::features::{self, Asked};
+use crate::journal::Journal;
+use crate::query::{Outcome, Place, Query};
 use crate::server::{Body, Failure, Heads, Reply, Server};
-use crate::source::{Response, Stamped};
-use crate::sweep::Sweep;
+use crate::source::Response;
 use crate::terminal::{self, counted, note};
 
 const CHANGED: &str = "the server's model, precision or heads changed during the fit";
 
 pub struct Collector<'a> {
     server: &'a Server,
-    labelled: &'a Labelled,
     workers: usize,
     pub basis: Basis,
     width: usize,
@@ -34,68 +34,79 @@ pub enum Kept {
     Unfitted(Reply),
 }
 
-/// By the index of an entry, and of a question in its request.
-pub type Features = HashMap<(usize, usize), Floats>;
+/// By the number of a lesson and the role of a text. A text that the server refused has none.
+pub type Features = HashMap<(usize, Role), Floats>;
 
-/// A request for one record's features.
+/// A request for one text's features.
+#[derive(Clone)]
 struct FeaturesQuery<'a> {
     collector: &'a Collector<'a>,
-    entry: usize,
-    case: &'a Case,
-    questions: Vec<usize>,
+    text: &'a Text<'a>,
+    /// Some of the text's lessons, each with its question.
+    lessons: &'a [(usize, Asked<'a>)],
 }
 
 /// A request for the model's own answer to one label's question.
+#[derive(Clone)]
 struct UnfittedQuery<'a> {
     collector: &'a Collector<'a>,
     item: &'a Item<'a>,
 }
 
 impl<'a> Collector<'a> {
-    /// Asks about an empty state first, so that a server that cannot be fitted is known at once.
     pub fn new(
         server: &'a Server,
-        labelled: &'a Labelled,
         lesson: &Lesson,
         workers: usize,
         journal: &mut Journal<Kept>,
     ) -> Result<Self> {
-        let body = features_body(server, &"".into(), [(lesson.question.id.as_str(), lesson.written)]);
-        let no_bar = indicatif::ProgressBar::hidden();
-        let probe = server.features(&body, |cause| terminal::show_wait(&no_bar, cause));
-        let probe =
-            probe.map_err(|failure| anyhow!("{}", failure.message())).context("cannot get features")?;
+        let probe = features::probe(server, (&lesson.question.id, lesson.written))?;
         let width = probe.response.features.first().map(|(_, features)| features.len());
         let width = width.filter(|&width| width > 0).context("the server sent no features; check --url")?;
         let basis = probe.response.basis.clone();
         journal.observe(&probe.map(Kept::from));
-        Ok(Self { server, labelled, workers, basis, width })
+        Ok(Self { server, workers, basis, width })
     }
 
-    /// Gets the features of every label, and counts the requests that were refused. Their records have none.
-    pub fn features(&self, lessons: &[Lesson], journal: &mut Journal<Kept>) -> Result<(Features, usize)> {
-        let queries = self.features_queries(lessons);
-        let model = terminal::printable(&self.basis.model);
-        note(format!("Reading {} with {model}.", counted(queries.len(), "row")));
-        let is_sound =
-            |vector: &Floats| vector.len() == self.width && vector.iter().all(|value| value.is_finite());
+    /// Gets the features of the texts, and counts the labelled rows that were refused.
+    pub fn features(&self, texts: &[Text], journal: &mut Journal<Kept>) -> Result<(Features, usize)> {
+        // A text's questions go together, so that it is computed once.
+        let most = if features::is_embedding(&self.basis) { usize::MAX } else { MAX_FEATURE_QUESTIONS };
+        let mut queries = Vec::new();
+        for text in texts {
+            queries.extend(text.lessons.chunks(most).map(|lessons| FeaturesQuery {
+                collector: self,
+                text,
+                lessons,
+            }));
+        }
+        note(format!(
+            "Reading {} with {}.",
+            counted(texts.len(), "text"),
+            terminal::printable(&self.basis.model)
+        ));
+        let (outcomes, finished) = journal.collect(&queries, self.workers, |_, outcome| outcome);
+        finished?;
+
+        let is_sound = |vector: &Floats| vector.len() == self.width && vector.are_finite();
         let mut features = Features::new();
         let mut refused = 0;
-        journal.gather(&queries, &Sweep::new(&self.labelled.name, self.workers), |query, outcome| {
+        for (query, outcome) in queries.iter().zip(outcomes) {
             match outcome {
                 Ok(Kept::Features(vectors))
-                    if vectors.len() == query.questions.len() && vectors.iter().all(is_sound) =>
+                    if vectors.len() == query.questions().len() && vectors.iter().all(is_sound) =>
                 {
-                    let places = query.questions.iter().map(|&question| (query.entry, question));
-                    features.extend(places.zip(vectors));
+                    let keys = query.lessons.iter().map(|&(lesson, _)| (lesson, query.text.role));
+                    features.extend(keys.zip(vectors.into_iter().cycle()));
                 }
-                Ok(_) => {
-                    bail!("the features for line {} are damaged; --fresh reads them again", query.line())
-                }
+                _ if !query.text.role.is_labelled() => {}
+                Ok(_) => bail!(
+                    "the features for line {} are damaged; --fresh reads them again",
+                    query.place().line
+                ),
                 Err(_) => refused += 1,
             }
-            Ok(())
-        })?;
+        }
         Ok((features, refused))
     }
 
@@ -107,36 +118,19 @@ impl<'a> Collector<'a> {
     ) -> Result<Vec<Result<bool, String>>> {
         let queries = Vec::from_iter(items.iter().map(|item| UnfittedQuery { collector: self, item }));
         let fingerprint = journal.fingerprint();
-        let mut verdicts = Vec::new();
-        // A refusal here is no fault of the record: a question may be too long only with its options.
-        journal.gather(&queries, &Sweep::quiet(&self.labelled.name, self.workers), |query, outcome| {
+        let (verdicts, finished) = journal.collect(&queries, self.workers, |query, outcome| {
             let Item { case, label, .. } = query.item;
-            verdicts.push(outcome.and_then(|kept| match kept {
+            match outcome? {
                 Kept::Unfitted(reply) => Ok(case.question(*label).answer_in(&reply)?.pick() == label.option),
                 Kept::Features(_) => Err("the kept answer is damaged".into()),
-            }));
-            Ok(())
-        })?;
+            }
+        });
+        finished?;
         // A head is judged against the model whose features it learned from.
         if journal.fingerprint() != fingerprint {
             return Err(journal.with_advice(anyhow!(CHANGED)));
         }
         Ok(verdicts)
-    }
-
-    /// Puts a record's questions together, so that its state is computed once.
-    fn features_queries<'b>(&'b self, lessons: &[Lesson<'b>]) -> Vec<FeaturesQuery<'b>> {
-        let mut by_entry = BTreeMap::new();
-        for item in lessons.iter().flat_map(|lesson| &lesson.items) {
-            by_entry.entry(item.entry).or_insert((item.case, Vec::new())).1.push(item.label.question);
-        }
-        let mut queries = Vec::new();
-        for (entry, (case, questions)) in by_entry {
-            let query =
-                |chunk: &[usize]| FeaturesQuery { collector: self, entry, case, questions: chunk.into() };
-            queries.extend(questions.chunks(MAX_FEATURE_QUESTIONS).map(query));
-        }
-        queries
     }
 
     /// Puts the basis before a request, since the kept response does not say what it came from.
@@ -147,31 +141,37 @@ impl<'a> Collector<'a> {
 }
 
 impl FeaturesQuery<'_> {
+    fn questions(&self) -> Vec<Asked<'_>> {
+        let needed = if features::is_embedding(&self.collector.basis) { 1 } else { self.lessons.len() };
+        self.lessons[..needed].iter().map(|&(_, asked)| asked).collect()
+    }
+
     fn body(&self) -> String {
-        let request = &self.case.request;
-        let question =
-            |&index: &usize| (request.questions[index].id.as_str(), request.written_question(index));
-        features_body(self.collector.server, &self.case.state, self.questions.iter().map(question))
+        features::body(self.collector.server, self.text.state, &self.questions())
     }
 }
 
 impl Query for FeaturesQuery<'_> {
     type Response = Kept;
 
-    fn line(&self) -> usize {
-        self.collector.labelled.entries[self.entry].line
+    fn place(&self) -> Place<'_> {
+        self.text.place
     }
 
     fn key(&self) -> Result<String, String> {
         Ok(self.collector.key(&self.body()))
     }
 
-    fn send(&self, waiting: impl FnMut(&str)) -> Result<Stamped<Kept>, Failure> {
+    fn send(&self, waiting: impl FnMut(&str)) -> Outcome<Kept> {
         let stamped = self.collector.server.features(&self.body(), waiting)?;
         if stamped.response.basis != self.collector.basis {
             return Err(Failure::Server(CHANGED.into()));
         }
         Ok(stamped.map(Kept::from))
+    }
+
+    fn reports(&self, _refusal: &str) -> bool {
+        !matches!(self.text.role, Role::Outsider(_))
     }
 }
 
@@ -188,21 +188,26 @@ impl UnfittedQuery<'_> {
 impl Query for UnfittedQuery<'_> {
     type Response = Kept;
 
-    fn line(&self) -> usize {
-        self.collector.labelled.entries[self.item.entry].line
+    fn place(&self) -> Place<'_> {
+        self.item.entry.place()
     }
 
     fn key(&self) -> Result<String, String> {
         Ok(self.collector.key(&Heads::Bypassed.key(&self.body())))
     }
 
-    fn send(&self, waiting: impl FnMut(&str)) -> Result<Stamped<Kept>, Failure> {
+    fn send(&self, waiting: impl FnMut(&str)) -> Outcome<Kept> {
         let question = std::slice::from_ref(self.item.case.question(self.item.label));
         Ok(self
             .collector
             .server
             .answer(&self.body(), Heads::Bypassed, question, waiting)?
             .map(Kept::Unfitted))
+    }
+
+    /// A refusal here is no fault of the record: a question may be too long only with its options.
+    fn reports(&self, _refusal: &str) -> bool {
+        false
     }
 }
 
@@ -217,14 +222,4 @@ impl Response for Kept {
     fn body(&self) -> Option<&Body> {
         None
     }
-}
-
-/// Makes a request for the features of a state, in the form in which a served head will get it.
-fn features_body<'a>(
-    server: &Server,
-    state: &Content,
-    questions: impl IntoIterator<Item = (&'a str, &'a Content)>,
-) -> String {
-    let questions = questions.into_iter().map(|(id, question)| (id.to_owned(), question.clone())).collect();
-    server.body(object([("state", fitted::plain(state).clone()), ("questions", Content::Object(questions))]))
 }

@@ -4,22 +4,26 @@ mod collect;
 mod lessons;
 mod output;
 mod report;
+mod texts;
 mod train;
+mod unlabelled;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, anyhow};
-use gavel_protocol::fitted::{EMBEDDING_LAYOUT, Fitted, Head};
+use gavel_protocol::fitted::{Fitted, Head};
 use gavel_protocol::{QuestionType, excerpt};
 
 use self::collect::{Collector, Features, Kept};
 use self::lessons::{Item, Lesson};
 use self::output::Output;
 use self::report::Report;
-use self::train::{Example, Trained};
+use self::texts::Role;
+use self::train::Trained;
+use crate::features::is_embedding;
 use crate::journal::Journal;
-use crate::labelled::LabelledArgs;
+use crate::labelled::{Entry, LabelledArgs};
 use crate::server::{Server, ServerArgs};
 use crate::terminal::{self, counted, note, printable};
 
@@ -27,13 +31,18 @@ use crate::terminal::{self, counted, note, printable};
 #[command(after_help = "\
 Examples:
   gavel fit examples/messages.csv --questions examples/team.json --column text --label team=team --output team.fitted
+  gavel fit labels.csv corrections.csv --unlabelled inbox.csv --questions team.json --column text --output team.fitted
   gavel fit labelled.jsonl --output all.fitted
   gavel serve --fitted team.fitted
 
 FILE is read as `gavel eval` reads it. Run an interrupted command again to resume it.")]
 pub struct Args {
-    /// A labelled table or labelled requests, or - for standard input
-    file: PathBuf,
+    /// Labelled tables or labelled requests, or - for standard input. A later file's label for a text wins
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+    /// Also learn from this file's rows, which need no labels; may be repeated
+    #[arg(long, value_name = "FILE")]
+    unlabelled: Vec<PathBuf>,
     /// The fitted file to write or replace, for `gavel serve --fitted`. An earlier one is kept as FITTED.previous
     #[arg(short, long, value_name = "FITTED")]
     output: PathBuf,
@@ -59,39 +68,47 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let inputs = [Some(&*args.file), args.labelled.questions_file(), args.server.key_file()];
-    let output = Output::new(&args.output, &Vec::from_iter(inputs.into_iter().flatten()), args.overwrite)?;
-    let labelled = args.labelled.labelled(&args.file, args.labelled.read_json(&args.file)?)?;
-    let mut lessons = lessons::gather(&labelled)?;
-    for lesson in &lessons {
-        lesson.warn_of_rare_options();
-    }
+    let files = args.files.iter().chain(&args.unlabelled).map(PathBuf::as_path);
+    let inputs: Vec<&Path> =
+        files.chain(args.labelled.questions_file()).chain(args.server.key_file()).collect();
+    let output = Output::new(&args.output, &inputs, args.overwrite)?;
+    let entries = read_labelled(&args)?;
+    let mut lessons = lessons::gather(&entries)?;
+    let unlabelled = unlabelled::read(&args.unlabelled, &args.labelled, &lessons)?;
     let workers = args.concurrency.into();
     let server = Server::new(&args.server, workers)?;
     let mut journal = Journal::open("fit", &args.output, args.fresh)?;
-    let collector = Collector::new(&server, &labelled, &lessons[0], workers, &mut journal)?;
-    let (features, refused) = collector.features(&lessons, &mut journal)?;
-    if refused > 0 {
-        for lesson in &mut lessons {
-            lesson.items.retain(|item| features.contains_key(&(item.entry, item.label.question)));
-        }
+    let collector = Collector::new(&server, &lessons[0], workers, &mut journal)?;
+    if !is_embedding(&collector.basis) {
+        // To a language model, a name alone looks nothing like a text about it.
+        lessons.iter_mut().for_each(|lesson| lesson.names.clear());
         lessons = lessons::keep_learnable(lessons)?;
     }
+    lessons.iter().for_each(Lesson::warn_of_rare_options);
+    let (features, refused) = collector.features(&texts::needed(&lessons, &unlabelled), &mut journal)?;
+    let lessons = without_refused(lessons, &features)?;
 
     let mut heads = Vec::new();
     let mut reports = Vec::new();
     for lesson in &lessons {
-        let trained = train_on(lesson, &features);
+        let material = texts::material(lesson, unlabelled.len(), &features);
+        let progress = terminal::progress(Some(0), "steps");
+        progress.set_message(format!("training `{}`", excerpt(&lesson.question.id)));
+        let trained = train::train(&material, &progress);
+        progress.finish_and_clear();
         let sample = try_unfitted(&collector, &mut journal, lesson, &trained, args.sample)?;
-        reports.push(Report::new(lesson, &trained, &sample));
-        let Trained { biases, weights, .. } = trained;
+        let report = Report::new(lesson, &trained, material.unlabelled.len(), &sample);
         heads.push(Head {
             id: lesson.question.id.clone(),
             question: lesson.written.clone(),
             states: Some(lesson.state_forms()),
-            biases,
-            weights,
+            training: Some(report.training()),
+            biases: trained.biases,
+            weights: trained.weights,
+            space: Some(trained.space),
+            familiarity: Some(trained.familiarity),
         });
+        reports.push(report);
     }
     if args.json {
         let report =
@@ -127,13 +144,25 @@ fn flaw(reports: &[Report], refused: usize) -> Option<String> {
     (refused > 0).then(|| format!("the server refused {} of this fit", counted(refused, "row")))
 }
 
-fn train_on(lesson: &Lesson, features: &Features) -> Trained {
-    let examples = lesson.items.iter().map(|item| Example {
-        features: &features[&(item.entry, item.label.question)],
-        label: item.option,
-        state: &item.state,
-    });
-    train::train(&Vec::from_iter(examples), lesson.question.options.len())
+fn read_labelled(args: &Args) -> Result<Vec<Entry>> {
+    let request = args.labelled.request()?;
+    let mut entries = Vec::new();
+    for path in &args.files {
+        let file = args.labelled.reading.open(path)?;
+        let json = args.labelled.read_json(&file)?;
+        entries.extend(args.labelled.entries(file, json, request.clone(), args.files.len() > 1)?);
+    }
+    Ok(entries)
+}
+
+fn without_refused<'a>(mut lessons: Vec<Lesson<'a>>, features: &Features) -> Result<Vec<Lesson<'a>>> {
+    for Lesson { number, items, names, .. } in &mut lessons {
+        items.retain(|item| features.contains_key(&(*number, Role::Labelled(item.index))));
+        if !(0..names.len()).all(|index| features.contains_key(&(*number, Role::Name(index)))) {
+            names.clear();
+        }
+    }
+    lessons::keep_learnable(lessons)
 }
 
 /// For up to `size` items that have a held-out answer: the item's index, and whether the unfitted model is right.
@@ -145,7 +174,7 @@ fn try_unfitted(
     size: usize,
 ) -> Result<Vec<(usize, bool)>> {
     // Without a head, an embedding model answers only choices.
-    if collector.basis.layout == EMBEDDING_LAYOUT && lesson.question.kind != QuestionType::Choice {
+    if is_embedding(&collector.basis) && lesson.question.kind != QuestionType::Choice {
         return Ok(Vec::new());
     }
     let mut sample: Vec<_> =

@@ -63,18 +63,28 @@ fn loss_of(earlier: &Head, heads: &[Head]) -> Option<String> {
     let Some(successor) = same_question.or_else(|| heads.iter().find(|head| head.id == earlier.id)) else {
         return Some(format!("it has a head for `{id}`, and this fit has none"));
     };
-    let before = learned_options(earlier)?;
+    let label_count = |head: &Head| Some(head.training.as_ref()?.labels.iter().sum::<usize>());
+    if let Some((before, now)) =
+        label_count(earlier).zip(label_count(successor)).filter(|(before, now)| 2 * now < *before)
+    {
+        return Some(format!(
+            "its head for `{id}` learned from {before} labels, and this fit has only {now}; give all your files"
+        ));
+    }
+    let before = labelled_options(earlier)?;
     let is_lost =
-        |(option, is_learned): &(String, bool)| !is_learned && before.contains(&(option.clone(), true));
-    let (option, _) = learned_options(successor)?.into_iter().find(is_lost)?;
+        |(option, has_labels): &(String, bool)| !has_labels && before.contains(&(option.clone(), true));
+    let (option, _) = labelled_options(successor)?.into_iter().find(is_lost)?;
     Some(format!("its head for `{id}` can answer `{}`, for which this fit has no labels", excerpt(&option)))
 }
 
-/// Gives each option of a head, and whether it had labels. One that had none has no weights.
-fn learned_options(head: &Head) -> Option<Vec<(String, bool)>> {
+/// Gives each option of a head, and whether it had labels. In a file of version 1, one that had none has no weights.
+fn labelled_options(head: &Head) -> Option<Vec<(String, bool)>> {
     let options = Question::new(&head.id, &head.question).ok()?.options;
     let rows = head.weights.chunks((head.weights.len() / options.len()).max(1));
-    let learned =
-        |(option, row): (&String, &[f32])| (option.trim().into(), row.iter().any(|&weight| weight != 0.0));
-    Some(options.iter().zip(rows).map(learned).collect())
+    let has_labels: Vec<_> = match &head.training {
+        Some(training) => training.labels.iter().map(|&count| count > 0).collect(),
+        None => rows.map(|row| row.iter().any(|&weight| weight != 0.0)).collect(),
+    };
+    Some(options.iter().map(|option| option.trim().into()).zip(has_labels).collect())
 }

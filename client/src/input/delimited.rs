@@ -1,90 +1,214 @@
-//! A table from CSV, with any of the usual delimiters.
+//! The rows of CSV, with any of the usual delimiters.
+//!
+//! `csv::Reader` accepts any quoting, so one stray quote would swallow later rows. Each row is therefore compared
+//! with the text that it came from, and after a bad one the reader begins again on the next line.
 
-use anyhow::Result;
+use std::io::{self, ErrorKind, Read};
+use std::ops::Range;
 
-use super::table::{RawRecord, SAMPLE_SIZE, Table, most_common};
+use super::header::{SAMPLE_SIZE, most_common};
+use super::table::RawRow;
+use super::text::{Text, count_lines};
 
 const DELIMITERS: [u8; 4] = *b",;\t|";
 
-/// Also gives the delimiter.
-pub fn parse(text: &str, delimiter: Option<u8>, header_line: Option<usize>) -> Result<(Table, u8)> {
-    // Excel names the delimiter in a first line such as `sep=;`.
-    let hint = text.lines().next().and_then(|line| match line.trim_matches('"').as_bytes() {
-        [b's', b'e', b'p', b'=', delimiter, ..] if delimiter.is_ascii() => Some(*delimiter),
-        _ => None,
-    });
-    let first_line = header_line.unwrap_or(if hint.is_some() { 2 } else { 1 });
-    let delimiter = delimiter.or(hint).unwrap_or_else(|| guess_delimiter(text, first_line));
-    let raw: Vec<_> = raw_records(text, delimiter, first_line).collect();
-    Ok((Table::new(&raw, header_line.is_some())?, delimiter))
+#[derive(Clone, Copy)]
+pub struct Layout {
+    pub delimiter: u8,
+    /// The lines above this one are not read.
+    pub first_line: usize,
 }
 
-/// Splits the text from `first_line` on into records, and leaves out the empty ones. A record with a stray
-/// quote ends with its line, not with the next quote.
-///
-/// The `csv` crate will not do here: it accepts any quoting, so one stray quote swallows later records.
-fn raw_records(text: &str, delimiter: u8, first_line: usize) -> impl Iterator<Item = RawRecord<'_>> {
-    debug_assert!(first_line >= 1);
-    let mut rest = text.splitn(first_line, '\n').nth(first_line - 1).unwrap_or_default();
-    let mut line = first_line;
-    let next = move || {
-        let first = rest.lines().next()?;
-        let record = match cells(rest, delimiter.into()) {
-            Some((cells, length)) => {
-                RawRecord { line, text: rest[..length].into(), cells, well_quoted: true }
-            }
-            None => RawRecord { line, text: first.into(), cells: Vec::new(), well_quoted: false },
-        };
-        line += record.text.matches('\n').count() + 1;
-        rest = rest.get(record.text.len() + 1..).unwrap_or_default();
-        Some(record)
-    };
-    std::iter::from_fn(next).filter(|record| record.extent() > 0 || !record.well_quoted)
+/// The rows that are not empty.
+pub struct Rows {
+    /// It is `None` only while it is being replaced.
+    reader: Option<csv::Reader<Lookahead>>,
+    layout: Layout,
+    cells: csv::StringRecord,
 }
 
-/// The first record's cells and its length, unless a cell that opens with a quote does not end with one.
-fn cells(text: &str, delimiter: char) -> Option<(Vec<String>, usize)> {
-    let is_padding = |c: char| c == ' ' && c != delimiter;
-    let mut cells = Vec::new();
-    let mut rest = text;
-    loop {
-        if let Some(quoted) = rest.trim_start_matches(is_padding).strip_prefix('"') {
-            let mut end = quoted.find('"')?;
-            // Inside quotes, two quotes stand for one and do not end the cell.
-            while quoted[end..].starts_with("\"\"") {
-                end += 2 + quoted[end + 2..].find('"')?;
+/// Hands the reader the pending text without consuming it.
+struct Lookahead {
+    text: Text,
+    /// How many bytes of it the reader has been given.
+    given: usize,
+}
+
+enum Quoting {
+    Sound,
+    /// These spaces come before an opening quote, which the reader therefore took for text.
+    Padded(Range<usize>),
+    Broken,
+}
+
+impl Layout {
+    /// `opening` is the start of the text.
+    pub fn of(opening: &str, delimiter: Option<u8>, header_line: Option<usize>) -> Self {
+        // Excel names the delimiter in a first line such as `sep=;`.
+        let hint = opening.lines().next().and_then(|line| match line.trim_matches('"').as_bytes() {
+            [b's', b'e', b'p', b'=', delimiter, ..] if delimiter.is_ascii() => Some(*delimiter),
+            _ => None,
+        });
+        let first_line = header_line.unwrap_or(if hint.is_some() { 2 } else { 1 });
+        let regularity = |&delimiter: &u8| regularity(&Self { delimiter, first_line }.sample(opening));
+        // `max_by_key` takes the last of equals, so reversing lets the earliest delimiter win a tie.
+        let guess = || DELIMITERS.into_iter().rev().max_by_key(regularity);
+        Self { delimiter: delimiter.or(hint).or_else(guess).unwrap_or(b','), first_line }
+    }
+
+    pub fn sample(self, opening: &str) -> Vec<RawRow> {
+        Rows::new(Text::of(opening), self).map_while(Result::ok).take(SAMPLE_SIZE).collect()
+    }
+}
+
+/// Ranks a delimiter by the share of rows that it splits alike, and then by their width.
+fn regularity(sample: &[RawRow]) -> Option<(usize, usize)> {
+    let widths = Vec::from_iter(sample.iter().map(|row| row.cells.len()).filter(|&width| width > 1));
+    let first = sample.first()?.cells.len();
+    // Some exports leave out the empty cells at a row's end, so a row may be narrower than the header.
+    let fit_the_first = widths.iter().all(|&width| width <= first);
+    let (width, count) = if fit_the_first { (first, widths.len()) } else { most_common(widths.into_iter())? };
+    (count * 2 > sample.len()).then_some((count * SAMPLE_SIZE / sample.len(), width))
+}
+
+impl Rows {
+    pub fn new(text: Text, layout: Layout) -> Self {
+        Self { reader: Some(reader_of(text, layout.delimiter)), layout, cells: csv::StringRecord::new() }
+    }
+
+    fn read(&mut self) -> io::Result<Option<RawRow>> {
+        while self.text().line() < self.layout.first_line && self.skip_line()?.is_some() {}
+        loop {
+            let reader = self.reader.as_mut().expect("it is always put back");
+            let before = reader.position().byte();
+            let length = match reader.read_record(&mut self.cells).map_err(into_io_error) {
+                Ok(false) => return Ok(None),
+                Ok(true) => (reader.position().byte() - before) as usize,
+                // A quote that is never closed makes a row of all that follows it.
+                Err(error) if error.kind() == ErrorKind::FileTooLarge => return self.skip_line(),
+                Err(error) => return Err(error),
+            };
+            let Lookahead { text, given } = reader.get_mut();
+            *given -= length;
+            let skipped =
+                text.pending()[..length].len() - skip_blank(&text.pending()[..length], before == 0).len();
+            text.consume(skipped);
+            let source = &text.pending()[..length - skipped];
+            match check_quoting(source, &self.cells, self.layout.delimiter.into()) {
+                Quoting::Broken => return self.skip_line(),
+                Quoting::Padded(spaces) => {
+                    text.delete(spaces);
+                    self.restart();
+                }
+                Quoting::Sound => {
+                    let shown = source.strip_suffix('\n').unwrap_or(source);
+                    let row = RawRow {
+                        line: text.line(),
+                        last_line: text.line() + count_lines(shown),
+                        text: shown.into(),
+                        cells: self.cells.iter().map(|cell| cell.trim().to_owned()).collect(),
+                        ..RawRow::default()
+                    };
+                    text.consume(length - skipped);
+                    if row.extent() > 0 {
+                        return Ok(Some(row));
+                    }
+                }
             }
-            cells.push(quoted[..end].trim().replace("\"\"", "\""));
-            rest = quoted[end + 1..].trim_start_matches(is_padding);
-        } else {
-            let end = rest.find([delimiter, '\n']).unwrap_or(rest.len());
-            cells.push(rest[..end].trim().to_owned());
-            rest = &rest[end..];
         }
-        match rest.chars().next() {
-            None | Some('\n') => return Some((cells, text.len() - rest.len())),
-            _ => rest = rest.strip_prefix(delimiter)?,
+    }
+
+    /// Consumes one line, and gives it as a row whose quoting is broken.
+    fn skip_line(&mut self) -> io::Result<Option<RawRow>> {
+        let text = self.text();
+        let line = text.line();
+        let skipped = text.first_line()?.to_owned();
+        let length = text.pending().len().min(skipped.len() + 1);
+        text.consume(length);
+        self.restart();
+        let row = RawRow {
+            line,
+            last_line: line,
+            has_stray_quote: !skipped.is_empty(),
+            text: skipped,
+            ..RawRow::default()
+        };
+        Ok((length > 0).then_some(row))
+    }
+
+    /// Makes the reader forget what it has read ahead.
+    fn restart(&mut self) {
+        let text = self.reader.take().map(|reader| reader.into_inner().text);
+        self.reader = text.map(|text| reader_of(text, self.layout.delimiter));
+    }
+
+    fn text(&mut self) -> &mut Text {
+        &mut self.reader.as_mut().expect("it is always put back").get_mut().text
+    }
+}
+
+impl Iterator for Rows {
+    type Item = io::Result<RawRow>;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        loop {
+            match self.read() {
+                Ok(Some(row)) if row.text.is_empty() => continue,
+                other => return other.transpose(),
+            }
         }
     }
 }
 
-/// The delimiter that splits most records into the same number of cells, or else a comma.
-fn guess_delimiter(text: &str, first_line: usize) -> u8 {
-    // Delimiters rank by the share of records that have the usual width, and then by that width.
-    let regularity = |delimiter: u8| {
-        let sample: Vec<_> = raw_records(text, delimiter, first_line).take(SAMPLE_SIZE).collect();
-        let sound = sample.iter().filter(|record| record.well_quoted && record.cells.len() > 1);
-        let (width, count) = most_common(sound.map(|record| record.cells.len()))?;
-        (count * 2 > sample.len()).then_some((count * SAMPLE_SIZE / sample.len(), width))
-    };
-    // `max_by_key` takes the last of equals, so reversing lets the earliest delimiter win a tie.
-    DELIMITERS.into_iter().rev().max_by_key(|&delimiter| regularity(delimiter)).unwrap_or(b',')
+impl Read for Lookahead {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.given == self.text.pending().len() {
+            self.text.fill()?;
+        }
+        let count = (&self.text.pending().as_bytes()[self.given..]).read(buffer)?;
+        self.given += count;
+        Ok(count)
+    }
 }
 
-pub fn parse_delimiter(given: &str) -> Result<u8, &'static str> {
-    match given.as_bytes() {
-        b"tab" | b"\\t" => Ok(b'\t'),
-        [byte] if !b"\"\n".contains(byte) => Ok(*byte),
-        _ => Err("give one ASCII character, or `tab`"),
+fn reader_of(text: Text, delimiter: u8) -> csv::Reader<Lookahead> {
+    let mut builder = csv::ReaderBuilder::new();
+    builder.has_headers(false).flexible(true).delimiter(delimiter).from_reader(Lookahead { text, given: 0 })
+}
+
+/// Skips what the reader skips before a row: empty lines, and at its own start a byte order mark.
+fn skip_blank(source: &str, is_first: bool) -> &str {
+    source.strip_prefix('\u{feff}').filter(|_| is_first).unwrap_or(source).trim_start_matches('\n')
+}
+
+/// Checks that `source` spells these cells: each as it is, or between quotes with its own quotes doubled.
+fn check_quoting(source: &str, cells: &csv::StringRecord, delimiter: char) -> Quoting {
+    let is_padding = |c: char| c == ' ' && c != delimiter;
+    let mut rest = source;
+    for cell in cells.iter().take_while(|_| source.contains('"')) {
+        let unpadded = rest.trim_start_matches(is_padding);
+        let after = match unpadded.strip_prefix('"') {
+            None => rest.strip_prefix(cell),
+            Some(_) if unpadded.len() < rest.len() => {
+                return Quoting::Padded(source.len() - rest.len()..source.len() - unpadded.len());
+            }
+            Some(quoted) => quoted
+                .strip_prefix(&cell.trim_end_matches(is_padding).replace('"', "\"\""))
+                .and_then(|end| end.trim_start_matches(is_padding).strip_prefix('"'))
+                .map(|after| after.trim_start_matches(is_padding)),
+        };
+        match after.and_then(|after| after.strip_prefix([delimiter, '\n']).or(after.is_empty().then_some("")))
+        {
+            Some(next) => rest = next,
+            None => return Quoting::Broken,
+        }
+    }
+    Quoting::Sound
+}
+
+fn into_io_error(error: csv::Error) -> io::Error {
+    match error.into_kind() {
+        csv::ErrorKind::Io(error) => error,
+        other => io::Error::other(format!("{other:?}")),
     }
 }

@@ -1,198 +1,167 @@
-//! A file of records in any format, and the cells of each that make its state.
+//! A user's file, known by its first bytes to be text, compressed text, a workbook or Parquet.
 
-use std::num::NonZeroUsize;
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
+use std::sync::Arc;
 
-use anyhow::{Context, Result, bail, ensure};
-use encoding_rs::Encoding;
-use gavel_protocol::{Content, excerpt};
-use indexmap::{IndexMap, IndexSet};
+use anyhow::{Context, Result, ensure};
+use flate2::read::MultiGzDecoder;
+use gavel_protocol::decisions;
+use serde::Deserialize;
 
-use super::table::Table;
-use super::{Record, delimited, json, workbook};
-use crate::answer::{field, text};
-use crate::aspect::holds_answers;
-use crate::sheet::formula;
-use crate::terminal::{counted, note};
+use super::origin::{Origin, Reading};
+use super::text::{Decoding, Text, count_lines};
+use super::{Records, json};
 
-/// How many of the input's columns are listed when a flag names none of them.
-const LISTED_COLUMNS: usize = 20;
-/// How many empty records are named, before the rest are only counted.
-const LISTED_EMPTY_RECORDS: usize = 100;
+const BUFFER_BYTES: usize = 64 << 10;
+/// The opening has this many bytes, or as many more as it takes to hold a few lines.
+const OPENING_BYTES: usize = 256 << 10;
+const OPENING_LINES: usize = 8;
+const MAX_OPENING_BYTES: usize = 8 << 20;
 
-#[derive(clap::Args)]
-pub struct ReadingArgs {
-    /// The format of a file of text [default: by its name, or else its first character]
-    #[arg(long)]
-    format: Option<Format>,
-    /// The file's encoding, if the guess is wrong
-    #[arg(long, value_parser = super::parse_encoding)]
-    pub encoding: Option<&'static Encoding>,
-    /// The CSV delimiter, if the guess is wrong
-    #[arg(long, value_name = "CHARACTER", value_parser = delimited::parse_delimiter)]
-    delimiter: Option<u8>,
-    /// The line of a table's header, if the guess is wrong
-    #[arg(long, value_name = "N")]
-    header_line: Option<NonZeroUsize>,
-    /// The sheet of a workbook [default: the first that is shown and holds anything]
-    #[arg(long, value_name = "NAME")]
-    sheet: Option<String>,
-}
-
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Format {
-    Csv,
-    Jsonl,
-}
-
-pub struct RecordFile {
+#[derive(Clone)]
+pub struct UserFile {
     /// As messages give it.
-    pub name: String,
-    pub records: Vec<Record>,
-    /// Every column or field that the records have.
-    pub columns: IndexSet<String>,
-    pub kind: Kind,
+    pub name: Arc<str>,
+    pub(super) origin: Arc<Origin>,
+    pub(super) container: Container,
+    decoding: Decoding,
+    /// The start of its text, which decides how the rest is read. It ends with a line if it holds a whole one.
+    pub(super) opening: Arc<str>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Kind {
-    Json,
-    Delimited(u8),
+pub(super) enum Container {
+    Plain,
+    Gzip,
+    Zstd,
     Workbook,
+    Parquet,
 }
 
-impl RecordFile {
-    pub fn read(path: &Path, args: &ReadingArgs) -> Result<Self> {
-        let name = super::name(path);
-        let bytes = super::read_bytes(path)?;
-        let header_line = args.header_line.map(usize::from);
-        let file = if workbook::is_one(&bytes) {
-            let table = workbook::parse(&name, &bytes, args.sheet.as_deref(), header_line);
-            Self::of_table(table.context(name.clone())?, name, Kind::Workbook)
-        } else {
-            ensure!(args.sheet.is_none(), "--sheet: {name} is not a workbook");
-            let text = super::decode_records(&name, &bytes, args.encoding)?;
-            ensure!(!text.trim().is_empty(), "{name} holds no rows");
-            let guessed = if text.trim_start().starts_with(['{', '[']) { Format::Jsonl } else { Format::Csv };
-            match args.format.or(Format::named_by(path)).unwrap_or(guessed) {
-                Format::Jsonl => Self::of_json(&text, name),
-                Format::Csv => {
-                    let (table, delimiter) =
-                        delimited::parse(&text, args.delimiter, header_line).context(name.clone())?;
-                    Self::of_table(table, name, Kind::Delimited(delimiter))
-                }
-            }
+#[derive(Deserialize)]
+struct Label {
+    format: String,
+    version: u32,
+}
+
+impl UserFile {
+    pub(super) fn open(path: &Path, decoding: Decoding) -> Result<Self> {
+        let name: Arc<str> = super::name(path).into();
+        let cannot_read = || format!("cannot read {name}");
+        let origin = Origin::open(path).with_context(cannot_read)?;
+        let mut signature = Vec::new();
+        origin.reading().take(4).read_to_end(&mut signature).with_context(cannot_read)?;
+        let container = match signature[..] {
+            [0x1f, 0x8b, ..] => Container::Gzip,
+            // The second is a skippable frame, with which pzstd begins.
+            [0x28, 0xb5, 0x2f, 0xfd] | [0x50, 0x2a, 0x4d, 0x18] => Container::Zstd,
+            // An .xls workbook is an OLE file, and the others are zip archives.
+            [b'P', b'K', 3, 4] | [0xd0, 0xcf, 0x11, 0xe0] => Container::Workbook,
+            [b'P', b'A', b'R', b'1'] => Container::Parquet,
+            _ => Container::Plain,
         };
-        ensure!(!file.records.is_empty(), "{} holds no rows", file.name);
+        let mut file = Self { name: name.clone(), origin, container, decoding, opening: "".into() };
+        if !file.is_text() {
+            file.origin.drain().with_context(cannot_read)?;
+            return Ok(file);
+        }
+        file.opening = file.read_opening().map_err(|error| file.failure(error))?.into();
+        ensure!(
+            !file.opening.chars().take(2).any(|c| c == '\0'),
+            "{name} is not text, or is UTF-16 without a byte order mark; save it as UTF-8"
+        );
         Ok(file)
     }
 
-    fn of_json(text: &str, name: String) -> Self {
-        let records = json::records(text);
-        let mut columns = IndexSet::new();
-        for record in &records {
-            if let Content::Object(fields) = &record.content {
-                columns.extend(fields.keys().cloned());
+    pub fn is_text(&self) -> bool {
+        matches!(self.container, Container::Plain | Container::Gzip | Container::Zstd)
+    }
+
+    /// Whether `gavel serve --decision-log` wrote it. It fails if that was a later gavel, with another format.
+    pub fn is_decision_log(&self) -> Result<bool> {
+        // The first line may have been cut off, by `tail -c` or by a crash.
+        let mut labels = self.opening.lines().take(2).flat_map(serde_json::from_str::<Label>);
+        let Some(Label { version, .. }) = labels.find(|label| label.format == decisions::FORMAT) else {
+            return Ok(false);
+        };
+        ensure!(
+            version <= decisions::VERSION,
+            "{} has format version {version}, and this gavel reads versions up to {}",
+            self.name,
+            decisions::VERSION
+        );
+        Ok(true)
+    }
+
+    pub fn whole_text(&self) -> Result<String> {
+        let mut whole = String::new();
+        self.scan(|piece| whole.push_str(piece))?;
+        Ok(whole)
+    }
+
+    /// Decodes all of a file, so that bad bytes stop a run before it begins, and counts the lines.
+    ///
+    /// A pipe is left alone, since its end may be far off.
+    pub fn check_text(&self) -> Result<Option<usize>> {
+        if self.origin.is_pipe() {
+            return Ok(None);
+        }
+        let mut lines = 0;
+        self.scan(|piece| lines += count_lines(piece))?;
+        Ok(Some(lines))
+    }
+
+    /// Reads it as JSON records, for the last time.
+    pub fn json_records(&self) -> Records {
+        let file = self.clone();
+        Records::spawn(self.name.clone(), move |emit| {
+            let text = file.text(file.origin.last_reading())?;
+            Ok(json::read(text, &file.opening, emit)?)
+        })
+    }
+
+    pub(super) fn text(&self, reading: Reading) -> io::Result<Text> {
+        fn buffered(bytes: impl Read + Send + 'static) -> Box<dyn BufRead + Send> {
+            Box::new(BufReader::with_capacity(BUFFER_BYTES, bytes))
+        }
+        let bytes = match self.container {
+            Container::Gzip => buffered(MultiGzDecoder::new(reading)),
+            Container::Zstd => buffered(zstd::Decoder::new(reading)?),
+            _ => buffered(reading),
+        };
+        Ok(Text::new(bytes, self.decoding))
+    }
+
+    fn scan(&self, mut take: impl FnMut(&str)) -> Result<()> {
+        let mut scan = || {
+            let mut text = self.text(self.origin.reading())?;
+            while text.fill()? {
+                take(text.pending());
+                text.consume(text.pending().len());
+            }
+            Ok(())
+        };
+        scan().map_err(|error| self.failure(error))
+    }
+
+    fn read_opening(&self) -> io::Result<String> {
+        let mut text = self.text(self.origin.reading())?;
+        while text.fill()? {
+            let opening = text.pending();
+            let lines = count_lines(opening);
+            let is_enough =
+                opening.len() >= if lines >= OPENING_LINES { OPENING_BYTES } else { MAX_OPENING_BYTES };
+            // A table needs its header and a row, and JSON only one line.
+            let has_a_record = lines >= if opening.starts_with('{') { 1 } else { 2 };
+            if is_enough || (has_a_record && self.origin.is_idle()) {
+                return Ok(opening[..opening.rfind('\n').map_or(opening.len(), |end| end + 1)].into());
             }
         }
-        Self { name, records, columns, kind: Kind::Json }
+        Ok(text.pending().into())
     }
 
-    fn of_table(table: Table, name: String, kind: Kind) -> Self {
-        if let Some(line) = table.guessed_header {
-            note(format!("{name}: taking line {line} as the header; --header-line names another"));
-        }
-        let mut file =
-            Self { name, records: table.records, columns: table.columns.into_iter().collect(), kind };
-        if kind != Kind::Workbook && file.has_answers() {
-            file.unescape_formulas();
-        }
-        file
-    }
-
-    /// Whether `gavel ask` wrote this table.
-    pub fn has_answers(&self) -> bool {
-        self.columns.iter().any(|column| holds_answers(&self.columns, column))
-    }
-
-    /// Takes away the marks that `ask` added. In anyone else's file an apostrophe is part of the text.
-    fn unescape_formulas(&mut self) {
-        self.columns = self.columns.iter().map(|name| formula::unescape(name)).collect();
-        for record in &mut self.records {
-            if let Content::Object(cells) = &mut record.content {
-                let unescape = |(name, cell): (&String, &Content)| {
-                    (formula::unescape(name), Content::String(formula::unescape(&text(cell))))
-                };
-                *cells = cells.iter().map(unescape).collect();
-            }
-        }
-    }
-
-    /// Prefers the exact name, and otherwise takes one that differs only in case.
-    pub fn find_column(&self, flag: &str, wanted: &str) -> Result<&str> {
-        let alike = || self.columns.iter().find(|column| column.to_lowercase() == wanted.to_lowercase());
-        let Some(column) = self.columns.get(wanted).or_else(alike) else {
-            let listed = self.columns.iter().take(LISTED_COLUMNS);
-            let known: Vec<_> = listed.map(|column| format!("`{}`", excerpt(column))).collect();
-            bail!("{flag}: the input has no `{}`; it has [{}]", excerpt(wanted), known.join(", "));
-        };
-        Ok(column)
-    }
-
-    /// The columns that `--column` names.
-    pub fn state_columns(&self, wanted: &[String]) -> Result<Vec<&str>> {
-        wanted.iter().map(|wanted| self.find_column("--column", wanted)).collect()
-    }
-
-    /// Warns of each record that has nothing in these columns, since its answer will be about nothing.
-    pub fn warn_of_empty_states<'a>(&self, records: impl Iterator<Item = &'a Record>, columns: &[&str]) {
-        if columns.is_empty() {
-            return;
-        }
-        let is_blank = |cell: &Content| match cell {
-            Content::String(text) => text.trim().is_empty(),
-            other => other.is_blank(),
-        };
-        let mut empty = records
-            .filter(|record| columns.iter().all(|name| field(&record.content, name).is_some_and(is_blank)));
-        let names = excerpt(&columns.join("`, `"));
-        for record in empty.by_ref().take(LISTED_EMPTY_RECORDS) {
-            note(format!("warning: {}, line {}: `{names}` is empty", self.name, record.line));
-        }
-        let more = empty.count();
-        if more > 0 {
-            note(format!("warning: `{names}` is also empty in {}", counted(more, "later row")));
-        }
-    }
-}
-
-impl Record {
-    /// The state to send: all of the record, the one chosen cell, or an object of the chosen cells.
-    pub fn state(&self, columns: &[&str]) -> Result<Content, String> {
-        let cell = |name: &str| {
-            field(&self.content, name).cloned().ok_or_else(|| format!("the row has no `{}`", excerpt(name)))
-        };
-        match (&self.problem, columns) {
-            (Some(problem), _) => Err(problem.clone()),
-            (None, []) => Ok(self.content.clone()),
-            (None, [only]) => cell(only),
-            (None, several) => {
-                let mut cells = IndexMap::new();
-                for &name in several {
-                    cells.insert(name.to_owned(), cell(name)?);
-                }
-                Ok(Content::Object(cells))
-            }
-        }
-    }
-}
-
-impl Format {
-    fn named_by(path: &Path) -> Option<Self> {
-        match path.extension()?.to_ascii_lowercase().to_str()? {
-            "csv" | "tsv" => Some(Self::Csv),
-            "jsonl" | "ndjson" | "json" => Some(Self::Jsonl),
-            _ => None,
-        }
+    fn failure(&self, error: io::Error) -> anyhow::Error {
+        super::records::failure_of(&self.name, &error.into())
     }
 }

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
-use std::io::{self, BufRead, BufReader, Read};
-use std::ops::Range;
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
@@ -19,14 +20,21 @@ const VERSION: u8 = 2;
 const PRIVATE: u32 = 0o600;
 /// A header is far shorter than this, so a large file of another kind is not read to its end.
 const MAX_HEADER_BYTES: u64 = 256;
+/// A line is read with this much room first, and with more only if that is too little.
+const USUAL_LINE_BYTES: usize = 2048;
 
 pub struct ResumeFile {
     /// `None` for a file with no name, which lasts only for this run.
     path: Option<PathBuf>,
     file: File,
-    length: u64,
-    /// Where the latest response to each request lies, by the request's hash.
-    responses: HashMap<String, Range<u64>>,
+    /// Writers take turns by this lock.
+    length: Mutex<u64>,
+    /// The start of each request's hash, and where its response lies, sorted. It covers the file up to `indexed`.
+    ///
+    /// Responses that are added are not entered at once, so a run that needs none of them again takes no memory.
+    index: Vec<(u64, u64)>,
+    indexed: u64,
+    has_new_responses: AtomicBool,
     /// How many answers each output had, by its digest.
     outputs: HashMap<String, usize>,
 }
@@ -37,11 +45,13 @@ struct Header {
     version: u8,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 struct ResponseLine<'a, R> {
     request: &'a str,
-    #[serde(flatten)]
-    stamped: &'a Stamped<R>,
+    /// Version 1 lacks it.
+    #[serde(default)]
+    fingerprint: Option<String>,
+    response: R,
 }
 
 #[derive(Serialize)]
@@ -52,8 +62,8 @@ struct OutputLine<'a> {
 
 /// As much of either kind of line as the index needs.
 #[derive(Default, Deserialize)]
-struct Line {
-    request: Option<String>,
+struct Line<'a> {
+    request: Option<&'a str>,
     output: Option<String>,
     answered: Option<usize>,
 }
@@ -73,9 +83,11 @@ impl ResumeFile {
         }
         let format = format!("gavel-{command}-resume");
         let header = line_of(&Header { format: format.clone(), version: VERSION });
-        let mut reader = BufReader::new(file.try_clone().with_context(cannot_write)?);
         let mut first = Vec::new();
-        (&mut reader).take(MAX_HEADER_BYTES).read_until(b'\n', &mut first).with_context(cannot_write)?;
+        BufReader::new(&file)
+            .take(MAX_HEADER_BYTES)
+            .read_until(b'\n', &mut first)
+            .with_context(cannot_write)?;
         // A run that was killed at once leaves only the start of a header.
         if !header.starts_with(&first) {
             let found = serde_json::from_slice::<Header>(&first).ok().filter(|found| found.format == format);
@@ -87,8 +99,8 @@ impl ResumeFile {
         }
 
         let mut resume = Self::empty(file);
-        resume.length = header.len() as u64;
-        resume.index(reader).with_context(|| format!("cannot read {name}"))?;
+        resume.indexed = header.len() as u64;
+        resume.update_index().with_context(|| format!("cannot read {name}"))?;
         resume.path = Some(path.into());
         resume.begin(&header, fresh).with_context(cannot_write)?;
         Ok(resume)
@@ -99,33 +111,45 @@ impl ResumeFile {
     }
 
     fn empty(file: File) -> Self {
-        Self { path: None, file, length: 0, responses: HashMap::new(), outputs: HashMap::new() }
+        Self {
+            path: None,
+            file,
+            length: 0.into(),
+            index: Vec::new(),
+            indexed: 0,
+            has_new_responses: false.into(),
+            outputs: HashMap::new(),
+        }
     }
 
-    fn index(&mut self, mut reader: impl BufRead) -> io::Result<()> {
+    /// Makes the responses that have been added since the last call available.
+    pub fn update_index(&mut self) -> io::Result<()> {
+        let mut reader = BufReader::new(&self.file);
+        reader.seek(SeekFrom::Start(self.indexed))?;
         let mut bytes = Vec::new();
         // An interruption may have cut the last line short, and then it does not count.
         while reader.read_until(b'\n', &mut bytes)? > 0 && bytes.ends_with(b"\n") {
-            let place = self.length..self.length + bytes.len() as u64;
-            self.length = place.end;
             let line: Line = serde_json::from_slice(&bytes).unwrap_or_default();
-            self.responses.extend(line.request.map(|request| (request, place)));
+            self.index.extend(line.request.and_then(prefix_of).map(|prefix| (prefix, self.indexed)));
             self.outputs.extend(line.output.zip(line.answered));
+            self.indexed += bytes.len() as u64;
             bytes.clear();
         }
+        self.index.sort_unstable();
         Ok(())
     }
 
     /// Makes the file ready for new lines. The headers of all versions have one length, so an old one is overwritten.
     fn begin(&mut self, header: &[u8], fresh: bool) -> io::Result<()> {
         if fresh {
-            self.responses.clear();
-            self.length = header.len() as u64;
+            self.index = Vec::new();
+            self.indexed = header.len() as u64;
         }
         // Some file systems have no permissions to set, and a new file has the right ones already.
         let _ = self.file.set_permissions(Permissions::from_mode(PRIVATE));
         self.file.write_all_at(header, 0)?;
-        self.file.set_len(self.length)?;
+        self.file.set_len(self.indexed)?;
+        self.length = self.indexed.into();
         if fresh {
             // An output is still the command's own when the answers behind it are gone.
             for (digest, answered) in std::mem::take(&mut self.outputs) {
@@ -140,25 +164,40 @@ impl ResumeFile {
     }
 
     pub fn has_responses(&self) -> bool {
-        !self.responses.is_empty()
+        !self.index.is_empty() || self.has_new_responses.load(Relaxed)
     }
 
     pub fn has_response(&self, request: &str) -> bool {
-        self.responses.contains_key(request)
+        self.place_of(request).is_some()
     }
 
-    /// Reads the latest response to a request. A damaged one counts as none.
-    pub fn response<R: DeserializeOwned>(&self, request: &str) -> Option<Stamped<R>> {
-        let place = self.responses.get(request)?;
-        let mut bytes = vec![0; (place.end - place.start) as usize];
-        self.file.read_exact_at(&mut bytes, place.start).ok()?;
-        serde_json::from_slice(&bytes).ok()
+    pub fn has_indexed_responses(&self) -> bool {
+        !self.index.is_empty()
     }
 
-    pub fn add_response(&mut self, request: String, stamped: &Stamped<impl Serialize>) -> io::Result<()> {
-        let place = self.append(&ResponseLine { request: &request, stamped })?;
-        self.responses.insert(request, place);
-        Ok(())
+    pub fn indexed_length(&self) -> u64 {
+        self.indexed
+    }
+
+    /// Reads the latest indexed response to a request, and gives its place too. A damaged one counts as none.
+    pub fn response<R: DeserializeOwned>(&self, request: &str) -> Option<(Stamped<R>, u64)> {
+        let place = self.place_of(request)?;
+        let bytes = self.line_at(place).ok()?;
+        let ResponseLine { request: found, fingerprint, response } = serde_json::from_slice(&bytes).ok()?;
+        (found == request).then_some((Stamped { fingerprint, response }, place))
+    }
+
+    /// Appends responses, each with its request's hash, in one write.
+    pub fn add_responses<'a, R: Serialize + 'a>(
+        &self,
+        responses: impl Iterator<Item = (&'a str, &'a Stamped<R>)>,
+    ) -> io::Result<()> {
+        let line = |(request, Stamped { fingerprint, response }): (&str, &Stamped<R>)| {
+            line_of(&ResponseLine { request, fingerprint: fingerprint.clone(), response })
+        };
+        let lines = responses.map(line).collect::<Vec<_>>().concat();
+        self.has_new_responses.fetch_or(!lines.is_empty(), Relaxed);
+        self.append(&lines)
     }
 
     /// Gives how many answers the output with this digest had, if it was made from this file.
@@ -167,7 +206,7 @@ impl ResumeFile {
     }
 
     pub fn add_output(&mut self, digest: &str, answered: usize) -> io::Result<()> {
-        self.append(&OutputLine { output: digest, answered })?;
+        self.append(&line_of(&OutputLine { output: digest, answered }))?;
         self.outputs.insert(digest.into(), answered);
         Ok(())
     }
@@ -177,24 +216,44 @@ impl ResumeFile {
         fs::remove_file(&path).with_context(|| format!("cannot remove {}", path.display()))
     }
 
-    fn append(&mut self, line: &impl Serialize) -> io::Result<Range<u64>> {
-        let bytes = line_of(line);
-        self.file.write_all_at(&bytes, self.length)?;
-        let start = self.length;
-        self.length += bytes.len() as u64;
-        Ok(start..self.length)
+    fn append(&self, lines: &[u8]) -> io::Result<()> {
+        let mut length = self.length.lock().expect("a write does not panic");
+        self.file.write_all_at(lines, *length)?;
+        *length += lines.len() as u64;
+        Ok(())
+    }
+
+    fn place_of(&self, request: &str) -> Option<u64> {
+        let prefix = prefix_of(request)?;
+        let up_to = &self.index[..self.index.partition_point(|&(other, _)| other <= prefix)];
+        up_to.last().filter(|(other, _)| *other == prefix).map(|&(_, place)| place)
+    }
+
+    fn line_at(&self, place: u64) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; USUAL_LINE_BYTES];
+        loop {
+            let count = self.file.read_at(&mut bytes, place)?;
+            let end = bytes[..count].iter().position(|&byte| byte == b'\n');
+            if end.is_some() || count < bytes.len() {
+                bytes.truncate(end.unwrap_or(count));
+                return Ok(bytes);
+            }
+            bytes.resize(4 * count, 0);
+        }
     }
 }
 
 impl Drop for ResumeFile {
     /// Removes a file that has nothing to resume from.
     fn drop(&mut self) {
-        if let Some(path) =
-            self.path.as_ref().filter(|_| self.responses.is_empty() && self.outputs.is_empty())
-        {
+        if let Some(path) = self.path.as_ref().filter(|_| !self.has_responses() && self.outputs.is_empty()) {
             let _ = fs::remove_file(path);
         }
     }
+}
+
+fn prefix_of(hash: &str) -> Option<u64> {
+    u64::from_str_radix(hash.get(..16)?, 16).ok()
 }
 
 fn line_of(value: &impl Serialize) -> Vec<u8> {

@@ -4,18 +4,20 @@
 //! new response shows what the server is now: `/health` may be hidden, or out of date by the next request.
 
 mod file;
+mod pass;
 
-use std::collections::HashMap;
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard};
 
 use anyhow::{Context, Error, Result, anyhow, bail};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use self::file::ResumeFile;
+use self::pass::Pass;
 use crate::destination::{Destination, Draft};
+use crate::pool::{Feed, feed_of};
+use crate::query::{Place, Query};
 use crate::server::Failure;
 use crate::short_hash;
 use crate::source::{Response, Source, Stamped};
@@ -27,7 +29,7 @@ use crate::terminal::{counted, note};
 const MAX_PASSES: usize = 6;
 
 pub struct Journal<R> {
-    file: Mutex<ResumeFile>,
+    file: ResumeFile,
     /// The source of the latest response.
     present: Option<Source>,
     /// Whether the user has yet to hear what became of an earlier run's responses.
@@ -36,22 +38,30 @@ pub struct Journal<R> {
     response: PhantomData<fn() -> R>,
 }
 
-/// A request that a command sends for a record.
-pub trait Query: Sync {
-    type Response;
+/// Takes the outcomes of a run, in order.
+pub trait Receiver<Q: Query> {
+    /// Forgets what it has taken. This comes before the first outcome, and again if the server changes.
+    fn begin(&mut self) -> Result<()>;
 
-    /// The record's line.
-    fn line(&self) -> usize;
-    /// All that makes this request differ from another, or why the record has no request.
-    fn key(&self) -> Result<String, String>;
-    /// Sends the request. It calls `waiting` with the cause before it tries again.
-    fn send(&self, waiting: impl FnMut(&str)) -> Result<Stamped<Self::Response>, Failure>;
+    fn take(&mut self, query: Q, outcome: Result<Q::Response, String>) -> Result<()>;
 }
 
-/// Why a query has no response, by its index.
-type Refusals = HashMap<usize, String>;
+/// Keeps in memory what a function makes of each outcome.
+struct Collecting<F, T>(F, Vec<T>);
 
-impl<R: Response + Serialize + DeserializeOwned> Journal<R> {
+impl<Q: Query, F: FnMut(Q, Result<Q::Response, String>) -> T, T> Receiver<Q> for Collecting<F, T> {
+    fn begin(&mut self) -> Result<()> {
+        self.1.clear();
+        Ok(())
+    }
+
+    fn take(&mut self, query: Q, outcome: Result<Q::Response, String>) -> Result<()> {
+        self.1.push(self.0(query, outcome));
+        Ok(())
+    }
+}
+
+impl<R: Response + Send + Serialize + DeserializeOwned> Journal<R> {
     /// Opens the journal of the `command`, such as `ask`, that writes `output`.
     pub fn open(command: &str, output: &Path, fresh: bool) -> Result<Self> {
         Ok(Self::of(ResumeFile::open(command, &path_beside(output), fresh)?, fresh))
@@ -63,34 +73,32 @@ impl<R: Response + Serialize + DeserializeOwned> Journal<R> {
     }
 
     fn of(file: ResumeFile, fresh: bool) -> Self {
-        Self {
-            is_resuming: file.has_responses(),
-            file: file.into(),
-            present: None,
-            fresh,
-            response: PhantomData,
-        }
+        Self { is_resuming: file.has_responses(), file, present: None, fresh, response: PhantomData }
     }
 
-    /// Asks what has no good response yet, and then hands `deliver` each query's outcome in order.
+    /// Gives `receiver` each query's outcome, and asks only what has no good response yet.
     ///
-    /// If the server fails, `deliver` gets only the outcomes that there are, and the failure is returned.
-    pub fn gather<Q: Query<Response = R>>(
+    /// `queries` begins a pass over them, of which there are several if the server changes meanwhile.
+    pub fn gather<Q: Query<Response = R>, F: Feed<Q>>(
+        &mut self,
+        queries: impl Fn() -> F,
+        sweep: &Sweep,
+        receiver: &mut impl Receiver<Q>,
+    ) -> Result<()> {
+        self.complete(queries, sweep, receiver).map_err(|error| self.with_advice(error))
+    }
+
+    /// The same for queries in memory. If the server fails, it gives the outcomes up to there, and the failure.
+    pub fn collect<Q: Query<Response = R> + Clone + Sync, T>(
         &mut self,
         queries: &[Q],
-        sweep: &Sweep,
-        mut deliver: impl FnMut(&Q, Result<R, String>) -> Result<()>,
-    ) -> Result<()> {
-        let mut refusals = Refusals::new();
-        let finished = self.complete(queries, sweep, &mut refusals);
-        for (index, query) in queries.iter().enumerate() {
-            match self.recall(query).map(Ok).or_else(|| refusals.remove(&index).map(Err)) {
-                Some(outcome) => deliver(query, outcome)?,
-                None if finished.is_ok() => bail!("cannot read the kept answer for line {}", query.line()),
-                None => {}
-            }
-        }
-        finished.map_err(|error| self.with_advice(error))
+        workers: usize,
+        keep: impl FnMut(Q, Result<R, String>) -> T,
+    ) -> (Vec<T>, Result<()>) {
+        let mut collecting = Collecting(keep, Vec::new());
+        let finished =
+            self.gather(|| feed_of(queries), &Sweep::new(Some(queries.len()), workers), &mut collecting);
+        (collecting.1, finished)
     }
 
     /// Takes a response that was not kept as the latest news of the server.
@@ -105,19 +113,18 @@ impl<R: Response + Serialize + DeserializeOwned> Journal<R> {
 
     /// Gives how many answers a file has, if it is exactly as this unfinished run left it.
     pub fn answered_in(&self, output: &Destination) -> Option<usize> {
-        self.file().output(output.digest()?)
+        self.file.output(output.digest()?)
     }
 
     /// Records a draft before it takes a file's place, so that the next run knows that file for its own.
-    pub fn record_output(&self, draft: &Draft, answered: usize) -> Result<()> {
-        let recorded = self.file().add_output(&draft.digest(), answered);
+    pub fn record_output(&mut self, draft: &Draft, answered: usize) -> Result<()> {
+        let recorded = self.file.add_output(&draft.digest(), answered);
         recorded.with_context(|| format!("cannot write {}", self.name()))
     }
 
     /// Adds to an error how to go on from it, if anything was kept.
     pub fn with_advice(&self, error: Error) -> Error {
-        let file = self.file();
-        if file.path().is_none() || !file.has_responses() {
+        if self.file.path().is_none() || !self.file.has_responses() {
             return error;
         }
         anyhow!("{error:#}\nRun the same command again{} to resume.", self.without_fresh())
@@ -130,122 +137,91 @@ impl<R: Response + Serialize + DeserializeOwned> Journal<R> {
 
     /// The file, as messages give it.
     pub fn name(&self) -> String {
-        self.file().path().map_or("a temporary file".into(), |path| path.display().to_string())
+        self.file.path().map_or("a temporary file".into(), |path| path.display().to_string())
     }
 
     /// Deletes the file. Call this once nothing can be lost any more.
     pub fn remove(self) -> Result<()> {
-        self.file.into_inner().expect("a write does not panic").remove()
+        self.file.remove()
     }
 
-    /// Asks until each query has been refused, or has a response from the server as it now is.
-    fn complete<Q: Query<Response = R>>(
+    /// Makes passes until one has all its responses from the server as it now is.
+    fn complete<Q: Query<Response = R>, F: Feed<Q>>(
         &mut self,
-        queries: &[Q],
+        queries: impl Fn() -> F,
         sweep: &Sweep,
-        refusals: &mut Refusals,
+        receiver: &mut impl Receiver<Q>,
     ) -> Result<()> {
-        let mut probed = None;
-        if self.is_resuming && self.present.is_none() {
-            probed = self.probe(queries, sweep, refusals)?;
-        }
-        let mut pending = self.pending(queries, refusals);
-        if std::mem::take(&mut self.is_resuming) {
-            self.announce(queries.len() - pending.len() - refusals.len() - probed.iter().len());
+        let earlier_run_end = self.file.indexed_length();
+        let mut refused = None;
+        if self.is_resuming {
+            note(format!("Resuming from {}.", self.name()));
+            if self.present.is_none() {
+                refused = self.probe(queries(), sweep)?;
+            }
         }
         for _ in 0..MAX_PASSES {
-            self.ask(queries, &pending, sweep, refusals)?;
-            let stale = self.pending(queries, refusals).len();
-            if stale == 0 {
+            self.file.update_index().with_context(|| format!("cannot read {}", self.name()))?;
+            receiver.begin()?;
+            let pass = Pass { file: &self.file, source: self.present.clone(), refused: refused.take() };
+            let tally = pass.run(queries(), sweep, receiver, &mut self.present, earlier_run_end)?;
+            if tally.stale == 0 {
+                self.announce(tally.from_earlier_run);
                 return Ok(());
             }
             note(format!(
                 "The server's model or heads changed; asking again about {}.",
-                counted(stale, "row")
+                counted(tally.stale, "row")
             ));
-            // What the earlier server refused, this one may answer.
-            refusals.retain(|&index, _| queries[index].key().is_err());
-            pending = self.pending(queries, refusals);
         }
         bail!("the server's model or heads keep changing; if it has replicas, give them the same ones")
     }
 
-    /// Asks one query after another until a response shows what the server is, and gives that query's index.
+    /// Sends one query, or two if that is refused, to see what the server is now.
     ///
-    /// Those with no kept response go first, since they must be asked anyway.
+    /// The first with no kept response goes first, since it must be asked anyway. If it is refused, this gives its
+    /// hash and the refusal.
     fn probe<Q: Query<Response = R>>(
         &mut self,
-        queries: &[Q],
+        mut queries: impl Feed<Q>,
         sweep: &Sweep,
-        refusals: &mut Refusals,
-    ) -> Result<Option<usize>> {
-        let is_kept = |query: &Q| query.key().is_ok_and(|key| self.file().has_response(&short_hash(&key)));
-        let mut order = Vec::from_iter(0..queries.len());
-        order.sort_by_cached_key(|&index| is_kept(&queries[index]));
-        for index in order {
-            self.ask(queries, &[index], sweep, refusals)?;
-            if self.present.is_some() {
-                return Ok(Some(index));
+    ) -> Result<Option<(String, String)>> {
+        let (mut first_new, mut first_kept) = (None, None);
+        while (first_new.is_none() || first_kept.is_none())
+            && let Some(group) = queries(usize::MAX)?
+        {
+            for query in group {
+                let Ok(hash) = query.key().map(|key| short_hash(&key)) else { continue };
+                let first = if self.file.has_response(&hash) { &mut first_kept } else { &mut first_new };
+                first.get_or_insert((hash, query));
             }
         }
-        Ok(None)
-    }
-
-    fn pending<Q: Query<Response = R>>(&self, queries: &[Q], refusals: &Refusals) -> Vec<usize> {
-        let is_pending =
-            |index: &usize| !refusals.contains_key(index) && self.recall(&queries[*index]).is_none();
-        (0..queries.len()).filter(is_pending).collect()
-    }
-
-    /// Sends the queries with these indices, and keeps each response as it arrives.
-    fn ask<Q: Query<Response = R>>(
-        &mut self,
-        queries: &[Q],
-        indices: &[usize],
-        sweep: &Sweep,
-        refusals: &mut Refusals,
-    ) -> Result<()> {
-        let send = |&index: &usize| {
-            let request = short_hash(&queries[index].key().map_err(Failure::Request)?);
-            let stamped = queries[index].send(sweep.waiting())?;
-            let kept = self.file().add_response(request, &stamped);
-            kept.map_err(|error| Failure::Server(format!("cannot write {}: {error}", self.name())))?;
-            Ok(Source::of(&stamped))
-        };
-        let mut latest = None;
-        let line_of = |&index: &usize| queries[index].line();
-        let finished = sweep.run(indices, line_of, send, |&index, outcome| {
-            match outcome {
-                Ok(source) => latest = Some(source),
-                Err(refusal) => _ = refusals.insert(index, refusal),
+        let mut refused = None;
+        for (hash, query) in first_new.into_iter().chain(first_kept) {
+            match query.send(sweep.waiting()) {
+                Ok(stamped) => {
+                    let kept = self.file.add_responses([(hash.as_str(), &stamped)].into_iter());
+                    kept.with_context(|| format!("cannot write {}", self.name()))?;
+                    self.observe(&stamped);
+                    break;
+                }
+                Err(Failure::Request(refusal)) => _ = refused.get_or_insert((hash, refusal)),
+                Err(Failure::Server(cause)) => {
+                    let Place { file, line } = query.place();
+                    bail!("stopped at line {line} of {file}: {cause}");
+                }
             }
-            Ok(())
-        });
-        self.present = latest.or(self.present.take());
-        finished
+        }
+        Ok(refused)
     }
 
-    /// Gives the kept response to a query, if it is still good.
-    fn recall(&self, query: &impl Query<Response = R>) -> Option<R> {
-        let present = self.present.as_ref()?;
-        let key = query.key().ok()?;
-        let find = |key: &str| self.file().response(&short_hash(key));
-        // Version 1 of eval's file hashed the fingerprint together with the request.
-        let fingerprint = present.fingerprint.as_deref().unwrap_or_default();
-        let kept: Stamped<R> = find(&key).or_else(|| find(&format!("{fingerprint}\n{key}")))?;
-        present.accepts(&Source::of(&kept)).then_some(kept.response)
-    }
-
-    fn announce(&self, reused: usize) {
-        let name = self.name();
-        note(match reused {
-            0 => format!("Starting afresh: the answers in {name} are for other requests, models or heads."),
-            _ => format!("Resuming with {} from {name}.", counted(reused, "answer")),
-        });
-    }
-
-    fn file(&self) -> MutexGuard<'_, ResumeFile> {
-        self.file.lock().expect("a write does not panic")
+    fn announce(&mut self, reused: usize) {
+        if std::mem::take(&mut self.is_resuming) {
+            note(match reused {
+                0 => "Its answers were for other requests, models or heads, so none was used.".into(),
+                _ => format!("It supplied {}.", counted(reused, "answer")),
+            });
+        }
     }
 }
 

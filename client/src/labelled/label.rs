@@ -6,6 +6,9 @@ use gavel_protocol::{Content, QuestionType, excerpt};
 use crate::answer::{Question, text};
 use crate::sheet::formula;
 
+/// What people and spreadsheets put in a cell that they have nothing for.
+const PLACEHOLDERS: [&str; 7] = ["", "-", "–", "—", "n/a", "#n/a", "na"];
+
 /// How the cells of one column name the options of its question.
 #[derive(Clone, Copy)]
 pub enum Spelling {
@@ -97,17 +100,34 @@ fn named_option(question: &Question, label: &str) -> Option<usize> {
     }
 }
 
-/// Finds the option with exactly this name, or else the only one that matches apart from case and padding.
+/// Whether a cell says that the row has no label. It does not if an option has that name.
+pub fn is_no_label(question: &Question, cell: &str) -> bool {
+    cell.trim().is_empty() || (is_placeholder(cell) && index_by_name(&question.options, cell).is_none())
+}
+
+pub fn is_placeholder(cell: &str) -> bool {
+    PLACEHOLDERS.contains(&cell.trim().to_lowercase().as_str())
+}
+
+/// Gives a name without what people vary as they type it: case, and spaces or hyphens for underscores.
+pub fn loosely(name: &str) -> String {
+    let name = name.trim().to_lowercase();
+    // A sign at either end may be all that tells two options apart.
+    let inner = |(at, c): (usize, char)| {
+        if c == '_' || (c == '-' && at > 0 && at + 1 < name.len()) { ' ' } else { c }
+    };
+    Vec::from_iter(String::from_iter(name.char_indices().map(inner)).split_whitespace()).join(" ")
+}
+
+/// Finds the option with exactly this name, or else the only one that is spelt nearly so.
 fn index_by_name(options: &[String], name: &str) -> Option<usize> {
-    if let Some(index) = options.iter().position(|option| option == name) {
-        return Some(index);
-    }
-    let loosely = |text: &str| text.trim().to_lowercase();
-    let alike: Vec<_> = (0..options.len()).filter(|&at| loosely(&options[at]) == loosely(name)).collect();
-    match alike[..] {
-        [only] => Some(only),
-        _ => None,
-    }
+    let only_alike = |simplify: fn(&str) -> String| {
+        let name = simplify(name);
+        let mut alike = (0..options.len()).filter(|&at| simplify(&options[at]) == name);
+        alike.next().filter(|_| alike.next().is_none())
+    };
+    let exact = options.iter().position(|option| option == name);
+    exact.or_else(|| only_alike(|text| text.trim().to_lowercase())).or_else(|| only_alike(loosely))
 }
 
 /// Whether no number names an option of this question. A noul's `0` and `1` do.

@@ -1,37 +1,34 @@
 //! Labelled requests: JSON records that each hold a state, its questions and what is expected of them.
 
-use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Result, ensure};
-use encoding_rs::Encoding;
+use anyhow::{Context, Result, ensure};
 use gavel_protocol::{Content, Style, excerpt};
 
-use super::{Case, Entry, Label, Labelled, label};
+use super::{Case, Entry, Label, label};
 use crate::answer::{field, object, text};
-use crate::input::{self, Record, json, workbook};
+use crate::input::{Record, UserFile, json};
 use crate::request::Request;
 
 /// The id given to the question of a record that has only `question`.
 const SOLE_QUESTION: &str = "decision";
 const TABLE_ADVICE: &str = "a table needs --questions FILE, --column NAME and --label QUESTION=COLUMN";
 
-pub fn read_text(path: &Path, encoding: Option<&'static Encoding>) -> Result<String> {
-    let name = input::name(path);
-    let bytes = input::read_bytes(path)?;
-    ensure!(!workbook::is_one(&bytes), "{name} is a workbook, and {TABLE_ADVICE}");
-    input::decode_records(&name, &bytes, encoding)
+pub fn read_text(file: &UserFile) -> Result<String> {
+    ensure!(file.is_text(), "{} is a workbook or Parquet, and {TABLE_ADVICE}", file.name);
+    file.whole_text()
 }
 
-pub fn parse(path: &Path, text: &str) -> Result<Labelled> {
-    let name = input::name(path);
-    let records = json::records(text);
-    ensure!(!records.is_empty(), "{name} holds no rows");
+pub fn parse(file: Arc<str>, text: &str) -> Result<Vec<Entry>> {
+    ensure!(!text.trim().is_empty(), "{file} holds no rows");
     let is_json = text.lines().any(|line| line.trim_start().starts_with(['{', '[']));
-    ensure!(is_json, "{name} is not JSON, and {TABLE_ADVICE}");
+    ensure!(is_json, "{file} is not JSON, and {TABLE_ADVICE}");
+    let records = json::records(text).with_context(|| file.clone())?;
+    ensure!(!records.is_empty(), "{file} holds no rows");
     let mut latest = None;
-    let entries = records.iter().map(|record| Entry { line: record.line, case: case(record, &mut latest) });
-    Ok(Labelled { name, entries: entries.collect() })
+    let entry =
+        |record: Record| Entry { file: file.clone(), line: record.line, case: case(&record, &mut latest) };
+    Ok(records.into_iter().map(entry).collect())
 }
 
 /// `latest` is the last request that was read, with its JSON. Most files repeat it, and then it is shared.

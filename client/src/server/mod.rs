@@ -1,6 +1,7 @@
 //! One request to a server, tried again while the server is busy or restarting.
 
 mod args;
+mod batches;
 mod heads;
 
 use std::io::Read;
@@ -19,7 +20,8 @@ use crate::answer::Question;
 use crate::source::{Response, Stamped};
 use crate::terminal::printable;
 pub use args::ServerArgs;
-pub use heads::Heads;
+pub use batches::Batches;
+pub use heads::{Heads, HeadsOfRun};
 
 const FINGERPRINT_HEADER: &str = "x-gavel-fingerprint";
 const MAX_RESPONSE_BYTES: u64 = 64 << 20;
@@ -64,6 +66,7 @@ pub enum Failure {
 #[derive(Clone, Copy, PartialEq)]
 enum Call {
     Answers(Heads),
+    Batch(Heads),
     Features,
 }
 
@@ -131,13 +134,7 @@ impl Server {
             }
             _ => return Err(self.wrong_server("answers")),
         };
-        for question in questions {
-            let answer = question.answer_in(&reply).map_err(Failure::Request)?;
-            // A proxy may have dropped the header.
-            if heads == Heads::Bypassed && answer.fitted.is_some() {
-                return Err(Failure::Request("the server answered with a fitted head all the same".into()));
-            }
-        }
+        reply.check(questions, heads).map_err(Failure::Request)?;
         Ok(Stamped { fingerprint, response: reply })
     }
 
@@ -194,9 +191,13 @@ impl Server {
     }
 
     fn attempt(&self, call: Call, body: &str) -> Result<Stamped<(Vec<u8>, Duration)>, Setback> {
-        let route = if call == Call::Features { "features" } else { "systemone" };
+        let route = match call {
+            Call::Answers(_) => "systemone",
+            Call::Batch(_) => "systemone/batch",
+            Call::Features => "features",
+        };
         let mut request = self.agent.post(&format!("{}/v1/{route}", self.base));
-        if call == Call::Answers(Heads::Bypassed) {
+        if matches!(call, Call::Answers(Heads::Bypassed) | Call::Batch(Heads::Bypassed)) {
             request = request.set(UNFITTED_HEADER, "true");
         }
         if let Some(key) = &self.key {
@@ -264,6 +265,17 @@ impl Server {
 }
 
 impl Reply {
+    /// A reply counts only if it answers each of the questions, and as `heads` asked.
+    fn check(&self, questions: &[Question], heads: Heads) -> Result<(), String> {
+        for question in questions {
+            // A proxy may have dropped the header.
+            if question.answer_in(self)?.fitted.is_some() && heads == Heads::Bypassed {
+                return Err("the server answered with a fitted head all the same".into());
+            }
+        }
+        Ok(())
+    }
+
     pub fn model(&self) -> &str {
         match self.body.get("model") {
             Some(Content::String(model)) => model,

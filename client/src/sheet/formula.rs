@@ -19,7 +19,7 @@ pub fn escape(cell: &str, delimiter: char) -> String {
         let text = if delimiter == ';' { text.replace(',', ".") } else { text.into() };
         text.parse().is_ok_and(f64::is_finite)
     };
-    if is_number(cell) {
+    if !cell.contains(SIGNS) || is_number(cell) {
         return cell.into();
     }
     let mut escaped = String::new();

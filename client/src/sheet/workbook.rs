@@ -6,7 +6,8 @@ use rust_xlsxwriter::{Format, Workbook, Worksheet};
 
 use super::Cell;
 
-const MAX_ROWS: usize = 1 << 20;
+/// Below the header.
+pub const MAX_ROWS: usize = (1 << 20) - 1;
 const MAX_COLUMNS: usize = 1 << 14;
 /// In UTF-16 code units.
 const MAX_CELL_LENGTH: usize = 32_767;
@@ -22,12 +23,10 @@ pub struct Draft {
 }
 
 impl Draft {
-    pub fn new(header: Vec<String>, rows: usize) -> Result<Self> {
+    pub fn new(header: Vec<String>) -> Result<Self> {
         ensure!(
-            rows < MAX_ROWS && header.len() <= MAX_COLUMNS,
-            "a sheet holds {} rows of {MAX_COLUMNS} columns, and this has {rows} of {}; write CSV instead",
-            MAX_ROWS - 1,
-            header.len()
+            header.len() <= MAX_COLUMNS,
+            "a sheet holds {MAX_COLUMNS} columns; write CSV or Parquet instead"
         );
         let mut sheet = Worksheet::new();
         let bold = Format::new().set_bold();
@@ -38,6 +37,10 @@ impl Draft {
     }
 
     pub fn add_row(&mut self, cells: Vec<Cell>) -> Result<Vec<String>> {
+        ensure!(
+            self.rows as usize <= MAX_ROWS,
+            "a sheet holds {MAX_ROWS} rows; write CSV or Parquet instead"
+        );
         let mut problems = Vec::new();
         for ((column, name), cell) in (0..).zip(&self.header).zip(cells) {
             match cell {

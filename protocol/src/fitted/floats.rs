@@ -11,6 +11,12 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 #[derive(Clone, Debug, PartialEq)]
 pub struct Floats(Arc<[f32]>);
 
+impl Floats {
+    pub fn are_finite(&self) -> bool {
+        self.iter().all(|value| value.is_finite())
+    }
+}
+
 impl Deref for Floats {
     type Target = [f32];
 

@@ -4,9 +4,12 @@
 //! holds the state and the instructions, and no options.
 
 mod expectation;
+mod familiarity;
 mod features;
 mod floats;
+mod head;
 mod key;
+mod space;
 mod states;
 
 use schemars::JsonSchema;
@@ -14,9 +17,12 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Content, Error, Question, sha256_hex, systemone};
 pub use expectation::Expectation;
+pub use familiarity::{Familiarity, Formula, Landmarks, Signs, UNFAMILIAR_BELOW, flattened_softmax};
 pub use features::{FeaturesResponse, MAX_FEATURE_QUESTIONS};
 pub use floats::Floats;
+pub use head::{Head, Reading, Training};
 pub use key::QuestionKey;
+pub use space::{Point, Space};
 pub use states::{StateForms, plain};
 
 /// A request with this header set to `true` gets the model's own answers, whatever heads are served.
@@ -46,23 +52,6 @@ pub struct Basis {
     pub digest: String,
     pub layout: String,
     pub precision: String,
-}
-
-/// An option's logit is its bias plus the product of its weights and the features.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Head {
-    /// What the question was called when it was fitted.
-    pub id: String,
-    /// As a request has it.
-    pub question: Content,
-    /// The forms of the states that it learned from. A file of version 1 does not say.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub states: Option<StateForms>,
-    /// One for each option, in the question's order.
-    pub biases: Floats,
-    /// A row for each option.
-    pub weights: Floats,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -117,9 +106,9 @@ impl Fitted {
         Ok(file.contents)
     }
 
-    /// Version 1 records no forms of states, and its digest covers fewer of a checkpoint's files.
+    /// Version 1 holds only the heads' biases and weights, and its digest covers fewer of a checkpoint's files.
     pub fn version(&self) -> u64 {
-        if self.heads.iter().any(|head| head.states.is_some()) { VERSION } else { 1 }
+        if self.heads.iter().all(Head::is_of_version_1) { 1 } else { VERSION }
     }
 
     /// Whether the text is a fitted file, whole or damaged.
@@ -129,32 +118,6 @@ impl Fitted {
 
     fn checksum(&self) -> String {
         sha256_hex(serde_json::to_vec(self).expect("a fitted file has string keys"))
-    }
-}
-
-impl Head {
-    /// Its question, if its numbers are finite and fit that question and features of this `width`.
-    pub fn check(&self, width: usize) -> Result<Question, Unreadable> {
-        let question = parse_question(&self.id, &self.question);
-        let question = question.map_err(|error| Unreadable::Damaged(error.message))?;
-        let options = question.criteria.option_count();
-        let is_sound = self.biases.len() == options
-            && self.weights.len() == options * width
-            && self.biases.iter().chain(self.weights.iter()).all(|value| value.is_finite());
-        if !is_sound {
-            let id = crate::excerpt(&self.id);
-            return Err(Unreadable::Damaged(format!("the numbers for `{id}` do not fit it")));
-        }
-        Ok(question)
-    }
-
-    pub fn logits(&self, features: &[f32]) -> Vec<f32> {
-        debug_assert_eq!(self.weights.len(), self.biases.len() * features.len());
-        let logit = |(weights, &bias): (&[f32], &f32)| {
-            let products = weights.iter().zip(features).map(|(&a, &b)| f64::from(a) * f64::from(b));
-            (f64::from(bias) + products.sum::<f64>()) as f32
-        };
-        self.weights.chunks_exact(features.len()).zip(self.biases.iter()).map(logit).collect()
     }
 }
 

@@ -84,8 +84,6 @@ pub enum ShedReason {
 pub struct Extras {
     /// The index of the model that answered.
     pub model: usize,
-    /// By question: the fitted file that answered it. It is empty if none did.
-    pub fitted: Vec<Option<String>>,
     /// By question, and finite. These, or one of the next two, come in place of the outcome's distributions.
     pub features: Vec<Vec<f32>>,
     /// By state: its outcome, or why it was refused.
@@ -105,6 +103,13 @@ pub struct Effort {
     pub plan: Duration,
     /// The passes that held any of the job's tokens.
     pub compute: Duration,
+}
+
+impl Extras {
+    /// Gives the outcome of each state that was answered: those of a batch, or else `sole`.
+    pub fn answered<'a>(&'a self, sole: &'a Outcome) -> impl Iterator<Item = &'a Outcome> {
+        self.batch.iter().flatten().chain([sole]).filter(|outcome| !outcome.distributions.is_empty())
+    }
 }
 
 impl Work {

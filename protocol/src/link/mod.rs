@@ -24,7 +24,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use job::{Effort, Extras, JobHeader, JobResult, Owner, Shed, ShedReason, Wanted, Work};
-pub use served::{Fitting, Part, Served};
+pub use served::{Fitting, Part, Served, ServedHead};
 pub use settings::{
     CheckOnly, DeviceId, FittedFile, ModelSettings, Pin, Precision, Purpose, Settings, UnknownDevice,
 };

@@ -4,9 +4,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::Precision;
-use crate::fitted::Basis;
+use crate::fitted::{Basis, Training};
 use crate::hints::about_value;
-use crate::{Code, Error, excerpt};
+use crate::{Code, Error, QuestionType, excerpt};
 
 /// Every alias of TypeSafe's hosted model holds this. Its clients send one unless told otherwise.
 const HOSTED_MODEL: &str = "jev";
@@ -34,6 +34,21 @@ pub struct Fitting {
     pub basis: Option<Basis>,
     /// The name and hash of each file that is served.
     pub files: Vec<String>,
+    pub heads: Vec<ServedHead>,
+}
+
+/// What the front needs to mark a head's answers and to count them. All of it comes from the fitted file.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ServedHead {
+    /// The name and hash of its file.
+    pub file: String,
+    /// The id that its question was fitted under.
+    pub question: String,
+    pub kind: QuestionType,
+    pub options: Vec<String>,
+    /// A file of version 1 has neither of these.
+    pub training: Option<Training>,
+    pub expected_unfamiliar_share: Option<f64>,
 }
 
 /// One checkpoint and how it is read. It holds no path, so `/health` may show it.

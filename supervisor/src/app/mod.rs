@@ -11,6 +11,7 @@ use anyhow::Result;
 use gavel_protocol::control::{Reloaded, Restarted};
 
 use crate::config::{Config, ConfigSource};
+use crate::decision_log::DecisionLog;
 use crate::keys::Keys;
 use crate::machine::Changes;
 use crate::metrics::Metrics;
@@ -24,11 +25,12 @@ pub(crate) struct App {
     pub keys: Keys,
     pub backend: Handle,
     pub metrics: Arc<Metrics>,
+    pub decision_log: Option<DecisionLog>,
     pub started: Instant,
 }
 
 impl App {
-    /// Rereads the keys and lifts the quarantines, without touching the backend.
+    /// Rereads the keys, lifts the quarantines and reopens the decision log, without touching the backend.
     pub async fn reload(self: &Arc<Self>) -> Result<Reloaded, String> {
         if let Err(problem) = self.read_files(Self::reread_keys).await {
             tracing::warn!(detail = problem, "the reload failed");
@@ -36,6 +38,12 @@ impl App {
         }
         let keys = self.keys.count();
         let lifted_quarantines = self.backend.clear_blame().await?;
+        if let Err(problem) = self.read_files(Self::reopen_log).await {
+            tracing::warn!(detail = problem, "the decision log could not be reopened");
+            return Err(format!(
+                "{problem}. The keys were reread, and decisions still go to the earlier file."
+            ));
+        }
         tracing::info!(keys, lifted_quarantines, "reloaded");
         Ok(Reloaded { keys, lifted_quarantines })
     }
@@ -64,6 +72,10 @@ impl App {
             tracing::warn!(detail, "the restart failed");
         }
         result
+    }
+
+    fn reopen_log(&self) -> Result<()> {
+        self.decision_log.as_ref().map_or(Ok(()), DecisionLog::reopen)
     }
 
     fn reread_keys(&self) -> Result<()> {

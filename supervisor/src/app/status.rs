@@ -3,6 +3,7 @@
 use gavel_protocol::status::{Backend, HistoryEntry, ModelStatus, Queue, Status, Tokens};
 
 use super::App;
+use crate::decision_log::DecisionLog;
 use crate::keys::Scope;
 use crate::metrics::Statement;
 
@@ -11,6 +12,7 @@ impl App {
         let now = self.backend.snapshot();
         let ready = now.ready.as_deref();
         let Statement { usage, by_key } = self.metrics.ledger().statement(scope);
+        let is_operator = matches!(scope, Scope::Everything);
         let speed_of = |model: usize| now.backlog.tokens_per_second.get(model).copied().flatten();
         let served = ready.iter().flat_map(|ready| &ready.models).zip(&now.depths).enumerate();
         let models = served.map(|(index, (served, depth))| ModelStatus {
@@ -56,6 +58,11 @@ impl App {
                 cached: usage.total.tokens.cached,
             },
             models: models.collect(),
+            heads: ready
+                .filter(|_| is_operator)
+                .map(|ready| self.metrics.heads().status(ready))
+                .unwrap_or_default(),
+            decision_log: self.decision_log.as_ref().filter(|_| is_operator).map(DecisionLog::status),
             by_key,
             by_model: usage.by_model,
         }

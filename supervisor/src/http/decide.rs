@@ -3,22 +3,26 @@
 //! Validation comes before admission, so a request that can never succeed never gets a 503.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
+use axum::body::Bytes;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, extract};
 use gavel_protocol::fitted::UNFITTED_HEADER;
 use gavel_protocol::link::{self, Owner, Served, Wanted};
 use gavel_protocol::status::AccountTokens;
-use gavel_protocol::{Api, Call, CallForm, Code, Error, count};
+use gavel_protocol::{Api, Call, CallForm, Code, Distribution, Error, count};
 
 use super::Shared;
 use super::body::Upload;
 use super::envelope::{BodyWasRead, ErrorReply, JSON};
-use super::record::ModelAskedFor;
+use super::record::{ModelAskedFor, RequestId};
 use super::resources::{Claim, SMALL_BODY};
 use crate::app::App;
-use crate::metrics::Work;
+use crate::decision_log::Entry;
+use crate::keys::Caller;
+use crate::metrics::{HeadAnswer, Work};
 use crate::queue::{Answered, Failure, Job};
 
 /// Every error that these routes give, in order of HTTP status.
@@ -45,6 +49,9 @@ struct Asking {
     wanted: Wanted,
     owner: Owner,
     model: ModelAskedFor,
+    id: RequestId,
+    /// The name of the caller's key.
+    key: Arc<str>,
 }
 
 /// All that is kept of a request while it waits. Its tree is not, since that can be a hundred times its text.
@@ -56,7 +63,9 @@ struct Prepared {
 
 pub(super) async fn answer(shared: &Shared, api: Api, owner: Owner, request: extract::Request) -> Response {
     let model = request.extensions().get().cloned().unwrap_or_default();
-    let asking = Asking { api, wanted: wanted(api, request.headers()), owner, model };
+    let id = request.extensions().get().cloned().unwrap_or_default();
+    let key = request.extensions().get::<Caller>().map(|caller| caller.name.clone()).unwrap_or_default();
+    let asking = Asking { api, wanted: wanted(api, request.headers()), owner, model, id, key };
     let claim = shared.resources.claim(owner);
     match unless_evicted(&claim, Upload::receive(&shared.app.config, request, &claim)).await {
         Ok(upload) => {
@@ -99,7 +108,7 @@ async fn decide(
         }
     };
     let response = match job {
-        Ok((job, form)) => run(app, job, form, claim).await,
+        Ok((job, form)) => run(app, &asking, job, form, claim).await,
         Err(error) => Err(error.into()),
     };
     match response {
@@ -136,15 +145,52 @@ fn prepare(app: &App, asking: &Asking, json: &[u8]) -> Prepared {
     Prepared { job, json_bytes: json.len() }
 }
 
-async fn run(app: &App, job: Job, form: CallForm, claim: &Claim<'_>) -> Result<Response, Failure> {
+async fn run(
+    app: &App,
+    asking: &Asking,
+    job: Job,
+    form: CallForm,
+    claim: &Claim<'_>,
+) -> Result<Response, Failure> {
     claim.reserve(job.line.len() + form.bytes())?;
+    let logged_work = app.decision_log.as_ref().map(|_| job.line.clone());
     let answered = app.backend.submit(job, claim.evicted()).await?;
     let work = work_of(&answered)?;
+    let head_answers = head_answers(&answered);
+    let entry = logged_work.and_then(|work| log_entry(asking, work, &answered));
     let is_small = form.bytes() <= SMALL_BODY;
     let Answered { outcome, extras, by, .. } = answered;
-    let write = move || form.respond(&by.models[extras.model], outcome, extras);
+    let (ready, model) = (by.clone(), extras.model);
+    let write = move || form.respond(&by.models[model], outcome, extras);
     let json = if is_small { write() } else { claim.off_thread(write).await };
+    // Only an answer that has passed its checks is counted and logged.
+    if json.is_ok() {
+        app.metrics.heads().count(&ready, &ready.models[model], &head_answers);
+        if let Some((log, entry)) = app.decision_log.as_ref().zip(entry) {
+            log.record(entry);
+        }
+    }
     Ok((Extension(work), json_response(json)).into_response())
+}
+
+fn head_answers(Answered { outcome, extras, by, .. }: &Answered) -> Vec<HeadAnswer> {
+    let heads = &by.models[extras.model].fitting.heads;
+    let counted = |distribution: &Distribution| {
+        let answer = distribution.fitted.filter(|_| !distribution.probabilities.is_empty())?;
+        Some(HeadAnswer { answer, confidence: distribution.confidence(heads.get(answer.head)?.kind) })
+    };
+    extras.answered(outcome).flat_map(|outcome| &outcome.distributions).filter_map(counted).collect()
+}
+
+/// Gives `None` if no state was answered, as for features and counts.
+fn log_entry(asking: &Asking, work: Bytes, Answered { outcome, extras, by, .. }: &Answered) -> Option<Entry> {
+    extras.answered(outcome).next()?;
+    let outcomes = match asking.api {
+        Api::Batch => extras.batch.iter().map(|state| state.as_ref().ok().cloned()).collect(),
+        _ => vec![Some(outcome.clone())],
+    };
+    let (id, key) = (asking.id.0.clone(), asking.key.clone());
+    Some(Entry { time: SystemTime::now(), id, key, by: by.clone(), model: extras.model, work, outcomes })
 }
 
 fn estimate(app: &App, asking: &Asking, json_bytes: usize) -> Result<Vec<u8>, Error> {

@@ -16,7 +16,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::connections::Activity;
-use super::record::{ModelAskedFor, RequestRecord, milliseconds};
+use super::record::{ModelAskedFor, RequestId, RequestRecord, milliseconds};
 use crate::app::App;
 use crate::metrics::{HUNG_UP, Work};
 use crate::queue::{Failure, Timing};
@@ -60,7 +60,7 @@ pub(super) async fn wrap(State(app): State<Arc<App>>, mut request: Request, next
     let caller = app.keys.identify(request.headers().get(header::AUTHORIZATION).map(HeaderValue::as_bytes));
     let mut record = RequestRecord {
         app: &app,
-        id: request_id(request.headers()),
+        id: request_id(request.headers()).into(),
         route: route.as_ref().map_or("other", MatchedPath::as_str),
         is_decision: route.is_some() && request.method() == Method::POST,
         key: caller.as_ref().map(|caller| caller.name.clone()),
@@ -72,6 +72,7 @@ pub(super) async fn wrap(State(app): State<Arc<App>>, mut request: Request, next
         work: None,
     };
     request.extensions_mut().insert(record.model.clone());
+    request.extensions_mut().insert(RequestId(record.id.clone()));
     if let Some(caller) = caller {
         if let Some(activity) = request.extensions().get::<Activity>() {
             activity.set_owner(caller.owner);
@@ -93,7 +94,7 @@ pub(super) async fn wrap(State(app): State<Arc<App>>, mut request: Request, next
         let body = ErrorResponse {
             message: app.config.rules.hosted.then(|| message.clone()),
             detail: app.config.rules.hosted.then(|| hosted_detail(code, &message)),
-            error: ErrorDetail { code, message, request_id: record.id.clone() },
+            error: ErrorDetail { code, message, request_id: record.id.to_string() },
         };
         *response.body_mut() =
             Body::from(serde_json::to_vec(&body).expect("the envelope holds only strings"));

@@ -15,7 +15,7 @@ use crate::metrics::{Decision, Work};
 /// It reports when dropped, which also covers a caller that hangs up.
 pub(super) struct RequestRecord<'a> {
     pub app: &'a App,
-    pub id: String,
+    pub id: Arc<str>,
     pub route: &'a str,
     pub is_decision: bool,
     /// The key's name, or `None` without a valid key.
@@ -32,10 +32,13 @@ pub(super) struct RequestRecord<'a> {
 #[derive(Clone, Default)]
 pub(super) struct ModelAskedFor(pub Arc<OnceLock<String>>);
 
+#[derive(Clone, Default)]
+pub(super) struct RequestId(pub Arc<str>);
+
 impl Drop for RequestRecord<'_> {
     fn drop(&mut self) {
         let Self { app, route, status, .. } = *self;
-        let id = self.id.as_str();
+        let id = &*self.id;
         let error = self.error.map(name_of);
         let error = error.as_deref();
         let took = self.started.elapsed();
@@ -62,7 +65,7 @@ impl RequestRecord<'_> {
         let key = self.key.as_deref();
         app.metrics.count_decision(&Decision { route, status, took, key, model, work, shed });
         tracing::info!(
-            id = self.id,
+            id = &*self.id,
             route,
             status,
             error,

@@ -1,7 +1,8 @@
-//! The gauges, which say what `/status` does.
+//! The metrics that say what `/status` does.
 
 use gavel_protocol::link::Ready;
 use gavel_protocol::status::{State, Status};
+use prometheus_client::metrics::counter::ConstCounter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use prometheus_client::registry::Registry;
@@ -25,6 +26,12 @@ pub(super) fn register(registry: &mut Registry, status: &Status, ready: Option<&
     gauge("backend_memory_bytes", "The backend's memory, on the device if CUDA", memory.used as f64);
     gauge("backend_memory_peak_bytes", "The most that this backend has used", memory.peak as f64);
     gauge("backend_memory_cap_bytes", "The cap on it, or 0 for none", memory.cap.unwrap_or(0) as f64);
+
+    if let Some(log) = status.decision_log {
+        let mut counter = |name, help, count| registry.register(name, help, ConstCounter::new(count));
+        counter("decision_log_lines", "Lines written to the decision log", log.written);
+        counter("decision_log_dropped", "Lines dropped, as the disk was full or too slow", log.dropped);
+    }
 
     let states = Family::<Labels<1>, Gauge>::default();
     for state in State::ALL {

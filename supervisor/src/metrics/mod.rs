@@ -4,6 +4,7 @@
 //! are read from the status at each scrape.
 
 mod gauges;
+mod heads;
 mod ledger;
 
 use std::sync::atomic::AtomicU64;
@@ -19,6 +20,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
 use crate::keys::Scope;
+pub(crate) use heads::{HeadAnswer, Heads};
 pub(crate) use ledger::{Decision, Ledger, Statement, Work};
 
 /// nginx's code for a caller that hung up.
@@ -45,6 +47,7 @@ pub(crate) struct Metrics {
     restarts: Family<Labels<1>, Counter>,
     pub connections: Gauge,
     ledger: Mutex<Ledger>,
+    heads: Mutex<Heads>,
 }
 
 impl Metrics {
@@ -76,6 +79,7 @@ impl Metrics {
             restarts: add(r, "restarts", "Backends replaced, by cause", Family::default()),
             connections: add(r, "connections", "Open client connections", Gauge::default()),
             ledger: Mutex::default(),
+            heads: Mutex::new(Heads::new()),
             registry,
         };
         // A series that first appears at 1 hides that first restart from `increase()`.
@@ -125,6 +129,10 @@ impl Metrics {
         self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    pub fn heads(&self) -> MutexGuard<'_, Heads> {
+        self.heads.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Writes the metrics that `scope` may see, in the OpenMetrics text format.
     pub fn render(&self, status: &Status, ready: Option<&Ready>, scope: Scope) -> String {
         let mut present = Registry::with_prefix(PREFIX);
@@ -133,6 +141,7 @@ impl Metrics {
         let mut text = String::new();
         // These counters and histograms sum every key's usage.
         if matches!(scope, Scope::Everything) {
+            self.heads().register(&mut present, &status.heads);
             encode_registry(&mut text, &self.registry).expect("a string takes any text");
         }
         encode_registry(&mut text, &present)

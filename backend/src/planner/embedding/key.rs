@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use gavel_protocol::Outcome;
 use gavel_protocol::link::{Extras, Owner};
+use gavel_protocol::{Distribution, FittedAnswer, Outcome};
 use indexmap::IndexSet;
 
 use super::Shared;
@@ -56,7 +56,6 @@ pub(super) struct StateKey {
 
 impl EmbeddingKey {
     pub fn outcomes(&self, mut reads: impl Iterator<Item = Vec<f32>>, extras: &mut Extras) -> Vec<Outcome> {
-        extras.fitted = self.readers.files();
         let mut vector_of = |text: &Text| {
             self.model.embedder.vector(reads.by_ref().take(text.weights.len()).collect(), &text.weights)
         };
@@ -75,9 +74,12 @@ impl EmbeddingKey {
                 extras.features = by_question.cloned().collect();
                 Vec::new()
             } else {
-                let logits =
-                    by_question.enumerate().map(|(index, vector)| self.logits(index, vector, &options));
-                self.readout.distributions(&logits.collect::<Vec<_>>())
+                let (logits, fitted): (Vec<_>, Vec<_>) = by_question
+                    .enumerate()
+                    .map(|(index, vector)| self.logits(index, vector, &options))
+                    .unzip();
+                let distributions = self.readout.distributions(&logits).into_iter().zip(fitted);
+                distributions.map(|(distribution, fitted)| Distribution { fitted, ..distribution }).collect()
             };
             let state_tokens: usize = state.spellings.iter().map(|text| text.tokens).sum();
             outcomes.push(Outcome { distributions, input_tokens: state_tokens + option_tokens });
@@ -100,16 +102,20 @@ impl EmbeddingKey {
         option
     }
 
-    fn logits(&self, question: usize, state: &[f32], options: &[OptionVector]) -> Vec<f32> {
+    fn logits(
+        &self,
+        question: usize,
+        state: &[f32],
+        options: &[OptionVector],
+    ) -> (Vec<f32>, Option<FittedAnswer>) {
         let Scoring::Likeness(indices) = &self.questions[question] else {
             let head = self.readers.heads()[question].as_ref().expect("a head reads these features");
-            return head.fitted.logits(state);
+            let (logits, answer) = head.read(state);
+            return (logits, Some(answer));
         };
         let mut direction = state.to_vec();
         normalize(&mut direction);
-        indices
-            .iter()
-            .map(|&index| self.model.logit_scale * dot(&direction, &options[index].direction))
-            .collect()
+        let logit = |&index: &usize| self.model.logit_scale * dot(&direction, &options[index].direction);
+        (indices.iter().map(logit).collect(), None)
     }
 }

@@ -25,7 +25,6 @@ pub(super) struct StateKey {
 impl PromptKey {
     /// `reads` are by part, and then by read.
     pub fn outcomes(&self, reads: Vec<Vec<Vec<f32>>>, extras: &mut Extras) -> Vec<Outcome> {
-        extras.fitted = self.readers.files();
         let mut unused: Vec<_> = reads.into_iter().map(Vec::into_iter).collect();
         let outcomes = self.states.iter().map(|state| {
             let mut own = vec![Vec::new(); state.readouts.len()];
@@ -43,16 +42,25 @@ impl PromptKey {
         mut reads: Vec<Vec<Vec<f32>>>,
         features: &mut Vec<Vec<f32>>,
     ) -> Outcome {
+        let mut fitted = Vec::new();
         match &self.readers {
             FeatureReaders::None => {}
             FeatureReaders::Caller => *features = reads.pop().unwrap_or_default(),
             FeatureReaders::Heads(heads) => {
-                for (read, head) in reads[0].iter_mut().rev().zip(heads.iter().flatten().rev()) {
-                    *read = head.fitted.logits(read);
+                let heads =
+                    heads.iter().enumerate().filter_map(|(question, head)| Some((question, head.as_ref()?)));
+                for (read, (question, head)) in reads[0].iter_mut().rev().zip(heads.rev()) {
+                    let (logits, answer) = head.read(read);
+                    *read = logits;
+                    fitted.push((question, answer));
                 }
             }
         }
         let parts = state.readouts.iter().zip(&reads).map(|(readout, logits)| readout.distributions(logits));
-        Outcome { distributions: layout::average(parts.collect()), input_tokens: state.input_tokens }
+        let mut distributions = layout::average(parts.collect());
+        for (question, answer) in fitted {
+            distributions[question].fitted = Some(answer);
+        }
+        Outcome { distributions, input_tokens: state.input_tokens }
     }
 }

@@ -121,8 +121,7 @@ fn temperatures(run: &Run) -> Vec<String> {
 
 fn thresholds(run: &Run) -> Vec<String> {
     let target = percent(run.target_error);
-    let mut lines =
-        vec![format!("Threshold for {target} errors: chosen on half of the rows, tried on the other half")];
+    let mut lines = vec![format!("Threshold for {target} errors")];
     for (kind, results) in &run.by_type {
         let Some(threshold) = &results.threshold else {
             lines.push(format!("  {kind:6}  none: too few answers are confident and right"));
@@ -134,11 +133,14 @@ fn thresholds(run: &Run) -> Vec<String> {
     lines
 }
 
-/// How a threshold did on the rows that did not choose it.
-fn trial(threshold: &Threshold) -> String {
-    let verdict = if threshold.meets_target { "meets" } else { "misses" };
-    let errors = threshold.error_rate.map(|rate| format!(", {} wrong: {verdict} the target", percent(rate)));
-    format!("keeps {} of {} held out{}", threshold.accepted, threshold.held_out, errors.unwrap_or_default())
+/// Says what a threshold does on these rows, and how far other rows may differ.
+fn trial(Threshold { estimate, .. }: &Threshold) -> String {
+    let [rate, low, high] =
+        [estimate.error_rate, estimate.error_rate_low, estimate.error_rate_high].map(percent);
+    format!(
+        "keeps {} of {}, {rate} wrong (95% interval: {low} to {high})",
+        estimate.accepted, estimate.answers
+    )
 }
 
 fn changes(changes: &Changes) -> Vec<String> {

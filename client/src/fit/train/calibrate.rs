@@ -1,108 +1,102 @@
 //! The temperature that suits held-out answers best. It is sought as its inverse, the *sharpness*.
 //!
-//! Log loss finds it roughly, and ranks the strengths. But a few wild mistakes rule that loss, and make every other
+//! Log loss finds it roughly, and ranks the settings. But a few wild mistakes rule that loss, and make every other
 //! answer too timid. The Brier score is bounded, so it has the last word.
 
-use std::sync::Arc;
+use gavel_protocol::fitted::{Formula, flattened_softmax};
+use rayon::prelude::*;
 
-use gavel_protocol::first_maximum;
-
-use super::Guess;
+use super::model::Reading;
+use super::strangeness;
+use super::validate::Scores;
 
 /// The sharpness is sought between the exponentials of these.
-const LOG_RANGE: (f64, f64) = (-12.0, 6.0);
-const BISECTIONS: usize = 16;
+const LOG_RANGE: (f64, f64) = (-10.0, 3.0);
+const BISECTIONS: usize = 12;
 /// The Brier score tries this many factors, from a half to two.
-const FACTORS: u32 = 33;
-
-/// What a head that had not seen an example made of it. A logit is sharpness × evidence + log prior.
-#[derive(Clone, Default)]
-pub struct Scores {
-    pub label: usize,
-    pub evidence: Vec<f64>,
-    pub log_priors: Arc<[f64]>,
-}
+const FACTORS: u32 = 21;
 
 pub struct Calibration {
     pub sharpness: f64,
+    pub formula: Formula,
+    /// The least log loss of the held-out answers.
     pub loss: f64,
 }
 
 impl Calibration {
     pub fn of(held_out: &[Scores]) -> Self {
-        let (usable, doubt) = usable_and_doubt(held_out);
-        let sum_at = |sharpness: f64| {
-            let each = usable.iter().map(|scores| scores.loss_and_slope(sharpness, doubt));
-            each.fold((0.0, 0.0), |sums, (loss, slope)| (sums.0 + loss, sums.1 + slope))
+        // An example whose option the head had never seen is lost at any temperature.
+        let usable = Vec::from_iter(
+            held_out.iter().filter(|scores| scores.reading.log_priors[scores.label].is_finite()),
+        );
+        // One answer in all is counted as wrong, so that a few labels, all answered rightly, cannot claim certainty.
+        let doubt = 1.0 / (usable.len() as f64 + 2.0);
+        let (rough, loss) = least_log_loss(&usable, doubt);
+        let formula = strangeness::formula(held_out);
+        let try_step = |step: u32| {
+            let sharpness = rough * f64::exp2(2.0 * f64::from(step) / f64::from(FACTORS - 1) - 1.0);
+            let trial = Self { sharpness, formula, loss };
+            (usable.iter().map(|scores| trial.brier(scores, doubt)).sum::<f64>(), trial)
         };
-        // The loss is convex in the sharpness, so its slope changes sign once.
-        let (mut low, mut high) = LOG_RANGE;
-        for _ in 0..BISECTIONS {
-            let middle = f64::midpoint(low, high);
-            let (_, slope) = sum_at(middle.exp());
-            if slope < 0.0 {
-                low = middle;
-            } else {
-                high = middle;
-            }
+        let trials: Vec<_> = (0..FACTORS).into_par_iter().map(try_step).collect();
+        trials.into_iter().min_by(|a, b| a.0.total_cmp(&b.0)).expect("there are factors").1
+    }
+
+    /// Gives what a served head would answer.
+    pub fn probabilities(&self, reading: &Reading) -> Vec<f64> {
+        flattened_softmax(&logits(reading, self.sharpness), self.formula.strangeness(reading.signs))
+    }
+
+    /// It leaves out the term that no sharpness changes.
+    fn brier(&self, scores: &Scores, doubt: f64) -> f64 {
+        let probabilities = self.probabilities(&scores.reading);
+        probabilities.iter().map(|p| p * p).sum::<f64>() - 2.0 * at_target(scores, &probabilities, doubt)
+    }
+}
+
+/// Gives the best sharpness and its loss. The loss is convex in the sharpness, so its slope changes sign once.
+fn least_log_loss(held_out: &[&Scores], doubt: f64) -> (f64, f64) {
+    let sum_at = |sharpness: f64| {
+        let each = held_out.iter().map(|scores| loss_and_slope(scores, sharpness, doubt));
+        each.fold((0.0, 0.0), |sums, (loss, slope)| (sums.0 + loss, sums.1 + slope))
+    };
+    let (mut low, mut high) = LOG_RANGE;
+    for _ in 0..BISECTIONS {
+        let middle = f64::midpoint(low, high);
+        let (_, slope) = sum_at(middle.exp());
+        if slope < 0.0 {
+            low = middle;
+        } else {
+            high = middle;
         }
-        let (loss, _) = sum_at(low.exp());
-        Self { sharpness: low.exp(), loss }
     }
+    (low.exp(), sum_at(low.exp()).0)
 }
 
-/// The sharpness near `rough` that has the least Brier score.
-pub fn refine(held_out: &[Scores], rough: f64) -> f64 {
-    let (usable, doubt) = usable_and_doubt(held_out);
-    let tried = (0..FACTORS).map(|step| {
-        let sharpness = rough * f64::exp2(2.0 * f64::from(step) / f64::from(FACTORS - 1) - 1.0);
-        (sharpness, usable.iter().map(|scores| scores.brier(sharpness, doubt)).sum::<f64>())
-    });
-    tried.min_by(|(_, a), (_, b)| a.total_cmp(b)).map_or(rough, |(sharpness, _)| sharpness)
+fn loss_and_slope(scores: &Scores, sharpness: f64, doubt: f64) -> (f64, f64) {
+    let evidence = &scores.reading.evidence;
+    let logits = logits(&scores.reading, sharpness);
+    let top = logits.iter().copied().fold(f64::MIN, f64::max);
+    let weights = Vec::from_iter(logits.iter().map(|logit| (logit - top).exp()));
+    let total: f64 = weights.iter().sum();
+    let expected =
+        weights.iter().zip(evidence).map(|(weight, evidence)| weight * evidence).sum::<f64>() / total;
+    (top + total.ln() - at_target(scores, &logits, doubt), expected - at_target(scores, evidence, doubt))
 }
 
-fn usable_and_doubt(held_out: &[Scores]) -> (Vec<&Scores>, f64) {
-    // An example whose option the head had never seen is lost at any temperature.
-    let usable: Vec<_> =
-        held_out.iter().filter(|scores| scores.log_priors[scores.label].is_finite()).collect();
-    // One answer in all is counted as wrong, so that a few labels, all answered rightly, cannot claim certainty.
-    let doubt = 1.0 / (usable.len() as f64 + 2.0);
-    (usable, doubt)
+/// Gives the label's value, with the share `doubt` taken from its strongest rival's.
+fn at_target(Scores { label, reading, .. }: &Scores, values: &[f64], doubt: f64) -> f64 {
+    let others =
+        (0..values.len()).filter(|&option| option != *label && reading.log_priors[option].is_finite());
+    let rival = others.max_by(|&a, &b| reading.evidence[a].total_cmp(&reading.evidence[b])).unwrap_or(*label);
+    (1.0 - doubt) * values[*label] + doubt * values[rival]
 }
 
-impl Scores {
-    pub fn guess(&self, sharpness: f64) -> Guess {
-        let logs = self.log_probabilities(sharpness);
-        let option = first_maximum(&logs);
-        Guess { option, probability: logs[option].exp() }
-    }
-
-    fn loss_and_slope(&self, sharpness: f64, doubt: f64) -> (f64, f64) {
-        let logs = self.log_probabilities(sharpness);
-        let expected: f64 = logs.iter().zip(&self.evidence).map(|(log, evidence)| log.exp() * evidence).sum();
-        (-self.at_target(&logs, doubt), expected - self.at_target(&self.evidence, doubt))
-    }
-
-    /// Without the term that no sharpness changes.
-    fn brier(&self, sharpness: f64, doubt: f64) -> f64 {
-        let probabilities: Vec<_> = self.log_probabilities(sharpness).into_iter().map(f64::exp).collect();
-        probabilities.iter().map(|p| p * p).sum::<f64>() - 2.0 * self.at_target(&probabilities, doubt)
-    }
-
-    /// The label's value, with the share `doubt` taken from its strongest rival's.
-    fn at_target(&self, values: &[f64], doubt: f64) -> f64 {
-        let others =
-            (0..values.len()).filter(|&option| option != self.label && self.log_priors[option].is_finite());
-        let rival =
-            others.max_by(|&a, &b| self.evidence[a].total_cmp(&self.evidence[b])).unwrap_or(self.label);
-        (1.0 - doubt) * values[self.label] + doubt * values[rival]
-    }
-
-    fn log_probabilities(&self, sharpness: f64) -> Vec<f64> {
-        let both = self.evidence.iter().zip(&*self.log_priors);
-        let logits: Vec<_> = both.map(|(evidence, log_prior)| sharpness * evidence + log_prior).collect();
-        let top = logits[first_maximum(&logits)];
-        let log_total = top + logits.iter().map(|logit| (logit - top).exp()).sum::<f64>().ln();
-        logits.iter().map(|logit| logit - log_total).collect()
-    }
+fn logits(reading: &Reading, sharpness: f64) -> Vec<f64> {
+    reading
+        .evidence
+        .iter()
+        .zip(&reading.log_priors)
+        .map(|(evidence, log_prior)| sharpness * evidence + log_prior)
+        .collect()
 }

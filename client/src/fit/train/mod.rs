@@ -1,32 +1,45 @@
-//! Trains one head by linear discriminant analysis, which has a closed form and needs few labels.
+//! Trains one head: logistic regression on a text's direction in a space that suits the labels.
 //!
-//! Each option is a Gaussian about the mean of its features, and all share one covariance. The *strength* is
-//! added to that covariance's diagonal. Cross-validation chooses the strength and the temperature.
+//! Cross-validation chooses how strongly the weights are held back, and whether the options' names and the
+//! unlabelled texts are worth learning from. Its held-out answers also set the temperature, and show how strange
+//! a text of the usual kind can be.
 
 mod calibrate;
+mod logistic;
+mod model;
 mod space;
-mod statistics;
+mod strangeness;
 #[cfg(test)]
 mod tests;
+mod unlabelled;
+mod validate;
 
-use std::collections::HashMap;
+use gavel_protocol::fitted::{Familiarity, Floats, Space};
+use indicatif::ProgressBar;
 
-use faer::Mat;
-use gavel_protocol::fitted::Floats;
+use calibrate::Calibration;
+use model::{Geometry, Model, Sample};
+use validate::{Folds, Validated};
 
-use calibrate::{Calibration, Scores};
-use space::Space;
-use statistics::Statistics;
+/// How hard the weights are pulled towards their starting point. The first is nearly always best.
+const STRENGTHS: [f64; 3] = [0.03, 0.3, 3.0];
+/// Held-out figures are noisy, so a later setting must lower the log loss to this share to be chosen.
+const CLEARLY_LOWER: f64 = 0.97;
+/// With more labels than this, the options' names change too little to be worth a trial without them.
+const MOST_LABELS_TO_DOUBT_NAMES: usize = 2000;
 
-/// In units of a feature's variance.
-const STRENGTHS: [f64; 9] = [30.0, 10.0, 3.0, 1.0, 0.3, 0.1, 0.03, 0.01, 0.003];
-/// More folds train on more of the labels, which matters only while there are few.
-const MANY_FOLDS: usize = 10;
-const FEW_FOLDS: usize = 5;
-const MANY_FOLDS_UP_TO: usize = 2000;
-/// More held-out answers than this would not change a choice or a figure.
-const MAX_HELD_OUT: usize = 10_000;
+/// All that a head learns from.
+pub struct Material<'a> {
+    pub options: usize,
+    pub examples: Vec<Example<'a>>,
+    /// The features of options' names and descriptions, each with its option.
+    pub names: Vec<(&'a [f32], usize)>,
+    pub unlabelled: Vec<&'a [f32]>,
+    /// The features of junk and of texts in other languages.
+    pub outsiders: Vec<&'a [f32]>,
+}
 
+#[derive(Clone, Copy)]
 pub struct Example<'a> {
     pub features: &'a [f32],
     pub label: usize,
@@ -37,111 +50,129 @@ pub struct Example<'a> {
 pub struct Trained {
     pub biases: Floats,
     pub weights: Floats,
+    pub space: Space,
+    pub familiarity: Familiarity,
     pub strength: f64,
     pub temperature: f64,
-    /// By example: what a head that had not seen it answered. Beyond [`MAX_HELD_OUT`], the rest have `None`.
-    pub held_out: Vec<Option<Guess>>,
+    pub used_names: bool,
+    pub used_unlabelled: bool,
+    /// By example: the probabilities from a head that had not seen it. With many examples, only some have them.
+    pub held_out: Vec<Option<Vec<f64>>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Guess {
-    pub option: usize,
-    pub probability: f64,
+#[derive(Clone, Copy)]
+struct Settings {
+    strength: f64,
+    uses_names: bool,
 }
 
-/// At least two options must each be the label of two different states.
+/// Each option must have a name, or else two options must each be the label of two different states.
 ///
 /// The result does not depend on the order of the examples.
-pub fn train(examples: &[Example], options: usize) -> Trained {
-    let mut order: Vec<usize> = (0..examples.len()).collect();
-    order.sort_by_key(|&index| (examples[index].state, examples[index].label));
-    let sorted: Vec<_> = order.iter().map(|&index| &examples[index]).collect();
-    let space = Space::of(&sorted);
-    let whole = Statistics::of(&space, &sorted, options);
+pub fn train(material: &Material, progress: &ProgressBar) -> Trained {
+    let folds = Folds::of(&material.examples);
+    let name_choices = material.name_choices();
+    let trials = name_choices.len() + usize::from(!material.unlabelled.is_empty());
+    progress.set_length((trials * folds.len() + 1) as u64);
 
-    let candidates = cross_validate(&space, &whole, &sorted);
-    let calibrated = candidates.iter().map(|scores| Calibration::of(scores)).enumerate();
-    let (best, calibration) =
-        calibrated.min_by(|(_, a), (_, b)| a.loss.total_cmp(&b.loss)).expect("there are strengths");
-    let sharpness = calibrate::refine(&candidates[best], calibration.sharpness);
-    let mut held_out = vec![None; examples.len()];
-    for (&index, scores) in order.iter().zip(&candidates[best]) {
-        held_out[index] = Some(scores.guess(sharpness));
-    }
-    let (biases, weights) = head(&space, &whole, STRENGTHS[best], sharpness);
-    Trained { biases, weights, strength: STRENGTHS[best], temperature: sharpness.recip(), held_out }
-}
-
-/// By strength, the held-out scores of the first examples. They are sorted by a hash, so those are a fair sample.
-fn cross_validate(space: &Space, whole: &Statistics, examples: &[&Example]) -> Vec<Vec<Scores>> {
-    let scored = examples.len().min(MAX_HELD_OUT);
-    let mut candidates = vec![vec![Scores::default(); scored]; STRENGTHS.len()];
-    for fold in folds(examples) {
-        let members: Vec<_> = fold.iter().map(|&index| examples[index]).collect();
-        let rest = whole.without(&Statistics::of(space, &members, whole.options()));
-        let log_priors = rest.log_priors();
-        let covariance = rest.covariance();
-        let count = fold.partition_point(|&index| index < scored);
-        let points = space.points(&members[..count]);
-        for (candidate, &strength) in candidates.iter_mut().zip(&STRENGTHS) {
-            let (biases, weights) = rest.discriminants(&covariance, strength);
-            let products = &points * &weights;
-            for (row, &index) in fold[..count].iter().enumerate() {
-                let evidence = biases.iter().enumerate().map(|(option, bias)| bias + products[(row, option)]);
-                candidate[index] = Scores {
-                    label: examples[index].label,
-                    evidence: evidence.collect(),
-                    log_priors: log_priors.clone(),
-                };
-            }
+    let (settings, mut validated) = choose_settings(material, &folds, &name_choices, progress);
+    let fit = |examples: &[Example], teacher: Option<&Calibration>| {
+        let samples = material.samples(examples, settings.uses_names);
+        let model = Geometry::of(material, &samples).solve(settings.strength);
+        match teacher {
+            Some(teacher) => unlabelled::learn(material, &samples, model, settings.strength, teacher),
+            None => model,
         }
-    }
-    candidates
-}
-
-/// The examples of each fold that has any, in rising order. Each option's are dealt out evenly.
-fn folds(examples: &[&Example]) -> Vec<Vec<usize>> {
-    let count = if examples.len() <= MANY_FOLDS_UP_TO { MANY_FOLDS } else { FEW_FOLDS };
-    let mut by_label: Vec<_> = examples.iter().collect();
-    by_label.sort_by_key(|example| example.label);
-    let mut fold_of_state = HashMap::new();
-    for example in by_label {
-        let next = fold_of_state.len() % count;
-        fold_of_state.entry(example.state).or_insert(next);
-    }
-    let mut folds = vec![Vec::new(); count];
-    for (index, example) in examples.iter().enumerate() {
-        folds[fold_of_state[example.state]].push(index);
-    }
-    folds.retain(|fold| !fold.is_empty());
-    folds
-}
-
-/// Biases and weights for features as the model gives them, with the temperature folded in.
-fn head(space: &Space, whole: &Statistics, strength: f64, sharpness: f64) -> (Floats, Floats) {
-    let (evidence_biases, weights) = whole.discriminants(&whole.covariance(), strength);
-    let (shifts, weights) = space.on_features(&weights);
-    let log_priors = whole.log_priors();
-    let labelled: Vec<_> = (0..whole.options()).filter(|&option| log_priors[option].is_finite()).collect();
-    let bias = |option: usize| sharpness * (evidence_biases[option] + shifts[option]) + log_priors[option];
-    let weight = |option: usize, feature: usize| sharpness * weights[(feature, option)];
-    let mean = |value: &dyn Fn(usize) -> f64| {
-        labelled.iter().map(|&option| value(option)).sum::<f64>() / labelled.len() as f64
     };
-
-    // The labelled options' logits are made to average zero. One with no labels then never wins with this bias.
-    let mut biases = vec![-(whole.examples() as f64 + 1.0).ln(); whole.options()];
-    let mut centred = Mat::<f64>::zeros(weights.nrows(), whole.options());
-    let mean_bias = mean(&bias);
-    for &option in &labelled {
-        biases[option] = bias(option) - mean_bias;
-    }
-    for feature in 0..weights.nrows() {
-        let mean_weight = mean(&|option| weight(option, feature));
-        for &option in &labelled {
-            centred[(feature, option)] = weight(option, feature) - mean_weight;
+    let mut teacher = None;
+    if !material.unlabelled.is_empty() {
+        let [taught] = folds.validate(progress, |examples| [fit(examples, Some(&validated.calibration))]);
+        if !taught.is_clearly_worse_than(&validated) {
+            teacher = Some(std::mem::replace(&mut validated, taught).calibration);
         }
     }
-    let rows = centred.col_iter().flat_map(|column| column.iter().map(|&weight| weight as f32));
-    (biases.into_iter().map(|bias| bias as f32).collect(), rows.collect())
+    let model = fit(folds.examples(), teacher.as_ref());
+    progress.inc(1);
+
+    let Validated { calibration, scores } = validated;
+    let mut held_out = vec![None; material.examples.len()];
+    for scores in &scores {
+        held_out[scores.example] = Some(calibration.probabilities(&scores.reading));
+    }
+    let (biases, weights) = model.logit_terms(calibration.sharpness);
+    let Model { space, landmarks, .. } = model;
+    let formula = calibration.formula;
+    Trained {
+        biases,
+        weights,
+        space,
+        familiarity: Familiarity { landmarks, formula, held_out: strangeness::ranks(&formula, &scores) },
+        strength: settings.strength,
+        temperature: calibration.sharpness.recip(),
+        used_names: settings.uses_names,
+        used_unlabelled: teacher.is_some(),
+        held_out,
+    }
+}
+
+/// Takes whether each of two heads was right on each row, and says whether the first is clearly the worse.
+///
+/// This is McNemar's test, at two standard errors.
+pub fn is_clearly_worse(verdicts: impl Iterator<Item = (bool, bool)>) -> bool {
+    let differing = Vec::from_iter(verdicts.filter(|(first, second)| first != second));
+    let losses = differing.iter().filter(|(first, _)| !first).count() as f64;
+    let count = differing.len() as f64;
+    losses - (count - losses) > 2.0 * count.sqrt()
+}
+
+fn choose_settings(
+    material: &Material,
+    folds: &Folds,
+    name_choices: &[bool],
+    progress: &ProgressBar,
+) -> (Settings, Validated) {
+    let try_strengths = |&uses_names: &bool| {
+        let validated = folds.validate(progress, |examples| {
+            let geometry = Geometry::of(material, &material.samples(examples, uses_names));
+            STRENGTHS.map(|strength| geometry.solve(strength))
+        });
+        let settings = STRENGTHS.map(|strength| Settings { strength, uses_names });
+        settings.into_iter().zip(validated)
+    };
+    let better = |best: (Settings, Validated), other: (Settings, Validated)| {
+        if other.1.calibration.loss < CLEARLY_LOWER * best.1.calibration.loss { other } else { best }
+    };
+    name_choices.iter().flat_map(try_strengths).reduce(better).expect("there are settings")
+}
+
+impl<'a> Material<'a> {
+    /// Names such as `A` or `team_7` mislead, so they are left out on trial wherever the labels could do alone.
+    fn name_choices(&self) -> Vec<bool> {
+        let can_do_without = |option| {
+            let mut states =
+                self.examples.iter().filter(|example| example.label == option).map(|example| example.state);
+            states.next().is_some_and(|first| states.any(|other| other != first))
+        };
+        match self.names.is_empty() {
+            true => vec![false],
+            false
+                if self.examples.len() <= MOST_LABELS_TO_DOUBT_NAMES
+                    && (0..self.options).all(can_do_without) =>
+            {
+                vec![true, false]
+            }
+            false => vec![true],
+        }
+    }
+
+    fn samples(&self, examples: &[Example<'a>], uses_names: bool) -> Vec<Sample<'a>> {
+        let names = self
+            .names
+            .iter()
+            .filter(|_| uses_names)
+            .map(|&(features, label)| Sample::of_name(features, label));
+        names
+            .chain(examples.iter().map(|example| Sample::labelled(example.features, example.label)))
+            .collect()
+    }
 }

@@ -33,25 +33,41 @@ fn points(set: &str, count: usize, options: usize, width: usize, signal: f32) ->
     (0..count).map(point).collect()
 }
 
-fn train_on(points: &[Point], options: usize) -> Trained {
+fn material(points: &[Point], options: usize) -> Material<'_> {
     let examples = points.iter().map(|point| Example {
         features: &point.features,
         label: point.label,
         state: &point.state,
     });
-    train(&Vec::from_iter(examples), options)
+    Material {
+        options,
+        examples: examples.collect(),
+        names: Vec::new(),
+        unlabelled: Vec::new(),
+        outsiders: Vec::new(),
+    }
+}
+
+fn train_on(points: &[Point], options: usize) -> Trained {
+    train(&material(points, options), &ProgressBar::hidden())
+}
+
+fn read(trained: &Trained, features: &[f32]) -> gavel_protocol::fitted::Reading {
+    let head = Head {
+        id: String::new(),
+        question: Content::Null,
+        states: None,
+        training: None,
+        biases: trained.biases.clone(),
+        weights: trained.weights.clone(),
+        space: Some(trained.space.clone()),
+        familiarity: Some(trained.familiarity.clone()),
+    };
+    head.read(features)
 }
 
 fn probabilities(trained: &Trained, point: &Point) -> Vec<f64> {
-    let head = Head {
-        states: None,
-        id: String::new(),
-        question: Content::Null,
-        biases: trained.biases.clone(),
-        weights: trained.weights.clone(),
-    };
-    let weights: Vec<_> = head.logits(&point.features).iter().map(|&logit| f64::from(logit).exp()).collect();
-    weights.iter().map(|weight| weight / weights.iter().sum::<f64>()).collect()
+    read(trained, &point.features).logits.iter().map(|&logit| f64::from(logit).exp()).collect()
 }
 
 /// The share answered rightly, and the share that the head claims.
@@ -67,8 +83,11 @@ fn right_and_claimed(trained: &Trained, points: &[Point]) -> (f64, f64) {
 }
 
 fn held_out_accuracy(trained: &Trained, points: &[Point]) -> f64 {
-    let right =
-        trained.held_out.iter().zip(points).filter(|(guess, point)| guess.unwrap().option == point.label);
+    let right = trained
+        .held_out
+        .iter()
+        .zip(points)
+        .filter(|(guess, point)| first_maximum(guess.as_ref().unwrap()) == point.label);
     right.count() as f64 / points.len() as f64
 }
 
@@ -112,4 +131,53 @@ fn an_option_with_no_labels_never_wins_and_four_labels_claim_no_certainty() {
     }
     let (right, claimed) = right_and_claimed(&trained, &labelled);
     assert!(right == 1.0 && claimed < 0.99, "{right} right, {claimed} claimed");
+}
+
+#[test]
+fn names_let_one_label_each_do_and_an_option_with_none_win() {
+    let names = points("name", 4, 4, 20, 9.0);
+    let labelled = points("train", 3, 4, 20, 9.0);
+    let names = names.iter().map(|name| (&name.features[..], name.label)).collect();
+    let trained = train(&Material { names, ..material(&labelled, 4) }, &ProgressBar::hidden());
+    let mut unlabelled_option = points("test", 200, 4, 20, 9.0);
+    unlabelled_option.retain(|point| point.label == 3);
+    assert!(trained.used_names && right_and_claimed(&trained, &unlabelled_option).0 > 0.6);
+}
+
+#[test]
+fn names_that_mislead_are_left_out() {
+    let names = points("name", 3, 3, 20, 6.0);
+    let labelled = points("train", 9, 3, 20, 6.0);
+    let names = names.iter().map(|name| (&name.features[..], (name.label + 1) % 3)).collect();
+    assert!(!train(&Material { names, ..material(&labelled, 3) }, &ProgressBar::hidden()).used_names);
+}
+
+#[test]
+fn unlabelled_texts_improve_a_head_that_has_few_labels() {
+    let labelled = points("train", 16, 4, 40, 4.0);
+    let more = points("more", 400, 4, 40, 4.0);
+    let unlabelled = more.iter().map(|point| &point.features[..]).collect();
+    let taught = train(&Material { unlabelled, ..material(&labelled, 4) }, &ProgressBar::hidden());
+    let tests = points("test", 400, 4, 40, 4.0);
+    let (before, after) =
+        (right_and_claimed(&train_on(&labelled, 4), &tests).0, right_and_claimed(&taught, &tests).0);
+    assert!(taught.used_unlabelled && after > before + 0.03, "{before} became {after}");
+}
+
+#[test]
+fn familiarity_is_even_on_the_usual_texts_and_a_far_text_gets_a_flat_answer_in_the_same_order() {
+    let trained = train_on(&points("train", 300, 3, 20, 5.0), 3);
+    let usual = points("test", 300, 3, 20, 5.0);
+    let familiarities =
+        Vec::from_iter(usual.iter().map(|point| read(&trained, &point.features).familiarity.unwrap()));
+    let share_under = |limit| familiarities.iter().filter(|&&share| share < limit).count() as f64 / 300.0;
+    assert!(share_under(0.05) < 0.1 && (0.35..0.65).contains(&share_under(0.5)), "{familiarities:?}");
+    for far in points("far", 9, 3, 20, 60.0) {
+        let answer = probabilities(&trained, &far);
+        assert_eq!(
+            (first_maximum(&answer), read(&trained, &far.features).familiarity),
+            (far.label, Some(0.0))
+        );
+        assert!(answer[far.label] < 0.4, "{answer:?}");
+    }
 }
