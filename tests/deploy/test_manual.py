@@ -3,7 +3,7 @@
 A block fenced as `bash` is run: a page's blocks in order, in one shell, in an empty folder that has
 `examples/`, with a server of the tiny checkpoint in place of the one on port 8080. A block fenced as `sh`
 installs, builds or starts something, so it is not run and only its `gavel` flags are checked. The README's
-`python` block needs the SDK, so tests/python/test_clients.py runs it.
+`python` block and the two walks need real models, so tests/python/test_first_minutes.py runs those.
 """
 
 import os
@@ -19,7 +19,8 @@ PAGES = [
     *sorted(REPOSITORY.glob("docs/*.md")),
     REPOSITORY / "examples" / "README.md",
 ]
-COMMANDS = ("serve", "check", "pull", "status", "restart", "reload", "ask", "eval", "fit", "completions")
+WALKS = ("tutorial.md", "fit.md")
+COMMANDS = re.findall(r"^  (?!help\b)([a-z]+)  ", run(GAVEL, "--help"), re.MULTILINE)
 
 
 def blocks(page, language):
@@ -46,7 +47,7 @@ def unknown_flags(text):
     ]
 
 
-@each([page for page in PAGES if blocks(page, "bash")])
+@each([page for page in PAGES if blocks(page, "bash") and page.name not in WALKS])
 def test_the_examples_run(page, tmp_path):
     shutil.copytree(REPOSITORY / "examples", tmp_path / "examples")
     with serving() as server:
@@ -69,6 +70,17 @@ def test_every_flag_and_linked_file_exists(page):
     assert unknown_flags(page.read_text()) == []
     links = re.findall(r"\]\((?!\w+:)([^)#\s]+)[^)]*\)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+def test_every_page_is_listed_in_the_readme_or_for_contributors():
+    listed = (REPOSITORY / "README.md").read_text() + (REPOSITORY / "CONTRIBUTING.md").read_text()
+    assert [page.name for page in REPOSITORY.glob("docs/*.md") if f"(docs/{page.name})" not in listed] == []
+
+
+def test_every_command_has_a_heading():
+    assert "pick" in COMMANDS
+    headings = {anchor for page in PAGES for anchor in anchors(page)}
+    assert [command for command in COMMANDS if f"gavel-{command}" not in headings] == []
 
 
 def anchors(page):
