@@ -1,10 +1,10 @@
-"""A browser and a server for the tests of the page."""
+"""A browser, a server and a fitted head for the tests."""
 
 import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
-from support import PATIENCE, serving, url_of
+from support import EMBEDDER, GAVEL, MESSAGES, PATIENCE, TEAM, run, serving, url_of
 
 expect.set_options(timeout=PATIENCE * 1000)
 
@@ -21,6 +21,17 @@ def browser():
 def server():
     with serving() as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def head(tmp_path_factory):
+    """A fitted file for the tiny embedding model, with the question of examples/team.json."""
+    path = tmp_path_factory.mktemp("head") / "team.fitted"
+    with serving(model=EMBEDDER) as server:
+        flags = ["--questions", TEAM, "--column", "text", "--url", url_of(server)]
+        # A model with random weights may give a head that is not worth serving, which takes --overwrite.
+        run(GAVEL, "fit", MESSAGES, *flags, "--output", path, "--overwrite")
+    return path
 
 
 @pytest.fixture

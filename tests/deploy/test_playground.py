@@ -2,11 +2,13 @@
 
 import json
 import os
+import re
 import signal
 import sys
 
+import pytest
 from playwright.sync_api import expect
-from support import MODEL, ask, run, serving, url_of
+from support import EMBEDDER, MODEL, TEAM, ask, run, serving, url_of
 
 PASTED = {
     "state": {"order": 7, "note": "Late"},
@@ -24,6 +26,10 @@ def request_of(page):
 def paste(page, request):
     page.get_by_text("Request as JSON").click()
     page.locator("#request").fill(json.dumps(request))
+
+
+def press(page, name):
+    page.get_by_role("button", name=name, exact=True).click()
 
 
 def expect_everywhere(page, state):
@@ -172,3 +178,195 @@ def test_it_works_under_a_proxys_prefix(visit, server):
     expect(page).to_have_url(f"{prefix}docs")
     page.unroute_all(behavior="ignoreErrors")
     assert not strays
+
+
+SLIPS = {
+    '{\n  "a": "x",\n}': "line 2, column 11: remove this comma before }",
+    '["a", "b",]': "line 1, column 10: remove this comma before ]",
+    '{\n  "a": "x,\n  "b": "y"\n}': "line 2, column 8: this quote is not closed on its line",
+    '{"a": "say "hi" now"}': 'line 1, column 12: write a quote inside text as \\"',
+    "{\n  “a”: “x”\n}": "line 2, column 3: JSON takes straight double quotes, not “",
+    '{"😀": "x”}': "line 1, column 9: JSON takes straight double quotes, not ”",
+    "{'a': 1}": "line 1, column 2: JSON takes straight double quotes, not '",
+    "{a: 1}": "line 1, column 2: a name in double quotes should be here",
+    '{"a": 1': "line 1, column 8: it ends where a comma or } should be",
+}
+
+
+def test_a_slip_in_a_json_state_gets_a_note_with_its_place_and_plain_text_gets_none(visit, server):
+    page = visit(server)
+    for text, place in SLIPS.items():
+        page.locator("#state-text").fill(text)
+        expect(page.locator("#state-note")).to_contain_text(f"sent as text because of a mistake at {place}.")
+        assert request_of(page)["state"] == text
+    ask(page)
+    expect(page.locator(".answer")).to_have_count(3)
+    for text in (
+        "[urgent] Call me",
+        "{name} has left",
+        "[2024-01-05] Late",
+        '{"a": [1, -2e3, "\\u00e9\\n", {}]}',
+    ):
+        page.locator("#state-text").fill(text)
+        expect(page.locator("#state-note")).to_be_hidden()
+
+
+def test_the_same_slip_is_placed_in_the_options_the_question_and_the_json(visit, server):
+    page = visit(server)
+    before = server.get("/status").json()["requests"]["total"]
+    question = page.locator(".question").first
+    for text, place in SLIPS.items():
+        question.locator("[name=criteria]").fill(text)
+        expect(question.locator(".problem")).to_contain_text(place)
+    page.reload()
+    ask(page)
+    expect(question.locator("[name=criteria]")).to_have_value(text)
+    expect(question.locator("[name=criteria]")).to_be_focused()
+    assert server.get("/status").json()["requests"]["total"] == before
+    question.locator("[name=instructions]").fill(text)
+    expect(question.locator(".note")).to_contain_text(place)
+    page.get_by_text("Request as JSON").click()
+    page.locator("#request").fill(text)
+    expect(page.locator("#form-problem")).to_contain_text(place)
+
+
+@pytest.mark.parametrize(
+    ("pasted", "offer", "expected"),
+    [
+        (PASTED, "Use it as the request", PASTED),
+        (PASTED["questions"], "Use it as the questions", {"state": "", "questions": PASTED["questions"]}),
+    ],
+)
+def test_a_request_pasted_as_the_state_is_offered_as_the_request(visit, server, pasted, offer, expected):
+    page = visit(server)
+    page.locator("#state-text").fill('{"questions": ["Where is it?"], "type": "choice"}')
+    expect(page.locator("#offer")).to_be_hidden()
+    page.locator("#state-text").fill(json.dumps(pasted))
+    before = request_of(page)
+    press(page, offer)
+    assert request_of(page) == expected
+    expect(page.locator("#offer")).to_be_hidden()
+    press(page, "Undo")
+    assert request_of(page) == before
+
+
+def test_changing_a_type_loses_neither_options_nor_descriptions(visit, server):
+    page = visit(server)
+    described = {"type": "noul", "instructions": "Late?", "criteria": {"true": "Overdue", "false": "On time"}}
+    listed = {"type": "choice", "instructions": "Late?", "criteria": {"very": "A week", "barely": None}}
+    paste(page, {"state": "Hi", "questions": {"late": described}})
+
+    def change_to(kind):
+        page.locator("[name=type]").select_option(kind)
+        page.reload()
+        return request_of(page)["questions"]["late"]
+
+    change_to("choice")
+    page.locator("[name=criteria]").fill("very: A week\nbarely")
+    assert change_to("noul") == described
+    assert change_to("score")["criteria"] == ["very: A week", "barely"]
+    assert change_to("noul") == described
+    # What is set aside also outlasts JSON that is broken for a moment.
+    whole = page.locator("#request").input_value()
+    page.get_by_text("Request as JSON").click()
+    page.locator("#request").fill(whole[:-1])
+    page.locator("#request").fill(whole)
+    assert change_to("choice") == listed
+
+
+def test_a_choice_made_a_noul_sends_no_options_and_gets_them_back(visit, server):
+    page = visit(server)
+    example = request_of(page)
+    page.locator("[name=type]").first.select_option("noul")
+    assert "criteria" not in request_of(page)["questions"]["team"]
+    page.reload()
+    page.locator("[name=type]").first.select_option("choice")
+    assert request_of(page) == example
+
+
+def test_undo_outlasts_a_reload_and_typing_and_redo_brings_back_what_was_typed(visit, server):
+    page = visit(server)
+    page.locator("#state-text").fill("Mine")
+    press(page, "Start over")
+    press(page, "Start over")
+    page.reload()
+    page.locator("#state-text").fill("Since")
+    press(page, "Undo")
+    expect_everywhere(page, "Mine")
+    page.reload()
+    press(page, "Redo")
+    expect_everywhere(page, "Since")
+
+
+def test_undoing_a_removal_keeps_what_was_typed_since(visit, server):
+    page = visit(server)
+    example = request_of(page)
+    page.locator("[name=remove]").nth(1).click()
+    page.locator("#state-text").fill("Since")
+    press(page, "Undo")
+    assert request_of(page) == example | {"state": "Since"}
+    assert list(request_of(page)["questions"]) == list(example["questions"])
+
+
+def test_the_keyboard_keeps_its_place(visit, server):
+    page = visit(server)
+    button = page.locator("#submit")
+    button.press("Enter")
+    expect(page.locator(".answer")).to_have_count(3)
+    expect(button).to_be_focused()
+    page.locator("[name=instructions]").first.press("Enter")
+    expect(page.locator("#waiting")).to_be_hidden()
+    expect(page.locator("[name=instructions]").first).to_be_focused()
+    page.locator("[name=remove]").first.press("Enter")
+    expect(page.locator("#undo")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(button).to_be_focused()
+    backend = server.get("/status").json()["backend"]["pid"]
+    os.kill(backend, signal.SIGSTOP)
+    try:
+        page.keyboard.press("Enter")
+        expect(page.locator("#waiting")).to_be_visible()
+        expect(button).to_be_focused()
+        page.locator("#cancel").press("Enter")
+        expect(page.locator("#answers")).to_have_text("Cancelled.")
+    finally:
+        os.kill(backend, signal.SIGCONT)
+    expect(button).to_be_focused()
+
+
+def test_an_embedding_model_gets_an_example_that_it_answers_and_a_head_is_named(visit, head):
+    with serving("--fitted", head, model=EMBEDDER) as server:
+        page = visit(server)
+        expect(page.locator("#embedding-note")).to_be_visible()
+        example = request_of(page)
+        [question] = example["questions"].values()
+        assert all(question["criteria"].values())
+        ask(page)
+        expect(page.locator(".answer")).to_have_count(1)
+        expect(page.locator(".fitted")).to_have_count(0)
+        request = {"state": "Where is my parcel?", "questions": json.loads(TEAM.read_text())}
+        answer = server.post("/v1/systemone", json=request).json()["answers"]["team"]
+        paste(page, request)
+        ask(page)
+        expect(page.locator(".fitted")).to_contain_text(f"Fitted head {answer['x_fitted']}, familiarity")
+        [shown] = re.findall(r"familiarity (\d\.\d+)", page.locator(".fitted").inner_text())
+        assert float(shown) == pytest.approx(answer["x_familiarity"], abs=0.006)
+        press(page, "Start over")
+        assert request_of(page) == example
+
+
+def test_the_example_follows_the_chosen_model_until_it_is_edited(visit, tmp_path):
+    config = tmp_path / "gavel.toml"
+    config.write_text(f"[models.router]\nmodel = '{EMBEDDER}'")
+    with serving("--config", config) as server:
+        page = visit(server)
+        page.locator("#model").select_option("router")
+        ask(page)
+        expect(page.locator(".answer")).to_have_count(1)
+        page.locator("#model").select_option("")
+        expect(page.locator(".question")).to_have_count(3)
+        page.locator("#state-text").fill("Mine")
+        page.locator("#model").select_option("router")
+        expect(page.locator("#embedding-note")).to_be_visible()
+        expect(page.locator(".question")).to_have_count(3)
+        expect_everywhere(page, "Mine")

@@ -54,6 +54,7 @@ pub(super) static ENDPOINTS: LazyLock<Vec<Endpoint>> = LazyLock::new(|| {
         Endpoint::open("/openapi.json", openapi::document)
             .named("openapi", "This API as an OpenAPI document"),
         Endpoint::open("/docs", openapi::page).named("docs", "The same as a page for people"),
+        Endpoint::open("/docs/", openapi::page_as_folder).unlisted(),
     ]
 });
 
@@ -62,13 +63,19 @@ pub(super) struct Endpoint {
     pub method: Method,
     pub path: &'static str,
     pub needs_key: bool,
+    /// False for a second spelling of another route's path, which is served and not described.
+    is_listed: bool,
     pub handler: MethodRouter<Arc<Shared>>,
     pub description: Description,
 }
 
-/// Every route as `METHOD PATH`.
+pub(super) fn listed() -> impl Iterator<Item = &'static Endpoint> {
+    ENDPOINTS.iter().filter(|endpoint| endpoint.is_listed)
+}
+
+/// Every listed route as `METHOD PATH`.
 pub(super) fn names() -> Vec<String> {
-    ENDPOINTS.iter().map(|endpoint| format!("{} {}", endpoint.method, endpoint.path)).collect()
+    listed().map(|endpoint| format!("{} {}", endpoint.method, endpoint.path)).collect()
 }
 
 impl Endpoint {
@@ -83,7 +90,8 @@ impl Endpoint {
             routing::get(
                 move |State(shared): State<Arc<Shared>>| async move { reply(&shared).into_response() },
             );
-        Self { method: Method::GET, path, needs_key: false, handler, description: Description::of::<Reply>() }
+        let description = Description::of::<Reply>();
+        Self { method: Method::GET, path, needs_key: false, is_listed: true, handler, description }
     }
 
     /// Makes a route that needs a key, if the server has any.
@@ -94,7 +102,8 @@ impl Endpoint {
         let handler = routing::get(move |State(shared): State<Arc<Shared>>, request: Request| async move {
             Ok::<_, ErrorReply>(reply(&shared.app, caller_of(&request)?).into_response())
         });
-        Self { method: Method::GET, path, needs_key: true, handler, description: Description::of::<Reply>() }
+        let description = Description::of::<Reply>();
+        Self { method: Method::GET, path, needs_key: true, is_listed: true, handler, description }
     }
 
     fn decision<Ask: JsonSchema, Reply: JsonSchema>(path: &'static str, api: Api) -> Self {
@@ -107,7 +116,7 @@ impl Endpoint {
             Ok::<_, ErrorReply>(decide::answer(&shared, api, owner, request).await)
         });
         let description = Description::of::<axum::Json<Reply>>().taking::<Ask>();
-        Self { method: Method::POST, path, needs_key: true, handler, description }
+        Self { method: Method::POST, path, needs_key: true, is_listed: true, handler, description }
             .failing_with(decide::ERRORS)
     }
 
@@ -115,6 +124,10 @@ impl Endpoint {
         self.description.id = id;
         self.description.summary = summary;
         self
+    }
+
+    fn unlisted(self) -> Self {
+        Self { is_listed: false, ..self }
     }
 
     fn failing_with(mut self, errors: &'static [Code]) -> Self {

@@ -4,6 +4,8 @@
 // The request that the panel is about, and the status of the error in it, if it holds one.
 const shown = { text: null, errorStatus: null };
 const NO_ANSWER = 0;
+// The server counts an answer as unfamiliar by the same figure.
+const UNFAMILIAR_BELOW = 0.05;
 let underWay = null;
 
 async function send(text) {
@@ -27,8 +29,9 @@ async function send(text) {
 }
 
 function setBusy(isBusy) {
-  byId("submit").disabled = isBusy;
-  byId("waiting").hidden = !isBusy;
+  // A button that is really disabled loses the focus.
+  byId("submit").ariaDisabled = String(isBusy);
+  setHidden("waiting", !isBusy);
   dimIfOutdated();
   byId("result").scrollIntoView({ block: "nearest" });
 }
@@ -75,17 +78,20 @@ function drawAnswer(id, answer, keys) {
   const top = options.reduce((best, option) => (option[1] > best[1] ? option : best));
   const bars = options.map((option) => {
     const [name, probability] = option;
-    const fill = element("div", "fill");
-    fill.style.width = `${100 * probability}%`;
-    const share = element("span", "", `${(100 * probability).toFixed(1)}%`);
-    return element("div", option === top ? "option top" : "option", element("span", "", ...breakable(name)), element("div", "track", fill), share);
+    const track = element("div", "track", bar(probability, "fill"));
+    const share = element("span", "", percent(probability));
+    return element("div", option === top ? "option top" : "option", element("span", "", ...breakable(name)), track, share);
   });
   const figures = ["score", "confidence"].filter((figure) => figure in answer).map((figure) => `${figure} ${answer[figure].toFixed(2)}`);
   const heading = element("div", "row spread", element("h3", "", ...breakable(`${id}: ${top[0]}`)), element("span", "quiet", figures.join(", ")));
-  return element("div", "answer", heading, element("div", "options", ...bars));
+  return element("div", "answer", heading, element("div", "options", ...bars), ...drawFitted(answer));
 }
 
-// A long name such as `card_payment_fee` may break between its words.
-const breakable = (name) => name.split(/(?<=[_/.])/).flatMap((piece) => [piece, document.createElement("wbr")]);
+function drawFitted({ x_fitted: head, x_familiarity: familiarity }) {
+  if (!head) return [];
+  const figure = familiarity === undefined ? "" : `, familiarity ${familiarity.toFixed(2)}`;
+  const warning = familiarity < UNFAMILIAR_BELOW ? [element("span", "note", " This state is unlike the head's labelled texts.")] : [];
+  return [element("p", "fitted quiet", `Fitted head ${head}${figure}.`, ...warning)];
+}
 
 byId("cancel").addEventListener("click", () => underWay?.abort());

@@ -15,19 +15,28 @@ function setText(id, text) {
   if (byId(id).textContent !== text) byId(id).textContent = text;
 }
 
+// A control that is hidden while it has the focus would send the keyboard back to the top of the page.
+function setHidden(id, isHidden) {
+  if (isHidden && byId(id).contains(document.activeElement)) byId("submit").focus({ preventScroll: true });
+  byId(id).hidden = isHidden;
+}
+
+function bar(share, className) {
+  const node = element("div", className);
+  node.style.width = `${100 * share}%`;
+  return node;
+}
+
+// A long name such as `card_payment_fee` may break between its words.
+const breakable = (name) => name.split(/(?<=[_/.])/).flatMap((piece) => [piece, document.createElement("wbr")]);
+
 // What this tab keeps across reloads. Where storage is blocked or full, it lasts only until the next.
 const memory = {
-  get(name) {
-    try {
-      return sessionStorage.getItem(`gavel-${name}`);
-    } catch {
-      return null;
-    }
-  },
-  set(name, text) {
+  get: (name) => orNull(() => JSON.parse(sessionStorage.getItem(`gavel-${name}`))),
+  set(name, value) {
     try {
       sessionStorage.removeItem(`gavel-${name}`);
-      sessionStorage.setItem(`gavel-${name}`, text);
+      sessionStorage.setItem(`gavel-${name}`, JSON.stringify(value));
     } catch {
       // The page works without it.
     }
@@ -52,4 +61,6 @@ function orNull(read) {
   }
 }
 
+const count = (value) => value.toLocaleString("en", { notation: value < 1e5 ? "standard" : "compact" });
+const percent = (share) => (share === null ? "–" : `${(100 * share).toFixed(1)}%`);
 const milliseconds = (ms) => (ms < 1000 ? `${ms.toFixed(ms < 10 ? 1 : 0)} ms` : `${(ms / 1000).toFixed(1)} s`);

@@ -12,20 +12,29 @@ const questionsOf = (request) => fieldOf(request, "questions").entries;
 const fieldsets = () => [...byId("questions").children];
 const controlOf = (fieldset, name) => fieldset.elements.namedItem(name);
 
-function drawForm(request) {
+// A question's box holds either a noul's descriptions or the other types' options. The other text is set aside.
+const setAsideInForm = () => fieldsets().map((fieldset) => [controlOf(fieldset, "id").value, fieldset.dataset.setAside]);
+
+function drawForm(request, setAside) {
   const state = fieldOf(request, "state");
   byId("state-text").value = showContent(state);
   byId("as-json").checked = Boolean(state?.entries ?? state?.items);
-  byId("questions").replaceChildren(...questionsOf(request).map(drawQuestion));
+  const draw = (entry, index) => {
+    // Two questions have one id until that mistake is mended, so the place is tried first.
+    const kept = [setAside[index], ...setAside].find((pair) => pair?.[0] === entry[0]);
+    return drawQuestion(entry, kept?.[1]);
+  };
+  byId("questions").replaceChildren(...questionsOf(request).map(draw));
 }
 
-function drawQuestion([id, question]) {
+function drawQuestion([id, question], setAside = "") {
   const fieldset = byId("question").content.firstElementChild.cloneNode(true);
   const type = stringIn(fieldOf(question, "type"));
   controlOf(fieldset, "id").value = id;
   controlOf(fieldset, "type").value = type;
   controlOf(fieldset, "instructions").value = showContent(fieldOf(question, "instructions"));
   controlOf(fieldset, "criteria").value = showCriteria(type, fieldOf(question, "criteria"));
+  fieldset.dataset.setAside = setAside;
   return fieldset;
 }
 
@@ -50,10 +59,16 @@ function applyEdit(request, control) {
   if (control.name === "id") return void (entry[0] = control.value);
   if (control.name === "instructions") return setField(question, "instructions", readContent(control.value));
   const type = controlOf(fieldset, "type").value;
+  const box = controlOf(fieldset, "criteria");
+  const wasNoul = stringIn(fieldOf(question, "type")) === "noul";
+  if (wasNoul !== (type === "noul")) {
+    const { setAside } = fieldset.dataset;
+    fieldset.dataset.setAside = box.value;
+    // A noul's two descriptions make a start for a list that has no options yet.
+    if (setAside || !wasNoul) box.value = setAside;
+  }
   setField(question, "type", jsonOf(type));
-  // Options stay in their hidden field while the type is yes or no, so that changing it back loses nothing.
-  const areSetAside = control.name === "type" && type === "noul";
-  setField(question, "criteria", areSetAside ? undefined : readCriteria(type, controlOf(fieldset, "criteria").value));
+  setField(question, "criteria", readCriteria(type, box.value));
 }
 
 // Text that has just become JSON is sent as that, until the box is cleared.
@@ -66,9 +81,7 @@ function applyState(request, control) {
 
 // All that follows from the request and is no field's value. Gives the first control that has a mistake.
 function decorateForm(request, fewestOptions) {
-  const state = fieldOf(request, "state");
-  byId("as-json").disabled = byId("as-json").hidden = !structureIn(byId("state-text").value);
-  setText("state-kind", state?.entries || state?.items ? "Sent as JSON" : "Sent as text");
+  decorateState(request);
   const questions = questionsOf(request);
   const faulty = fieldsets().map((fieldset, index) => {
     const [, question] = questions[index];
@@ -78,10 +91,29 @@ function decorateForm(request, fewestOptions) {
     criteria.placeholder = criteria.ariaLabel = CRITERIA_HINTS[type];
     const [name, message] = mistakeIn(questions[index], questions.slice(0, index).map(([id]) => id), fewestOptions) ?? [];
     for (const control of fieldset.elements) control.ariaInvalid = control.name === name ? "true" : null;
+    fieldset.querySelector(".note").textContent = noteOnSlip(controlOf(fieldset, "instructions").value);
     fieldset.querySelector(".problem").textContent = message ?? "";
     return name && controlOf(fieldset, name);
   });
   return faulty.find(Boolean);
+}
+
+function decorateState(request) {
+  const state = fieldOf(request, "state");
+  const text = byId("state-text").value;
+  byId("as-json").disabled = byId("as-json").hidden = !structureIn(text);
+  setText("state-kind", state?.entries || state?.items ? "Sent as JSON" : "Sent as text");
+  setText("state-note", noteOnSlip(text));
+  const offer = offerFor(text, request);
+  setHidden("offer", !offer);
+  setText("pasted", offer ? `This is ${offer.found}.` : "");
+  setText("use-pasted", offer ? `Use it as ${offer.use}` : "");
+}
+
+// Any text is a valid state or question, so this is a note, and the request can still be sent.
+function noteOnSlip(text) {
+  const slip = slipIn(text);
+  return slip ? `This looks like JSON, but is sent as text because of a mistake at ${slip}.` : "";
 }
 
 function fitTextareas() {

@@ -16,8 +16,8 @@ function showKeyVerdict(health, status, key) {
   if (health.needs_key && [400, 401, 403, 431].includes(status?.status)) setKey("", "That key is not valid.");
   const isAccepted = status?.status === 200;
   if (isAccepted && !byId("unlock").hidden) clearKeyError();
-  if (isAccepted || !access.key) byId("unlock").hidden = isAccepted || !health.needs_key;
-  byId("forget").hidden = !access.key;
+  if (isAccepted || !access.key) setHidden("unlock", isAccepted || !health.needs_key);
+  setHidden("forget", !access.key);
 }
 
 byId("unlock").addEventListener("submit", (event) => {
@@ -33,6 +33,8 @@ byId("unlock").addEventListener("submit", (event) => {
 byId("forget").addEventListener("click", (event) => {
   event.preventDefault();
   setKey("");
-  byId("forget").hidden = byId("watch").hidden = byId("past").hidden = true;
-  byId("unlock").hidden = !access.needsKey;
+  hideStatus();
+  setHidden("forget", true);
+  setHidden("unlock", !access.needsKey);
+  byId("key").focus();
 });

@@ -8,12 +8,17 @@ use super::page::Page;
 const SCRIPT: &str = concat!(
     include_str!("common.js"),
     include_str!("json.js"),
+    include_str!("syntax.js"),
     include_str!("request.js"),
+    include_str!("examples.js"),
     include_str!("form.js"),
+    include_str!("drafts.js"),
     include_str!("snippets.js"),
     include_str!("answers.js"),
     include_str!("playground.js"),
     include_str!("key.js"),
+    include_str!("heads.js"),
+    include_str!("restarts.js"),
     include_str!("watch.js"),
 );
 

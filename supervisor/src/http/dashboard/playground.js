@@ -4,19 +4,29 @@
 
 // The text's values, or null while the form cannot show them.
 let request = null;
-let server = { modelNames: [], fewestOptions: 2 };
-// Texts from before each removal, the latest last.
-const undoable = [];
+let server = { models: [], fewestOptions: 2 };
 // JSON is sent as its writer left it, whatever the form makes of it.
 let isHandWritten = false;
+// As in a draft. It outlasts the form's questions while the JSON cannot be read.
+let setAside = [];
 
-// Makes `text` the request, and has the form show it.
-function adopt(text) {
-  if (byId("request").value !== text) byId("request").value = text;
+const currentDraft = () => ({ text: byId("request").value, isHandWritten, setAside });
+const chosenModel = () => stringIn(fieldOf(request, "model"));
+
+function readsInstructions(name) {
+  const model = server.models.find((each) => each.name === name) ?? server.models[0];
+  return model?.readsInstructions ?? true;
+}
+
+// Makes the draft's text the request, and has the form show it.
+function adopt(draft) {
+  if (byId("request").value !== draft.text) byId("request").value = draft.text;
+  isHandWritten = draft.isHandWritten ?? false;
+  setAside = draft.setAside ?? [];
   setText("form-problem", "");
   try {
-    request = readRequest(text);
-    drawForm(request);
+    request = readRequest(draft.text);
+    drawForm(request, setAside);
   } catch (error) {
     request = null;
     setText("form-problem", `The form cannot show the JSON below: ${error.message}.`);
@@ -25,9 +35,16 @@ function adopt(text) {
   refresh();
 }
 
+// Adopts `text` in place of the present work, which Undo brings back.
+function replaceWith(text) {
+  if (text !== byId("request").value || setAside.some(([, kept]) => kept)) undoSteps.push(currentDraft());
+  adopt({ text });
+}
+
 // Call after the form has changed the request's values.
 function rewrite() {
   isHandWritten = false;
+  setAside = setAsideInForm();
   byId("request").value = writeJson(request, 2);
   setText("form-problem", "");
   refresh();
@@ -36,10 +53,12 @@ function rewrite() {
 // Gives the first control that has a mistake.
 function refresh() {
   const text = byId("request").value;
-  memory.set("request", text);
+  memory.set("draft", currentDraft());
   byId("fields").disabled = byId("add").disabled = !request;
-  byId("undo").hidden = !undoable.length;
-  if (request) drawModels(request, server.modelNames);
+  setHidden("undo", undoSteps.isEmpty());
+  setHidden("redo", redoSteps.isEmpty());
+  byId("embedding-note").hidden = readsInstructions(chosenModel());
+  if (request) drawModels(request, server.models.map(({ name }) => name).filter(Boolean));
   const faulty = request && decorateForm(request, server.fewestOptions);
   showSnippets(text);
   dimIfOutdated();
@@ -47,24 +66,34 @@ function refresh() {
   return faulty;
 }
 
+// An example that nobody has edited gives way to the one that the chosen model can answer.
+function suitExample() {
+  const name = chosenModel();
+  const isUnsuited = byId("request").value === exampleFor(name, !readsInstructions(name));
+  if (isUnsuited && !isHandWritten) adopt({ text: exampleFor(name, readsInstructions(name)), setAside });
+}
+
 function followServer(health) {
-  const modelNames = health.models.map((model) => model.name).filter(Boolean);
-  const now = { modelNames, fewestOptions: health.compat === "hosted" ? 1 : 2 };
+  const models = health.models.map((model) => ({ name: model.name, readsInstructions: model.reads_instructions }));
+  const now = { models, fewestOptions: health.compat === "hosted" ? 1 : 2 };
   if (JSON.stringify(now) === JSON.stringify(server) && access.needsKey === health.needs_key) return;
   server = now;
   access.needsKey = health.needs_key;
+  // A server that is still loading does not know its models.
+  if (models.length) suitExample();
   refresh();
 }
 
+// The second click of a double one would land on whatever has moved under the pointer, or take a second step.
+function onSingleClick(id, act) {
+  byId(id).addEventListener("click", (event) => event.detail > 1 || act(event));
+}
+
 byId("ask").addEventListener("input", ({ target }) => {
-  // Going back now would also take back what has been typed since.
-  undoable.length = 0;
-  if (target.id === "request") {
-    isHandWritten = true;
-    return adopt(target.value);
-  }
+  if (target.id === "request") return adopt({ text: target.value, isHandWritten: true, setAside });
   applyEdit(request, target);
   rewrite();
+  if (target.id === "model") suitExample();
 });
 
 byId("ask").addEventListener("submit", (event) => {
@@ -84,36 +113,45 @@ byId("questions").addEventListener("keydown", (event) => {
   byId("ask").requestSubmit();
 });
 
-byId("questions").addEventListener("click", (event) => {
-  // The second click of a double one lands on the next question's button.
-  if (event.target.name !== "remove" || event.detail > 1) return;
-  const fieldset = event.target.closest(".question");
-  undoable.push(byId("request").value);
-  questionsOf(request).splice(fieldsets().indexOf(fieldset), 1);
+onSingleClick("questions", ({ target }) => {
+  if (target.name !== "remove") return;
+  const fieldset = target.closest(".question");
+  const removed = fieldsets().indexOf(fieldset);
+  undoSteps.push({ ...currentDraft(), setAside: setAsideInForm(), removed });
+  questionsOf(request).splice(removed, 1);
   fieldset.remove();
   rewrite();
+  byId("undo").focus({ preventScroll: true });
 });
 
-byId("add").addEventListener("click", (event) => {
-  if (event.detail > 1) return;
+onSingleClick("add", () => {
   const ids = questionsOf(request).map(([id]) => id);
   let number = 1;
   while (ids.includes(`q${number}`)) number++;
-  const entry = [`q${number}`, parseJson('{"type": "noul", "instructions": ""}')];
+  const type = readsInstructions(chosenModel()) ? "noul" : "choice";
+  const entry = [`q${number}`, parseJson(JSON.stringify({ type, instructions: "" }))];
   questionsOf(request).push(entry);
   byId("questions").append(drawQuestion(entry));
   rewrite();
   controlOf(fieldsets().at(-1), "instructions").focus();
 });
 
-byId("reset-all").addEventListener("click", (event) => {
-  if (event.detail > 1) return;
-  undoable.push(byId("request").value);
-  adopt(EXAMPLE);
+onSingleClick("use-pasted", () => replaceWith(offerFor(byId("state-text").value, request).text));
+onSingleClick("reset-all", () => replaceWith(exampleFor(undefined, readsInstructions())));
+
+byId("undo").addEventListener("click", () => {
+  const step = undoSteps.pop();
+  if (request && "removed" in step) return adopt(withQuestionBack({ ...currentDraft(), setAside: setAsideInForm() }, step));
+  redoSteps.push(currentDraft());
+  adopt(step);
 });
 
-byId("undo").addEventListener("click", () => adopt(undoable.pop()));
+byId("redo").addEventListener("click", () => {
+  undoSteps.push(currentDraft());
+  adopt(redoSteps.pop());
+});
+
 byId("json").addEventListener("toggle", fitTextareas);
 window.addEventListener("resize", fitTextareas);
 
-adopt(memory.get("request") ?? EXAMPLE);
+adopt(memory.get("draft") ?? { text: EVERY_TYPE_EXAMPLE });

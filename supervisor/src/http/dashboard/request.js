@@ -5,18 +5,10 @@
 const TYPES = ["noul", "choice", "score"];
 const MAX_LEVELS = 10;
 
-const EXAMPLE = `{
-  "state": "You charged me twice, and nobody answers my emails.",
-  "questions": {
-    "team": {"type": "choice", "instructions": "Which team?", "criteria": {"delivery": "Late or lost parcels", "billing": "Charges and refunds"}},
-    "refund": {"type": "noul", "instructions": "Is this about money?"},
-    "mood": {"type": "score", "instructions": "How does the writer feel?", "criteria": ["angry", "neutral", "pleased"]}
-  }
-}`;
-
 // Throws if the form could not show it.
 function readRequest(text) {
-  const request = parseJson(text);
+  const request = orNull(() => parseJson(text));
+  if (!request) throw new Error(jsonMistakeIn(text));
   const questions = fieldOf(request, "questions")?.entries;
   if (!questions) throw new Error("it needs an object of questions");
   const odd = questions.find(([, question]) => !TYPES.includes(stringIn(fieldOf(question, "type"))));
@@ -24,11 +16,24 @@ function readRequest(text) {
   return request;
 }
 
+// What a whole request or a file of questions in the State box could become, or null for any other state.
+function offerFor(stateText, request) {
+  const pasted = structureIn(stateText);
+  const asksSomething = (text) => orNull(() => fieldOf(readRequest(text), "questions").entries.length);
+  if (pasted && asksSomething(stateText)) return { found: "a whole request", use: "the request", text: stateText };
+  const asQuestions = { entries: request.entries.map(([key, value]) => [key, value]) };
+  setField(asQuestions, "state", jsonOf(""));
+  setField(asQuestions, "questions", pasted);
+  const text = writeJson(asQuestions, 2);
+  return asksSomething(text) ? { found: "a file of questions", use: "the questions", text } : null;
+}
+
 const showContent = (value) => (isNull(value) ? "" : (stringIn(value) ?? writeJson(value, 2)));
 const readContent = (text) => structureIn(text) ?? jsonOf(text);
 
 function showCriteria(type, criteria) {
   if (isNull(criteria)) return "";
+  if (slipIn(stringIn(criteria) ?? "")) return stringIn(criteria);
   const options = criteria.entries?.map(([name, text]) => (isNull(text) ? name : `${name}: ${stringIn(text)}`));
   const lines = (options ?? criteria.items?.map(stringIn) ?? []).join("\n");
   const readsBack = writeJson(readCriteria(type, lines) ?? jsonOf(null)) === writeJson(criteria);
@@ -38,6 +43,8 @@ function showCriteria(type, criteria) {
 function readCriteria(type, text) {
   const structure = structureIn(text);
   if (structure) return structure;
+  // Broken JSON is kept as it was typed. Its lines are no options.
+  if (slipIn(text)) return jsonOf(text);
   const lines = text.split("\n").map((line) => line.trim()).filter(Boolean);
   if (type === "score") return { items: lines.map(jsonOf) };
   if (type === "noul" && !lines.length) return undefined;
@@ -55,6 +62,8 @@ function mistakeIn([id, question], earlierIds, fewestOptions) {
   const kind = type === "score" ? "level" : "option";
   if (!id) return ["id", "Give this question an id."];
   if (earlierIds.includes(id)) return ["id", "Another question has this id."];
+  const slip = slipIn(stringIn(criteria) ?? "");
+  if (slip) return ["criteria", `This looks like JSON, but has a mistake at ${slip}.`];
   const isDescribed = type === "noul" && names.length > 0;
   if (!showContent(fieldOf(question, "instructions")).trim() && !isDescribed) return ["instructions", "Write the question."];
   if (type === "noul") {

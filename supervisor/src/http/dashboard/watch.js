@@ -1,5 +1,5 @@
 
-// Health, plots and restarts, from `/health` and `/status` once a second.
+// Health, counts and plots, from `/health` and `/status` once a second.
 
 const POLL_MS = 1000;
 const PATIENCE_MS = 5000;
@@ -7,7 +7,6 @@ const SPAN_MS = 60_000;
 // Rates are taken over this long, so that a slow model's plot is not a comb.
 const SMOOTHING_MS = 5000;
 
-const count = (value) => value.toLocaleString("en", { notation: value < 1e5 ? "standard" : "compact" });
 const perSecond = (value) => `${value.toFixed(1)}/s`;
 const bytes = (value) => (value < 2 ** 30 ? `${Math.round(value / 2 ** 20)} MiB` : `${(value / 2 ** 30).toFixed(1)} GiB`);
 
@@ -18,7 +17,6 @@ function duration(seconds) {
 
 let samples = [];
 let lastSeen = null;
-let shownHistory = "";
 const plots = [
   plot("rate", "Answers", perSecond),
   plot("latency", "Mean latency", milliseconds),
@@ -35,11 +33,14 @@ async function poll() {
     if (!health?.status) throw new Error("a proxy answered in the server's place");
     const { key } = access;
     const mayAsk = key || !health.needs_key;
+    const askedAt = Date.now();
     const status = mayAsk ? await call("status", { signal }) : null;
     showKeyVerdict(health, status, key);
-    const known = status?.status === 200 ? status.body : null;
+    // The key may have been forgotten while its reply was on the way.
+    const known = status?.status === 200 && key === access.key ? status.body : null;
     showHealth(health, known);
-    if (known) showStatus(known);
+    if (known) showStatus(known, askedAt);
+    else hideStatus();
   } catch {
     showGone();
     samples.push({ time: performance.now() });
@@ -74,13 +75,21 @@ function showHealth(health, status) {
   showState(phase === state ? state : `${state}: ${phase}`, tone);
   const served = [health.model, health.layout, health.device_name, `v${health.version}`];
   setText("served", served.filter(Boolean).join(" · "));
-  byId("watch").hidden = byId("past").hidden = !status;
   followServer(health);
 }
 
 const shedCount = (queue) => Object.values(queue.shed).reduce((sum, part) => sum + part, 0);
 
-function showStatus(status) {
+// Takes away all that came from `/status`.
+function hideStatus() {
+  byId("watch").hidden = byId("past").hidden = byId("server-restart").hidden = true;
+  showHistory([]);
+  showHeads([]);
+  showDecisionLog(null);
+}
+
+function showStatus(status, askedAt) {
+  byId("watch").hidden = byId("past").hidden = false;
   const { requests, tokens, backend: { memory } } = status;
   const share = (part) => `${Math.round((100 * part) / (tokens.saved + tokens.cached + tokens.computed || 1))}%`;
   const shed = shedCount(status.queue);
@@ -93,7 +102,10 @@ function showStatus(status) {
   setText("uptime", duration(status.uptime_seconds));
   setText("restarts", `${count(status.restarts)} backend restart${status.restarts === 1 ? "" : "s"}`);
   showHistory(status.history);
+  noteServerRestart(status, askedAt);
   showModels(status.models);
+  showHeads(status.heads);
+  showDecisionLog(status.decision_log);
   record(status);
 }
 
@@ -104,26 +116,6 @@ function showModels(models) {
   });
   byId("each-model").hidden = models.length < 2;
   if (byId("each-model").textContent !== lines.map((line) => line.textContent).join("")) byId("each-model").replaceChildren(...lines);
-}
-
-function showHistory(history) {
-  if (shownHistory === JSON.stringify(history)) return;
-  shownHistory = JSON.stringify(history);
-  const [latest] = history;
-  setText("latest", latest ? `Latest restart, at ${new Date(latest.time).toLocaleTimeString()}: ${latest.message}` : "");
-  byId("latest").classList.toggle("bad", latest?.cause !== "operator");
-  const entries = history.map(({ cause, time, message, uptime_seconds, last_words }) => {
-    const words = element("details", "", element("summary", "quiet", "Its last output"), element("pre", "", last_words.join("\n")));
-    return element(
-      "li",
-      "",
-      element("span", `pill ${cause === "operator" ? "good" : "bad"}`, cause.replace("_", " ")),
-      element("span", "quiet", `${new Date(time).toLocaleString()}, after ${duration(uptime_seconds)}`),
-      message,
-      ...(last_words.length && cause !== "operator" ? [words] : []),
-    );
-  });
-  byId("history").replaceChildren(...(entries.length ? entries : [element("li", "quiet", "None so far.")]));
 }
 
 function record({ requests, queue, uptime_seconds }) {

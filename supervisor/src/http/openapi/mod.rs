@@ -19,7 +19,7 @@ use serde_json::{Map, Value, json};
 use super::Shared;
 use super::envelope::{ErrorReply, ErrorResponse, JSON, name_of};
 use super::page::Page;
-use super::routes::ENDPOINTS;
+use super::routes;
 use crate::app::App;
 
 /// What the document says about one route.
@@ -58,6 +58,7 @@ pub(super) struct Document(Bytes);
 pub(super) struct ApiDocs {
     documents: [OnceLock<Document>; 2],
     pages: [OnceLock<Page>; 2],
+    folder_pages: [OnceLock<Page>; 2],
 }
 
 pub(super) fn document(Shared { app, docs, .. }: &Shared) -> Document {
@@ -68,14 +69,23 @@ pub(super) fn document(Shared { app, docs, .. }: &Shared) -> Document {
 }
 
 pub(super) fn page(Shared { app, docs, .. }: &Shared) -> Page {
+    cached_page(app, &docs.pages, "./")
+}
+
+/// Gives the page for `/docs/`. Its links are relative, for a proxy's prefix, so they must climb a level.
+pub(super) fn page_as_folder(Shared { app, docs, .. }: &Shared) -> Page {
+    cached_page(app, &docs.folder_pages, "../")
+}
+
+fn cached_page(app: &App, pages: &[OnceLock<Page>; 2], root: &str) -> Page {
     let has_keys = app.keys.are_required();
-    docs.pages[usize::from(has_keys)].get_or_init(|| docs::render(&describe(app, has_keys))).clone()
+    pages[usize::from(has_keys)].get_or_init(|| docs::render(describe(app, has_keys), root)).clone()
 }
 
 fn describe(app: &App, has_keys: bool) -> Value {
     let mut schemas = Schemas::new();
     let mut paths = json!({});
-    for endpoint in ENDPOINTS.iter() {
+    for endpoint in routes::listed() {
         let needs_key = endpoint.needs_key && has_keys;
         let method = endpoint.method.as_str().to_ascii_lowercase();
         paths[endpoint.path][method] = endpoint.description.operation(needs_key, &mut schemas);
