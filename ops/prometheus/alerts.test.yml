@@ -187,3 +187,64 @@ tests:
           - exp_labels: {severity: warning}
             exp_annotations:
               summary: "Replicas serve different models, so an answer depends on which one is asked."
+
+  - name: a head's unfamiliar texts count over all replicas and options, until it is replaced
+    interval: 5m
+    input_series:
+      - series: 'gavel_fitted_answers_total{instance="a", head="team.fitted@1", question="team", answer="billing"}'
+        values: 0+3x20 stale
+      - series: 'gavel_fitted_answers_total{instance="a", head="team.fitted@1", question="team", answer="trade"}'
+        values: 0+3x20 stale
+      - series: 'gavel_fitted_answers_total{instance="b", head="team.fitted@1", question="team", answer="billing"}'
+        values: 0+4x20 stale
+      - series: 'gavel_fitted_unfamiliar_total{instance="a", head="team.fitted@1", question="team"}'
+        values: 0+3x20 stale
+      - series: 'gavel_fitted_unfamiliar_total{instance="b", head="team.fitted@1", question="team"}'
+        values: 0+1x20 stale
+      - series: 'gavel_fitted_expected_unfamiliar_share{instance="a", head="team.fitted@1", question="team"}'
+        values: 0.05x20 stale
+      - series: 'gavel_fitted_expected_unfamiliar_share{instance="b", head="team.fitted@1", question="team"}'
+        values: 0.05x20 stale
+    alert_rule_test:
+      # There are only 90 answers so far.
+      - {eval_time: 45m, alertname: GavelUnfamiliarTexts}
+      - eval_time: 75m
+        alertname: GavelUnfamiliarTexts
+        exp_alerts:
+          - exp_labels: {severity: warning, head: team.fitted@1, question: team}
+            exp_annotations:
+              summary: >-
+                40% of the texts for team are unlike the labels of team.fitted@1; label some with `gavel pick`,
+                and fit it again.
+      - {eval_time: 110m, alertname: GavelUnfamiliarTexts}
+
+  - name: each head is held to its own expected share, and one that has none is not reported
+    interval: 5m
+    input_series:
+      - series: 'gavel_fitted_answers_total{head="few-labels", question="team", answer="billing"}'
+        values: 0+100x20
+      - series: 'gavel_fitted_unfamiliar_total{head="few-labels", question="team"}'
+        values: 0+25x20
+      - series: 'gavel_fitted_expected_unfamiliar_share{head="few-labels", question="team"}'
+        values: 0.14x20
+      - series: 'gavel_fitted_answers_total{head="version-1", question="mood", answer="angry"}'
+        values: 0+100x20
+      - series: 'gavel_fitted_unfamiliar_total{head="version-1", question="mood"}'
+        values: 0x20
+    alert_rule_test:
+      - {eval_time: 90m, alertname: GavelUnfamiliarTexts}
+
+  - name: one dropped line of the decision log is reported for a while
+    interval: 1m
+    input_series:
+      - series: 'gavel_decision_log_dropped_total{instance="a"}'
+        values: 0x10 1x30
+    alert_rule_test:
+      - {eval_time: 10m, alertname: GavelDecisionLogDropping}
+      - eval_time: 12m
+        alertname: GavelDecisionLogDropping
+        exp_alerts:
+          - exp_labels: {severity: warning, instance: a}
+            exp_annotations:
+              summary: "a drops lines of its decision log; its disk is full or too slow."
+      - {eval_time: 30m, alertname: GavelDecisionLogDropping}

@@ -82,3 +82,23 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Replicas serve different models, so an answer depends on which one is asked.
+
+      # A head expects about 5% of its texts to be unfamiliar, and that figure is a few points out when its labels
+      # are few. Chance does not add 15 points over 100 answers. In six hours even a quiet server gives that many.
+      - alert: GavelUnfamiliarTexts
+        expr: >-
+          sum by (head, question) (increase(gavel_fitted_unfamiliar_total[6h]))
+          / (sum by (head, question) (increase(gavel_fitted_answers_total[6h])) >= 100)
+          > max by (head, question) (gavel_fitted_expected_unfamiliar_share) + 0.15
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: >-
+            {{ $value | humanizePercentage }} of the texts for {{ $labels.question }} are unlike the labels of
+            {{ $labels.head }}; label some with `gavel pick`, and fit it again.
+
+      - alert: GavelDecisionLogDropping
+        expr: increase(gavel_decision_log_dropped_total[15m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} drops lines of its decision log; its disk is full or too slow."

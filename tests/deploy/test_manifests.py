@@ -23,6 +23,14 @@ def test_the_unit_verifies_and_is_hardened(tmp_path):
     run("systemd-analyze", "security", "--offline=true", "--threshold=20", unit)
 
 
+def test_the_unit_has_a_private_folder_for_a_decision_log_and_keeps_none_unless_asked():
+    unit = (OPS / "systemd" / "gavel@.service").read_text()
+    settings = [line for line in unit.splitlines() if not line.startswith("#")]
+    assert {"LogsDirectory=gavel", "LogsDirectoryMode=0700"} <= set(settings)
+    assert "GAVEL_DECISION_LOG=/var/log/gavel/" in unit
+    assert not [line for line in settings if re.search("decision.log", line, re.IGNORECASE)]
+
+
 def test_nvidias_modules_are_loaded_before_the_unit_and_outside_its_hardening():
     unit = (OPS / "systemd" / "gavel@.service").read_text()
     for relation in ("Wants", "After"):

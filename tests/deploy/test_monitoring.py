@@ -5,15 +5,16 @@ import re
 
 import pytest
 import yaml
-from support import OPS, TICKET, run, serving
+from support import EMBEDDER, OPS, TEAM, TICKET, run, serving
 
 PROMETHEUS = OPS / "prometheus"
 RULES = yaml.safe_load((PROMETHEUS / "alerts.yml").read_text())["groups"][0]["rules"]
+PANELS = json.loads((OPS / "grafana" / "gavel.json").read_text())["panels"]
 
 
 def panel_queries():
-    panels = json.loads((OPS / "grafana" / "gavel.json").read_text())["panels"]
-    return [re.sub(r"\$__\w+", "5m", target["expr"]) for panel in panels for target in panel["targets"]]
+    targets = [target for panel in PANELS if panel["type"] != "row" for target in panel["targets"]]
+    return [re.sub(r"\$__\w+", "5m", target["expr"]) for target in targets]
 
 
 def adapter_query():
@@ -22,9 +23,11 @@ def adapter_query():
 
 
 @pytest.fixture(scope="module")
-def exported():
-    with serving() as server:
-        server.post("/v1/systemone", json=TICKET).raise_for_status()
+def exported(head, tmp_path_factory):
+    log = tmp_path_factory.mktemp("log") / "decisions.jsonl"
+    with serving("--fitted", head, "--decision-log", log, model=EMBEDDER) as server:
+        request = {"state": "Where is my parcel?", "questions": json.loads(TEAM.read_text())}
+        server.post("/v1/systemone", json=request).raise_for_status()
         server.post("/v1/systemone", json={})
         return server.get("/metrics").text
 
@@ -53,6 +56,39 @@ def test_the_dashboards_and_the_autoscalers_queries_parse(tmp_path):
     ]
     (tmp_path / "rules.yml").write_text(yaml.dump({"groups": [{"name": "queries", "rules": rules}]}))
     assert f"{len(rules)} rules found" in run("promtool", "check", "rules", tmp_path / "rules.yml")
+
+
+def test_the_heads_panels_give_shares_and_means(tmp_path):
+    def series(name, step, **labels):
+        pairs = {"instance": "a", "head": "h", "question": "q"} | labels
+        written = ", ".join(f'{label}="{value}"' for label, value in pairs.items())
+        return {"series": f"gavel_fitted_{name}{{{written}}}", "values": f"0+{step}x10"}
+
+    def check(title, expected):
+        [panel] = [panel for panel in PANELS if panel["title"] == title]
+        query = panel["targets"][0]["expr"].replace("$__rate_interval", "5m").replace("$instance", ".*")
+        samples = [
+            {"labels": f'{{head="h", question="q"{more}}}', "value": value}
+            for more, value in expected.items()
+        ]
+        return {"expr": query, "eval_time": "10m", "exp_samples": samples}
+
+    # Each step is a whole number a second, so that the shares are exact.
+    inputs = [
+        series("answers_total", 60, answer="no"),
+        series("answers_total", 180, answer="yes"),
+        series("unfamiliar_total", 60),
+        series("confidence_sum", 120),
+        series("confidence_count", 240),
+    ]
+    checks = [
+        check("Answers by option", {', answer="no"': 0.25, ', answer="yes"': 0.75}),
+        check("Mean confidence", {"": 0.5}),
+        check("Unfamiliar texts", {"": 0.25}),
+    ]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": checks}
+    (tmp_path / "test.yml").write_text(yaml.dump({"tests": [test]}))
+    run("promtool", "test", "rules", tmp_path / "test.yml")
 
 
 def test_every_query_of_requests_covers_the_decision_routes_and_no_others():
