@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Measures `gavel ask` on large files: its memory and time against a stub, and its speed with MiniLM-L6.
 
-It needs GNU time, and 4 GB in the folder for temporary files.
+It needs GNU time, and about 5 GB in the folder for temporary files.
 """
 
 import argparse
