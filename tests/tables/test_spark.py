@@ -138,7 +138,7 @@ def test_each_row_comes_once_though_processes_die(spark, home, replicas, run, tm
     assert [status["restarts"] for status in after] == [0, 1]
     for earlier, later in zip(before, after, strict=True):
         assert earlier["requests"]["answered"] + 1 < later["requests"]["answered"]
-    assert sum(status["requests"]["total"] for status in after) < ROWS / 4, "the rows went in batches"
+        assert later["requests"]["total"] - earlier["requests"]["total"] < ROWS / 8, "rows go in batches"
     deadline = time.monotonic() + PATIENCE
     while b"SparkListenerExecutorRemoved" not in b"".join(files_in(home / "events")):
         assert time.monotonic() < deadline, "Spark saw no executor die"
