@@ -66,7 +66,8 @@ impl Aspect {
 
 /// Gives `name` with as many prefixes as it takes to differ from every name that is `taken`.
 pub fn free_name(mut name: String, taken: &IndexSet<String>) -> String {
-    while taken.contains(&name) {
+    // DuckDB and Spark take names that differ only in case for one.
+    while taken.iter().any(|other| other.to_lowercase() == name.to_lowercase()) {
         name.insert_str(0, PREFIX);
     }
     name
@@ -85,10 +86,12 @@ pub fn holds_answers(columns: &IndexSet<String>, column: &str) -> bool {
     let id = column.trim_start_matches(PREFIX);
     let runs_with = |aspect: Aspect| {
         let name = format!("{id}{}", aspect.ending());
-        columns.iter().filter(|other| other.trim_start_matches(PREFIX) == name).count()
+        columns.iter().filter(|other| other.trim_start_matches(PREFIX).eq_ignore_ascii_case(&name)).count()
     };
     let signs = [Aspect::Probability, Aspect::Yes, Aspect::Confidence, Aspect::Second, Aspect::Fitted];
     let runs = signs.map(runs_with).into_iter().max().unwrap_or(0);
-    let is_later = |other: &&String| other.trim_start_matches(PREFIX) == id && other.len() > column.len();
+    let is_later = |other: &&String| {
+        other.trim_start_matches(PREFIX).eq_ignore_ascii_case(id) && other.len() > column.len()
+    };
     columns.iter().filter(is_later).count() < runs
 }

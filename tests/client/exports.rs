@@ -59,6 +59,8 @@ fn a_row_that_only_looks_like_a_footer_is_kept() {
         states(&stub, "--column text", "text,team\na,x\n\nb\nTotal,4\nc,x\n"),
         ["a", "b", "Total", "c"]
     );
+    assert_eq!(states(&stub, "--column text", "text;team\na;x\n\nb, c\nd\ne\n"), ["a", "b, c", "d", "e"]);
+    assert_eq!(states(&stub, "--column text", "text,team\na,x\n\nTickets\nGenerated today\n"), ["a"]);
     assert_eq!(states(&stub, "--column text", "text\na\n\ntext\n"), ["a", "text"]);
 }
 

@@ -126,6 +126,7 @@ fn a_file_that_cannot_be_read_says_why_before_anything_is_asked() {
         (b"a\0,\0b\0", "UTF-16 without a byte order mark"),
         (b"a,b\n", "holds no rows"),
         (&gzip(CSV)[..50], "records: "),
+        (b"\xfd7zXZ\0", "is not text"),
         (b"PAR1 and no more", "it is damaged"),
         (b"\xef\xbb\xbfa,b\n\xc3\xa9,1\n\xff,2\n", "line 3: not UTF-8"),
     ] {

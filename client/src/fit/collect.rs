@@ -7,7 +7,7 @@ use gavel_protocol::Content;
 use gavel_protocol::fitted::{Basis, FeaturesResponse, Floats, MAX_FEATURE_QUESTIONS};
 use serde::{Deserialize, Serialize};
 
-use super::lessons::{Item, Lesson};
+use super::label_sets::{Item, LabelSet};
 use super::texts::{Role, Text};
 use crate::answer::object;
 use crate::features::{self, Asked};
@@ -34,7 +34,7 @@ pub enum Kept {
     Unfitted(Reply),
 }
 
-/// By the number of a lesson and the role of a text. A text that the server refused has none.
+/// By the number of a set and the role of a text. A text that the server refused has none.
 pub type Features = HashMap<(usize, Role), Floats>;
 
 /// A request for one text's features.
@@ -42,8 +42,8 @@ pub type Features = HashMap<(usize, Role), Floats>;
 struct FeaturesQuery<'a> {
     collector: &'a Collector<'a>,
     text: &'a Text<'a>,
-    /// Some of the text's lessons, each with its question.
-    lessons: &'a [(usize, Asked<'a>)],
+    /// Some of the text's sets, each with its question.
+    sets: &'a [(usize, Asked<'a>)],
 }
 
 /// A request for the model's own answer to one label's question.
@@ -56,11 +56,11 @@ struct UnfittedQuery<'a> {
 impl<'a> Collector<'a> {
     pub fn new(
         server: &'a Server,
-        lesson: &Lesson,
+        set: &LabelSet,
         workers: usize,
         journal: &mut Journal<Kept>,
     ) -> Result<Self> {
-        let probe = features::probe(server, (&lesson.question.id, lesson.written))?;
+        let probe = features::probe(server, (&set.question.id, set.written))?;
         let width = probe.response.features.first().map(|(_, features)| features.len());
         let width = width.filter(|&width| width > 0).context("the server sent no features; check --url")?;
         let basis = probe.response.basis.clone();
@@ -74,11 +74,7 @@ impl<'a> Collector<'a> {
         let most = if features::is_embedding(&self.basis) { usize::MAX } else { MAX_FEATURE_QUESTIONS };
         let mut queries = Vec::new();
         for text in texts {
-            queries.extend(text.lessons.chunks(most).map(|lessons| FeaturesQuery {
-                collector: self,
-                text,
-                lessons,
-            }));
+            queries.extend(text.sets.chunks(most).map(|sets| FeaturesQuery { collector: self, text, sets }));
         }
         note(format!(
             "Reading {} with {}.",
@@ -96,7 +92,7 @@ impl<'a> Collector<'a> {
                 Ok(Kept::Features(vectors))
                     if vectors.len() == query.questions().len() && vectors.iter().all(is_sound) =>
                 {
-                    let keys = query.lessons.iter().map(|&(lesson, _)| (lesson, query.text.role));
+                    let keys = query.sets.iter().map(|&(set, _)| (set, query.text.role));
                     features.extend(keys.zip(vectors.into_iter().cycle()));
                 }
                 _ if !query.text.role.is_labelled() => {}
@@ -142,8 +138,8 @@ impl<'a> Collector<'a> {
 
 impl FeaturesQuery<'_> {
     fn questions(&self) -> Vec<Asked<'_>> {
-        let needed = if features::is_embedding(&self.collector.basis) { 1 } else { self.lessons.len() };
-        self.lessons[..needed].iter().map(|&(_, asked)| asked).collect()
+        let needed = if features::is_embedding(&self.collector.basis) { 1 } else { self.sets.len() };
+        self.sets[..needed].iter().map(|&(_, asked)| asked).collect()
     }
 
     fn body(&self) -> String {

@@ -1,7 +1,7 @@
 //! `gavel fit`: trains a head for each labelled question, on features from a running server.
 
 mod collect;
-mod lessons;
+mod label_sets;
 mod output;
 mod report;
 mod texts;
@@ -16,7 +16,7 @@ use gavel_protocol::fitted::{Fitted, Head};
 use gavel_protocol::{QuestionType, excerpt};
 
 use self::collect::{Collector, Features, Kept};
-use self::lessons::{Item, Lesson};
+use self::label_sets::{Item, LabelSet};
 use self::output::Output;
 use self::report::Report;
 use self::texts::Role;
@@ -33,7 +33,6 @@ Examples:
   gavel fit examples/messages.csv --questions examples/team.json --column text --label team=team --output team.fitted
   gavel fit labels.csv corrections.csv --unlabelled inbox.csv --questions team.json --column text --output team.fitted
   gavel fit labelled.jsonl --output all.fitted
-  gavel serve --fitted team.fitted
 
 FILE is read as `gavel eval` reads it. Run an interrupted command again to resume it.")]
 pub struct Args {
@@ -73,35 +72,35 @@ pub fn run(args: Args) -> Result<ExitCode> {
         files.chain(args.labelled.questions_file()).chain(args.server.key_file()).collect();
     let output = Output::new(&args.output, &inputs, args.overwrite)?;
     let entries = read_labelled(&args)?;
-    let mut lessons = lessons::gather(&entries)?;
-    let unlabelled = unlabelled::read(&args.unlabelled, &args.labelled, &lessons)?;
+    let mut sets = label_sets::gather(&entries)?;
+    let unlabelled = unlabelled::read(&args.unlabelled, &args.labelled, &sets)?;
     let workers = args.concurrency.into();
     let server = Server::new(&args.server, workers)?;
     let mut journal = Journal::open("fit", &args.output, args.fresh)?;
-    let collector = Collector::new(&server, &lessons[0], workers, &mut journal)?;
+    let collector = Collector::new(&server, &sets[0], workers, &mut journal)?;
     if !is_embedding(&collector.basis) {
         // To a language model, a name alone looks nothing like a text about it.
-        lessons.iter_mut().for_each(|lesson| lesson.names.clear());
-        lessons = lessons::keep_learnable(lessons)?;
+        sets.iter_mut().for_each(|set| set.names.clear());
+        sets = label_sets::keep_learnable(sets)?;
     }
-    lessons.iter().for_each(Lesson::warn_of_rare_options);
-    let (features, refused) = collector.features(&texts::needed(&lessons, &unlabelled), &mut journal)?;
-    let lessons = without_refused(lessons, &features)?;
+    sets.iter().for_each(LabelSet::warn_of_rare_options);
+    let (features, refused) = collector.features(&texts::needed(&sets, &unlabelled), &mut journal)?;
+    let sets = without_refused(sets, &features)?;
 
     let mut heads = Vec::new();
     let mut reports = Vec::new();
-    for lesson in &lessons {
-        let material = texts::material(lesson, unlabelled.len(), &features);
+    for set in &sets {
+        let material = texts::material(set, unlabelled.len(), &features);
         let progress = terminal::progress(Some(0), "steps");
-        progress.set_message(format!("training `{}`", excerpt(&lesson.question.id)));
+        progress.set_message(format!("training `{}`", excerpt(&set.question.id)));
         let trained = train::train(&material, &progress);
         progress.finish_and_clear();
-        let sample = try_unfitted(&collector, &mut journal, lesson, &trained, args.sample)?;
-        let report = Report::new(lesson, &trained, material.unlabelled.len(), &sample);
+        let sample = try_unfitted(&collector, &mut journal, set, &trained, args.sample)?;
+        let report = Report::new(set, &trained, material.unlabelled.len(), &sample);
         heads.push(Head {
-            id: lesson.question.id.clone(),
-            question: lesson.written.clone(),
-            states: Some(lesson.state_forms()),
+            id: set.question.id.clone(),
+            question: set.written.clone(),
+            states: Some(set.state_forms()),
             training: Some(report.training()),
             biases: trained.biases,
             weights: trained.weights,
@@ -155,39 +154,39 @@ fn read_labelled(args: &Args) -> Result<Vec<Entry>> {
     Ok(entries)
 }
 
-fn without_refused<'a>(mut lessons: Vec<Lesson<'a>>, features: &Features) -> Result<Vec<Lesson<'a>>> {
-    for Lesson { number, items, names, .. } in &mut lessons {
+fn without_refused<'a>(mut sets: Vec<LabelSet<'a>>, features: &Features) -> Result<Vec<LabelSet<'a>>> {
+    for LabelSet { number, items, names, .. } in &mut sets {
         items.retain(|item| features.contains_key(&(*number, Role::Labelled(item.index))));
         if !(0..names.len()).all(|index| features.contains_key(&(*number, Role::Name(index)))) {
             names.clear();
         }
     }
-    lessons::keep_learnable(lessons)
+    label_sets::keep_learnable(sets)
 }
 
 /// For up to `size` items that have a held-out answer: the item's index, and whether the unfitted model is right.
 fn try_unfitted(
     collector: &Collector,
     journal: &mut Journal<Kept>,
-    lesson: &Lesson,
+    set: &LabelSet,
     trained: &Trained,
     size: usize,
 ) -> Result<Vec<(usize, bool)>> {
     // Without a head, an embedding model answers only choices.
-    if is_embedding(&collector.basis) && lesson.question.kind != QuestionType::Choice {
+    if is_embedding(&collector.basis) && set.question.kind != QuestionType::Choice {
         return Ok(Vec::new());
     }
     let mut sample: Vec<_> =
-        (0..lesson.items.len()).filter(|&index| trained.held_out[index].is_some()).collect();
+        (0..set.items.len()).filter(|&index| trained.held_out[index].is_some()).collect();
     // Taking the lowest hashes gives the same fair sample in every run, however the file is sorted.
-    sample.sort_by_key(|&index| &lesson.items[index].state);
+    sample.sort_by_key(|&index| &set.items[index].state);
     sample.truncate(size);
     if sample.is_empty() {
         return Ok(Vec::new());
     }
-    let id = excerpt(&lesson.question.id);
+    let id = excerpt(&set.question.id);
     note(format!("Asking the unfitted model `{id}` about {}, for comparison.", counted(sample.len(), "row")));
-    let items: Vec<&Item> = sample.iter().map(|&index| &lesson.items[index]).collect();
+    let items: Vec<&Item> = sample.iter().map(|&index| &set.items[index]).collect();
     let verdicts = collector.unfitted(&items, journal)?;
     let refusals: Vec<_> = verdicts.iter().filter_map(|verdict| verdict.as_ref().err()).collect();
     if let Some(first) = refusals.first() {
@@ -200,7 +199,7 @@ fn conclude(args: &Args, reports: &[Report]) {
     let output = printable(&args.output.to_string_lossy());
     let advice = if reports.iter().all(|report| report.helped) {
         format!(
-            "Serve it with `gavel serve --fitted {output}`; if it is served already, run `gavel restart`."
+            "To serve it, add `--fitted {output}` to the server's command; if it is served already, run `gavel restart`."
         )
     } else if reports.iter().any(|report| report.helped) {
         "It has every head, so fit again without the labels of those that did not help.".into()

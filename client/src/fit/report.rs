@@ -4,7 +4,7 @@ use gavel_protocol::fitted::Training;
 use gavel_protocol::{QuestionType, excerpt, first_maximum};
 use serde::Serialize;
 
-use super::lessons::Lesson;
+use super::label_sets::LabelSet;
 use super::train::{Trained, is_clearly_worse};
 use crate::calibration;
 use crate::terminal::{counted, percent};
@@ -66,20 +66,20 @@ type HeldOut<'a> = (usize, &'a [f64]);
 
 impl Report {
     /// `sample` has the index of each item that the model answered unfitted, and whether it was right.
-    pub fn new(lesson: &Lesson, trained: &Trained, unlabelled: usize, sample: &[(usize, bool)]) -> Self {
-        let row = |index: usize| Some((lesson.items[index].option, trained.held_out[index].as_deref()?));
+    pub fn new(set: &LabelSet, trained: &Trained, unlabelled: usize, sample: &[(usize, bool)]) -> Self {
+        let row = |index: usize| Some((set.items[index].option, trained.held_out[index].as_deref()?));
         // In the order of their hashes, so that the order of the file cannot change the last bit of a sum.
-        let mut order = Vec::from_iter(0..lesson.items.len());
-        order.sort_by_key(|&index| (&lesson.items[index].state, lesson.items[index].option));
+        let mut order = Vec::from_iter(0..set.items.len());
+        order.sort_by_key(|&index| (&set.items[index].state, set.items[index].option));
         let held_out: Vec<HeldOut> = order.into_iter().filter_map(row).collect();
         let claims = held_out
             .iter()
             .map(|&row @ (_, probabilities)| (probabilities[first_maximum(probabilities)], is_right(row)));
         let accuracy = share(held_out.iter().copied().map(is_right)).unwrap_or(0.0);
 
-        let labels = lesson.distinct_labels();
+        let labels = set.distinct_labels();
         let of_option = |option: usize| held_out.iter().copied().filter(move |&(label, _)| label == option);
-        let by_option = lesson.question.options.iter().enumerate().map(|(index, option)| OptionReport {
+        let by_option = set.question.options.iter().enumerate().map(|(index, option)| OptionReport {
             option: option.clone(),
             labels: labels[index],
             recall: share(of_option(index).map(is_right)),
@@ -98,15 +98,15 @@ impl Report {
         );
         let unfitted = Comparison::of(&verdicts);
         Self {
-            question: lesson.question.id.clone(),
-            kind: lesson.question.kind,
-            labels: lesson.items.len(),
+            question: set.question.id.clone(),
+            kind: set.question.kind,
+            labels: set.items.len(),
             held_out: held_out.len(),
             accuracy,
             calibration_error: calibration::error(&calibration::bins(claims)),
             auroc: ranking.map(|(auroc, _)| auroc),
             by_option: by_option.collect(),
-            commonest_label: lesson.question.options[commonest].clone(),
+            commonest_label: set.question.options[commonest].clone(),
             commonest_label_share,
             helped: (beats_commonest || ranks_well)
                 && !unfitted.as_ref().is_some_and(|sample| sample.head_is_worse),

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 use gavel_protocol::Content;
 
 use super::collect::Features;
-use super::lessons::Lesson;
+use super::label_sets::LabelSet;
 use super::train::{Example, Material};
 use super::unlabelled::Unlabelled;
 use crate::features::Asked;
@@ -30,8 +30,8 @@ pub struct Text<'a> {
     pub role: Role,
     pub place: Place<'a>,
     pub state: &'a Content,
-    /// The number of each lesson that needs it, and that lesson's question.
-    pub lessons: Vec<(usize, Asked<'a>)>,
+    /// The number of each set that needs it, and that set's question.
+    pub sets: Vec<(usize, Asked<'a>)>,
 }
 
 impl Role {
@@ -40,46 +40,46 @@ impl Role {
     }
 }
 
-pub fn needed<'a>(lessons: &'a [Lesson], unlabelled: &'a [Unlabelled]) -> Vec<Text<'a>> {
+pub fn needed<'a>(sets: &'a [LabelSet], unlabelled: &'a [Unlabelled]) -> Vec<Text<'a>> {
     let mut labelled = BTreeMap::new();
-    for lesson in lessons {
-        for item in &lesson.items {
+    for set in sets {
+        for item in &set.items {
             let (role, place) = (Role::Labelled(item.index), item.entry.place());
             let text = labelled.entry(item.index).or_insert(Text {
                 role,
                 place,
                 state: &item.case.state,
-                lessons: Vec::new(),
+                sets: Vec::new(),
             });
             // A record may give the question an id of its own.
             let asked = (
                 item.case.question(item.label).id.as_str(),
                 item.case.request.written_question(item.label.question),
             );
-            text.lessons.push((lesson.number, asked));
+            text.sets.push((set.number, asked));
         }
     }
     let mut texts = Vec::from_iter(labelled.into_values());
 
-    let asked = |lesson: &'a Lesson| (lesson.number, (lesson.question.id.as_str(), lesson.written));
-    for lesson in lessons {
-        for (index, (state, option)) in lesson.names.iter().enumerate() {
+    let asked = |set: &'a LabelSet| (set.number, (set.question.id.as_str(), set.written));
+    for set in sets {
+        for (index, (state, option)) in set.names.iter().enumerate() {
             let place = Place { file: "the options", line: option + 1 };
-            texts.push(Text { role: Role::Name(index), place, state, lessons: vec![asked(lesson)] });
+            texts.push(Text { role: Role::Name(index), place, state, sets: vec![asked(set)] });
         }
     }
-    let forms = Vec::from_iter(lessons.iter().map(Lesson::state_forms));
+    let forms = Vec::from_iter(sets.iter().map(LabelSet::state_forms));
     let mut add_for_all = |role, place, state| {
-        let readers = lessons.iter().zip(&forms).filter(|(_, forms)| forms.arrange(state).is_some());
+        let readers = sets.iter().zip(&forms).filter(|(_, forms)| forms.arrange(state).is_some());
         // Questions in one request need different ids.
         let mut groups: Vec<Vec<(usize, Asked)>> = Vec::new();
-        for lesson @ (_, (id, _)) in readers.map(|(lesson, _)| asked(lesson)) {
+        for set @ (_, (id, _)) in readers.map(|(set, _)| asked(set)) {
             match groups.iter_mut().find(|group| group.iter().all(|(_, (other, _))| *other != id)) {
-                Some(group) => group.push(lesson),
-                None => groups.push(vec![lesson]),
+                Some(group) => group.push(set),
+                None => groups.push(vec![set]),
             }
         }
-        texts.extend(groups.into_iter().map(|lessons| Text { role, place, state, lessons }));
+        texts.extend(groups.into_iter().map(|sets| Text { role, place, state, sets }));
     };
     for (index, Unlabelled { file, line, state }) in unlabelled.iter().enumerate() {
         add_for_all(Role::Unlabelled(index), Place { file, line: *line }, state);
@@ -90,21 +90,21 @@ pub fn needed<'a>(lessons: &'a [Lesson], unlabelled: &'a [Unlabelled]) -> Vec<Te
     texts
 }
 
-/// Gathers what a lesson learns from. There were so many `unlabelled` texts.
-pub fn material<'a>(lesson: &'a Lesson, unlabelled: usize, features: &'a Features) -> Material<'a> {
-    let of = |role| features.get(&(lesson.number, role)).map(|features| &features[..]);
-    let names = lesson
+/// Gathers what a set learns from. There were so many `unlabelled` texts.
+pub fn material<'a>(set: &'a LabelSet, unlabelled: usize, features: &'a Features) -> Material<'a> {
+    let of = |role| features.get(&(set.number, role)).map(|features| &features[..]);
+    let names = set
         .names
         .iter()
         .enumerate()
         .filter_map(|(index, &(_, option))| Some((of(Role::Name(index))?, option)));
-    let examples = lesson.items.iter().map(|item| Example {
+    let examples = set.items.iter().map(|item| Example {
         features: of(Role::Labelled(item.index)).expect("refused rows have been left out"),
         label: item.option,
         state: &item.state,
     });
     Material {
-        options: lesson.question.options.len(),
+        options: set.question.options.len(),
         examples: examples.collect(),
         names: names.collect(),
         unlabelled: (0..unlabelled).filter_map(|index| of(Role::Unlabelled(index))).collect(),

@@ -7,13 +7,13 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use gavel_protocol::Content;
 
-use super::lessons::{Lesson, hash_of};
+use super::label_sets::{LabelSet, hash_of};
 use crate::input::EMPTY;
 use crate::labelled::LabelledArgs;
 use crate::terminal::{counted, note};
 
-/// More texts gain little, and each costs a request.
-const MAX_TEXTS: usize = 50_000;
+/// More texts gain little, and each is compared with every other.
+const MAX_TEXTS: usize = 20_000;
 
 pub struct Unlabelled {
     pub file: Arc<str>,
@@ -21,12 +21,11 @@ pub struct Unlabelled {
     pub state: Content,
 }
 
-/// Gives the different texts that no lesson has a label for. Of too many, it keeps those with the lowest hashes,
+/// Gives the different texts that no set has a label for. Of too many, it keeps those with the lowest hashes,
 /// which is a fair sample and the same one in any order of rows.
-pub fn read(paths: &[PathBuf], args: &LabelledArgs, lessons: &[Lesson]) -> Result<Vec<Unlabelled>> {
-    let labelled: HashSet<_> =
-        lessons.iter().flat_map(|lesson| &lesson.items).map(|item| &item.state).collect();
-    let forms = Vec::from_iter(lessons.iter().map(Lesson::state_forms));
+pub fn read(paths: &[PathBuf], args: &LabelledArgs, sets: &[LabelSet]) -> Result<Vec<Unlabelled>> {
+    let labelled: HashSet<_> = sets.iter().flat_map(|set| &set.items).map(|item| &item.state).collect();
+    let forms = Vec::from_iter(sets.iter().map(LabelSet::state_forms));
     let mut texts = BTreeMap::new();
     let mut is_sampled = false;
     for path in paths {

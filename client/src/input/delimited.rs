@@ -42,15 +42,20 @@ enum Quoting {
 }
 
 impl Layout {
-    /// `opening` is the start of the text.
-    pub fn of(opening: &str, delimiter: Option<u8>, header_line: Option<usize>) -> Self {
+    /// `opening` is the start of the text, and `wanted` are the columns that the user has named.
+    pub fn of(opening: &str, delimiter: Option<u8>, header_line: Option<usize>, wanted: &[String]) -> Self {
         // Excel names the delimiter in a first line such as `sep=;`.
         let hint = opening.lines().next().and_then(|line| match line.trim_matches('"').as_bytes() {
             [b's', b'e', b'p', b'=', delimiter, ..] if delimiter.is_ascii() => Some(*delimiter),
             _ => None,
         });
         let first_line = header_line.unwrap_or(if hint.is_some() { 2 } else { 1 });
-        let regularity = |&delimiter: &u8| regularity(&Self { delimiter, first_line }.sample(opening));
+        let regularity = |&delimiter: &u8| {
+            let sample = Self { delimiter, first_line }.sample(opening);
+            let has_wanted =
+                |row: &RawRow| !wanted.is_empty() && row.cells.len() > 1 && row.has_cells_named(wanted);
+            (sample.iter().any(has_wanted), regularity(&sample))
+        };
         // `max_by_key` takes the last of equals, so reversing lets the earliest delimiter win a tie.
         let guess = || DELIMITERS.into_iter().rev().max_by_key(regularity);
         Self { delimiter: delimiter.or(hint).or_else(guess).unwrap_or(b','), first_line }
@@ -63,6 +68,11 @@ impl Layout {
 
 /// Ranks a delimiter by the share of rows that it splits alike, and then by their width.
 fn regularity(sample: &[RawRow]) -> Option<(usize, usize)> {
+    // In a short table, a footer could outnumber the rows.
+    let last_split = sample.iter().rposition(|row| row.cells.len() > 1)?;
+    let has_footer =
+        sample.get(last_split + 1).is_some_and(|row| row.follows_a_gap_after(&sample[last_split]));
+    let sample = if has_footer { &sample[..=last_split] } else { sample };
     let widths = Vec::from_iter(sample.iter().map(|row| row.cells.len()).filter(|&width| width > 1));
     let first = sample.first()?.cells.len();
     // Some exports leave out the empty cells at a row's end, so a row may be narrower than the header.

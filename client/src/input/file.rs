@@ -18,6 +18,18 @@ const BUFFER_BYTES: usize = 64 << 10;
 const OPENING_BYTES: usize = 256 << 10;
 const OPENING_LINES: usize = 8;
 const MAX_OPENING_BYTES: usize = 8 << 20;
+/// xz, bzip2, 7z, PDF, Arrow, Avro and SQLite; and a workbook or Parquet inside a compressed file.
+const BINARY_SIGNATURES: [&[u8]; 9] = [
+    b"\xfd7zXZ",
+    b"BZh91AY",
+    b"7z\xbc\xaf",
+    b"%PDF-",
+    b"ARROW1",
+    b"Obj\x01",
+    b"SQLite format",
+    b"PK\x03\x04",
+    b"PAR1",
+];
 
 #[derive(Clone)]
 pub struct UserFile {
@@ -66,11 +78,11 @@ impl UserFile {
             file.origin.drain().with_context(cannot_read)?;
             return Ok(file);
         }
-        file.opening = file.read_opening().map_err(|error| file.failure(error))?.into();
         ensure!(
-            !file.opening.chars().take(2).any(|c| c == '\0'),
-            "{name} is not text, or is UTF-16 without a byte order mark; save it as UTF-8"
+            !file.is_binary(),
+            "{name} is not text, or is UTF-16 without a byte order mark; unpack it, or save it as UTF-8"
         );
+        file.opening = file.read_opening().map_err(|error| file.failure(error))?.into();
         Ok(file)
     }
 
@@ -122,15 +134,18 @@ impl UserFile {
     }
 
     pub(super) fn text(&self, reading: Reading) -> io::Result<Text> {
+        Ok(Text::new(self.bytes(reading)?, self.decoding))
+    }
+
+    fn bytes(&self, reading: Reading) -> io::Result<Box<dyn BufRead + Send>> {
         fn buffered(bytes: impl Read + Send + 'static) -> Box<dyn BufRead + Send> {
             Box::new(BufReader::with_capacity(BUFFER_BYTES, bytes))
         }
-        let bytes = match self.container {
+        Ok(match self.container {
             Container::Gzip => buffered(MultiGzDecoder::new(reading)),
             Container::Zstd => buffered(zstd::Decoder::new(reading)?),
             _ => buffered(reading),
-        };
-        Ok(Text::new(bytes, self.decoding))
+        })
     }
 
     fn scan(&self, mut take: impl FnMut(&str)) -> Result<()> {
@@ -143,6 +158,15 @@ impl UserFile {
             Ok(())
         };
         scan().map_err(|error| self.failure(error))
+    }
+
+    /// Whether it begins as no text does. Read as a legacy code page, any bytes would pass for text.
+    fn is_binary(&self) -> bool {
+        let Ok(mut bytes) = self.bytes(self.origin.reading()) else { return false };
+        let Ok(start) = bytes.fill_buf() else { return false };
+        let is_wide = self.decoding.is_wide_for(start);
+        (!is_wide && start.iter().take(2).any(|&byte| byte == 0))
+            || BINARY_SIGNATURES.iter().any(|other| start.starts_with(other))
     }
 
     fn read_opening(&self) -> io::Result<String> {

@@ -48,6 +48,9 @@ impl Origin {
             _ => File::open(path)?,
         };
         let metadata = file.metadata()?;
+        if metadata.is_dir() {
+            return Err(io::Error::other("it is a folder; name one of its files"));
+        }
         if metadata.is_file() && metadata.len() > 0 && file.stream_position()? == 0 {
             return Self::of_file(file);
         }

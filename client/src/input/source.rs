@@ -128,6 +128,11 @@ impl Input {
     /// Finds the one column that a flag names.
     pub fn find_column(&self, flag: &str, wanted: &str) -> Result<String> {
         let Some(column) = self.column_named(wanted) else {
+            if let Some(Record { line, problem: Some(problem), .. }) =
+                self.sample.first().filter(|_| self.columns.is_empty())
+            {
+                bail!("{}, line {line}: {problem}", self.name);
+            }
             let known = Vec::from_iter(
                 self.columns.iter().take(LISTED).map(|column| format!("`{}`", excerpt(column))),
             );
@@ -191,7 +196,7 @@ impl Kind {
         if args.format.or(Format::named_by(&file.name)).unwrap_or(guessed) == Format::Jsonl {
             return Ok(Self::Json);
         }
-        let layout = Layout::of(&file.opening, args.delimiter, args.header_line.map(usize::from));
+        let layout = Layout::of(&file.opening, args.delimiter, args.header_line.map(usize::from), wanted);
         let table = Table::new(&layout.sample(&file.opening), args.header_line.is_some(), wanted, true)?;
         Ok(Self::Delimited(layout, table))
     }

@@ -8,11 +8,14 @@ use super::records::Emit;
 use super::{Record, header};
 use crate::aspect::has_answers;
 use crate::sheet::formula;
+use crate::terminal::counted;
 
 /// A longer run of lone cells is data, not a footer.
 const MAX_FOOTER_ROWS: usize = 20;
 /// A cell further than this beyond the header is a stray one, and does not widen the other rows.
 const MAX_UNNAMED_COLUMNS: usize = 16;
+const FOOTER_OPENINGS: [&str; 7] =
+    ["confidential", "copyright", "©", "exported", "generated", "printed", "report generated"];
 const TOTAL_WORDS: [&str; 4] = ["total", "totals", "grand total", "sum"];
 
 /// A row that is not empty, before it is known to be a title, the header or data.
@@ -61,6 +64,23 @@ impl RawRow {
         names.iter().all(|name| self.cells.iter().any(|cell| cell.to_lowercase() == name.to_lowercase()))
     }
 
+    /// Cuts off a lone cell that lies beyond a long run of empty ones.
+    fn drop_strays(&mut self) {
+        let gap =
+            self.cells.windows(MAX_UNNAMED_COLUMNS + 1).position(|run| run.iter().all(String::is_empty));
+        if let Some(gap) = gap
+            .filter(|&gap| gap > 0 && self.cells[gap..].iter().filter(|cell| !cell.is_empty()).count() == 1)
+        {
+            self.cells.truncate(gap + MAX_UNNAMED_COLUMNS);
+        }
+    }
+
+    fn is_about_a_report(&self) -> bool {
+        self.cells
+            .first()
+            .is_some_and(|cell| FOOTER_OPENINGS.iter().any(|words| cell.to_lowercase().starts_with(words)))
+    }
+
     /// Whether it reads like `Total,,4`.
     fn is_total(&self) -> bool {
         let mut filled = self.cells.iter().filter(|cell| !cell.is_empty());
@@ -83,7 +103,8 @@ impl Table {
         is_text: bool,
     ) -> Result<Self> {
         let titles = if begins_with_header { 0 } else { header::count_titles(sample, wanted) };
-        let header = sample.get(titles).context("there is no header row")?.clone();
+        let mut header = sample.get(titles).context("there is no header row")?.clone();
+        header.drop_strays();
         ensure!(!header.has_stray_quote, "line {}: a quote in the header is not closed", header.line);
         let is_escaped = is_text && has_answers(&header.cells.iter().cloned().collect());
         let written = |(index, cell): (usize, &String)| match cell.as_str() {
@@ -140,7 +161,12 @@ impl Table {
                 }
             }
         }
-        skipped.extend(held.iter().map(|row| row.line));
+        // In the column of the text, a lone cell may as well be a row that has no label yet.
+        if self.is_first_wanted && !held.iter().any(|row| row.is_total() || row.is_about_a_report()) {
+            held.into_iter().all(|row| emit(self.record(row)));
+        } else {
+            skipped.extend(held.iter().map(|row| row.line));
+        }
         Ok(skipped)
     }
 
@@ -165,7 +191,8 @@ impl Table {
         }
         if self.is_text && extent > columns {
             let advice = "quote any cell that holds the delimiter";
-            let problem = format!("the header has {columns} columns and this row has {extent}; {advice}");
+            let problem =
+                format!("the header has {} and this row has {extent}; {advice}", counted(columns, "column"));
             return Record::new(row.line, &row.text, Err(problem));
         }
         row.cells.resize(self.width.max(extent), String::new());

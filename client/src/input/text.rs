@@ -35,6 +35,11 @@ enum End {
 impl Decoding {
     pub const UTF_8_ONLY: Self = Self { encoding: UTF_8, remedy: "save the file as UTF-8" };
 
+    /// Whether text that begins with these bytes is UTF-16, in which zero bytes are usual.
+    pub fn is_wide_for(self, start: &[u8]) -> bool {
+        !Encoding::for_bom(start).map_or(self.encoding, |(marked, _)| marked).is_ascii_compatible()
+    }
+
     pub fn chosen_by_flag(encoding: Option<&'static Encoding>) -> Self {
         let remedy = "pass --encoding windows-1252 if that is the file's encoding, or save it as UTF-8";
         Self { encoding: encoding.unwrap_or(UTF_8), remedy }
@@ -112,7 +117,10 @@ impl Text {
     }
 
     fn decode_more(&mut self) -> io::Result<()> {
-        let bytes = self.bytes.fill_buf()?;
+        let bytes = self.bytes.fill_buf().map_err(|error| match error.raw_os_error() {
+            Some(_) => error,
+            None => io::Error::other(format!("it is damaged or cut short ({error})")),
+        })?;
         let is_last = bytes.is_empty();
         let room = self.decoder.max_utf8_buffer_length_without_replacement(bytes.len());
         let mut text = String::with_capacity(room.expect("a buffer is small"));

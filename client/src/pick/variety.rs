@@ -6,7 +6,7 @@ use ndarray::{Array1, Array2, Axis};
 use rayon::prelude::*;
 
 use super::candidates::Candidate;
-use crate::features::{self, Asked};
+use crate::features::{self, Asked, directions, normalise};
 use crate::pool::feed_of;
 use crate::query::{Outcome, Place, Query};
 use crate::rows::Asking;
@@ -67,14 +67,7 @@ fn points_of(candidates: &[Candidate], asking: &Asking, workers: usize) -> Resul
         rows.push(outcome.map(|stamped| stamped.response).unwrap_or_default());
         Ok(())
     })?;
-    let Ok(mut points) = Array2::from_shape_vec((rows.len(), rows[0].len().max(1)), rows.concat()) else {
-        return Ok(None);
-    };
-    // A language model has a few features far larger than the rest, which would decide every distance.
-    let spreads = points.std_axis(Axis(0), 0.0).mapv(|spread| spread.max(f32::EPSILON));
-    points = (&points - &points.mean_axis(Axis(0)).expect("there are candidates")) / spreads;
-    normalise(&mut points);
-    Ok(Some(points))
+    Ok(Array2::from_shape_vec((rows.len(), rows[0].len().max(1)), rows.concat()).ok().map(directions))
 }
 
 /// Runs k-means on the sphere, and says for each point whether it stands for a cluster. Exactly `count` do.
@@ -136,12 +129,6 @@ fn nearest_centres(points: &Array2<f32>, centres: &Array2<f32>) -> Vec<(usize, f
         Vec::from_iter(nearest)
     };
     blocks.into_par_iter().flat_map_iter(of_block).collect()
-}
-
-fn normalise(rows: &mut Array2<f32>) {
-    for mut row in rows.rows_mut() {
-        row /= row.dot(&row).sqrt().max(f32::EPSILON);
-    }
 }
 
 impl Query for FeaturesQuery<'_> {

@@ -70,8 +70,7 @@ enum Call {
     Features,
 }
 
-/// A failed attempt.
-struct Setback {
+struct FailedAttempt {
     failure: Failure,
     /// The least pause before another attempt, or `None` if another could not succeed.
     retry_after: Option<Duration>,
@@ -163,9 +162,9 @@ impl Server {
         let started = Instant::now();
         let mut backoff = FIRST_PAUSE;
         loop {
-            let Setback { failure, retry_after } = match self.attempt(call, body) {
+            let FailedAttempt { failure, retry_after } = match self.attempt(call, body) {
                 Ok(response) => return Ok(response),
-                Err(setback) => setback,
+                Err(failed) => failed,
             };
             let left = self.retry_for.saturating_sub(started.elapsed());
             let may_wait = !left.is_zero() && !self.given_up.load(Ordering::Relaxed);
@@ -190,7 +189,7 @@ impl Server {
         request.call().or_any_status().ok()?.into_json().ok()
     }
 
-    fn attempt(&self, call: Call, body: &str) -> Result<Stamped<(Vec<u8>, Duration)>, Setback> {
+    fn attempt(&self, call: Call, body: &str) -> Result<Stamped<(Vec<u8>, Duration)>, FailedAttempt> {
         let route = match call {
             Call::Answers(_) => "systemone",
             Call::Batch(_) => "systemone/batch",
@@ -225,14 +224,14 @@ impl Server {
         Ok(Stamped { fingerprint, response: (bytes, latency) })
     }
 
-    fn unreachable(&self, cause: &str) -> Setback {
+    fn unreachable(&self, cause: &str) -> FailedAttempt {
         let reached = self.reached.load(Ordering::Relaxed);
         let advice = if reached { "" } else { "; start `gavel serve`, or give --url" };
         let failure = Failure::Server(format!("no answer from {}: {cause}{advice}", self.base));
-        Setback { failure, retry_after: reached.then_some(Duration::ZERO) }
+        FailedAttempt { failure, retry_after: reached.then_some(Duration::ZERO) }
     }
 
-    fn refusal(&self, call: Call, status: u16, body: &[u8], retry_after: Duration) -> Setback {
+    fn refusal(&self, call: Call, status: u16, body: &[u8], retry_after: Duration) -> FailedAttempt {
         let error = &serde_json::from_slice::<Value>(body).unwrap_or_default()["error"];
         let cause = match error["message"].as_str() {
             Some(message) => printable(message),
@@ -260,7 +259,7 @@ impl Server {
             _ => Failure::Request(message),
         };
         let is_temporary = matches!(status, 429 | 502..=504);
-        Setback { failure, retry_after: is_temporary.then_some(retry_after) }
+        FailedAttempt { failure, retry_after: is_temporary.then_some(retry_after) }
     }
 }
 

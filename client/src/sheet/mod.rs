@@ -1,5 +1,6 @@
 //! Writing a table, as CSV, a workbook or Parquet. Users' text stays text in each.
 
+mod arrow;
 mod delimited;
 pub mod formula;
 mod parquet;

@@ -11,12 +11,12 @@ use anyhow::{Context, Result, ensure};
 use parquet::basic::{Compression, LogicalType, Repetition, Type as Physical};
 use parquet::column::writer::ColumnCloseResult;
 use parquet::data_type::{ByteArray, ByteArrayType, DataType, DoubleType};
-use parquet::file::metadata::RowGroupMetaData;
+use parquet::file::metadata::{KeyValue, RowGroupMetaData};
 use parquet::file::properties::WriterProperties;
 use parquet::file::writer::{SerializedColumnWriter, SerializedFileWriter};
 use parquet::schema::types::{Type, TypePtr};
 
-use super::{Cell, Column, Sink};
+use super::{Cell, Column, Sink, arrow};
 use crate::input::ParquetFile;
 
 /// The size of a group where no input decides it. DuckDB's own is about the same.
@@ -42,7 +42,8 @@ impl Writer {
     pub fn new(sink: Sink, columns: &[Column], original: Option<&ParquetFile>) -> Result<Self> {
         let mut fields = original.map_or(Vec::new(), |original| original.fields().into());
         let mut waiting = Vec::new();
-        for column in &columns[fields.len()..] {
+        let added = &columns[fields.len()..];
+        for column in added {
             fields.push(field_of(column)?);
             waiting.push(Waiting {
                 file: BufWriter::new(tempfile::tempfile()?),
@@ -50,7 +51,9 @@ impl Writer {
             });
         }
         let schema = Type::group_type_builder("schema").with_fields(fields).build()?;
-        let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
+        let properties = WriterProperties::builder().set_compression(Compression::SNAPPY);
+        let properties =
+            properties.set_key_value_metadata(original.map(|original| metadata_of(original, added))).build();
         let file = SerializedFileWriter::new(sink, schema.into(), properties.into())?;
         Ok(Self { file, original: original.cloned(), waiting, rows: 0 })
     }
@@ -141,6 +144,20 @@ impl Waiting {
         }
         Ok(self.file.rewind()?)
     }
+}
+
+/// Gives the input's own metadata, with its Arrow schema extended.
+fn metadata_of(original: &ParquetFile, added: &[Column]) -> Vec<KeyValue> {
+    let entries = original.metadata.file_metadata().key_value_metadata().into_iter().flatten();
+    let kept = |entry: &KeyValue| match entry.key.as_str() {
+        arrow::SCHEMA_KEY => {
+            Some(KeyValue::new(entry.key.clone(), arrow::extended(entry.value.as_ref()?, added)?))
+        }
+        // Spark would trust its stored schema, and miss the new columns.
+        key if key.starts_with("org.apache.spark") || key.ends_with(".schema") => None,
+        _ => Some(entry.clone()),
+    };
+    entries.filter_map(kept).collect()
 }
 
 fn field_of(column: &Column) -> Result<TypePtr> {

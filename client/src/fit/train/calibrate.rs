@@ -16,6 +16,7 @@ const BISECTIONS: usize = 12;
 /// The Brier score tries this many factors, from a half to two.
 const FACTORS: u32 = 21;
 
+#[derive(Clone, Copy)]
 pub struct Calibration {
     pub sharpness: f64,
     pub formula: Formula,

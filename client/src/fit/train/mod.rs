@@ -17,8 +17,8 @@ mod validate;
 use gavel_protocol::fitted::{Familiarity, Floats, Space};
 use indicatif::ProgressBar;
 
-use calibrate::Calibration;
 use model::{Geometry, Model, Sample};
+use unlabelled::Teacher;
 use validate::{Folds, Validated};
 
 /// How hard the weights are pulled towards their starting point. The first is nearly always best.
@@ -76,19 +76,19 @@ pub fn train(material: &Material, progress: &ProgressBar) -> Trained {
     progress.set_length((trials * folds.len() + 1) as u64);
 
     let (settings, mut validated) = choose_settings(material, &folds, &name_choices, progress);
-    let fit = |examples: &[Example], teacher: Option<&Calibration>| {
+    let fit = |examples: &[Example], teacher: Option<&Teacher>| {
         let samples = material.samples(examples, settings.uses_names);
         let model = Geometry::of(material, &samples).solve(settings.strength);
-        match teacher {
-            Some(teacher) => unlabelled::learn(material, &samples, model, settings.strength, teacher),
-            None => model,
-        }
+        let Some(teacher) = teacher else { return model };
+        let guesses = teacher.guesses(&model, samples.len());
+        Geometry::of(material, &[samples, guesses].concat()).solve(settings.strength)
     };
     let mut teacher = None;
     if !material.unlabelled.is_empty() {
-        let [taught] = folds.validate(progress, |examples| [fit(examples, Some(&validated.calibration))]);
+        let tried = Teacher::new(material, validated.calibration);
+        let [taught] = folds.validate(progress, |examples| [fit(examples, Some(&tried))]);
         if !taught.is_clearly_worse_than(&validated) {
-            teacher = Some(std::mem::replace(&mut validated, taught).calibration);
+            (teacher, validated) = (Some(tried), taught);
         }
     }
     let model = fit(folds.examples(), teacher.as_ref());

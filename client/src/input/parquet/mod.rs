@@ -5,9 +5,9 @@ mod values;
 use std::io::{BufReader, Read, Seek, SeekFrom};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
-use gavel_protocol::Content;
+use gavel_protocol::{Content, excerpt};
 use indexmap::IndexMap;
 use parquet::basic::{Compression, ConvertedType};
 use parquet::file::metadata::{ParquetMetaData, ParquetMetaDataReader};
@@ -68,7 +68,10 @@ impl ParquetFile {
         for (index, row) in
             RowIter::from_file_into(Box::new(reader)).with_batch_size(DECODED_ROWS).enumerate()
         {
-            let row = row.with_context(|| format!("line {}: the row is damaged", index + 1))?;
+            // The library's message may list a whole cell, byte by byte.
+            let row = row.map_err(|error| {
+                anyhow!("line {}: the row is damaged ({})", index + 1, excerpt(&error.to_string()))
+            })?;
             let values = row
                 .get_column_iter()
                 .zip(self.fields())

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use calamine::{Data, DataRef, Dimensions, ExcelDateTime, Reader, Sheets};
 
-use super::Workbook;
+use crate::input::origin::Reading;
 use crate::input::text::with_line_feeds;
 
 const SECONDS_PER_DAY: f64 = 86_400.0;
@@ -15,9 +15,15 @@ pub enum Cell {
     Uncomputed,
 }
 
+impl Cell {
+    pub fn is_empty(&self) -> bool {
+        matches!(self, Self::Text(text) if text.is_empty())
+    }
+}
+
 /// Hands `take` each cell with its row and column, counting from 0, row by row.
 pub fn read(
-    workbook: &mut Workbook,
+    workbook: &mut Sheets<Reading>,
     name: &str,
     take: &mut dyn FnMut(u32, u32, Cell) -> Result<()>,
 ) -> Result<()> {
@@ -40,7 +46,7 @@ pub fn read(
                 take(row, column, text(&cell.get_value().clone().into()))?;
             }
         }
-        // The library has read all of these two already.
+        // The library has read all of an .xls already. An .ods comes here only if it does not say that it is one.
         Sheets::Xls(_) | Sheets::Ods(_) => {
             let range = workbook.worksheet_range(name)?;
             let (top, left) = range.start().unwrap_or_default();
@@ -52,7 +58,7 @@ pub fn read(
     Ok(())
 }
 
-pub fn merged_ranges(workbook: &mut Workbook, name: &str) -> Result<Vec<Dimensions>> {
+pub fn merged_ranges(workbook: &mut Sheets<Reading>, name: &str) -> Result<Vec<Dimensions>> {
     Ok(match workbook {
         Sheets::Xlsx(workbook) => workbook.merge_cells_by_sheet_name(name)?,
         Sheets::Xlsb(workbook) => workbook.merge_cells_by_sheet_name(name)?,
@@ -61,7 +67,7 @@ pub fn merged_ranges(workbook: &mut Workbook, name: &str) -> Result<Vec<Dimensio
     })
 }
 
-fn text(value: &Data) -> Cell {
+pub fn text(value: &Data) -> Cell {
     Cell::Text(match value {
         Data::String(text) if text.contains('\r') => with_line_feeds(text.trim()),
         Data::String(text) => text.trim().into(),

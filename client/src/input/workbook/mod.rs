@@ -3,6 +3,7 @@
 //! The sheet is read cell by cell into a temporary file of rows, so memory does not grow with it.
 
 mod cells;
+mod ods;
 mod rows;
 
 use std::io::{BufRead, BufReader};
@@ -17,13 +18,17 @@ use super::origin::{Origin, Reading};
 use super::table::{RawRow, Table};
 use super::{ReadingArgs, UserFile};
 use crate::terminal::note;
+use ods::Ods;
 use rows::{Bounds, RowWriter, StoredRow};
 
-/// The table of shared strings and all of an .ods are held in memory, and a zip archive can hide any size.
+/// These parts of a workbook are held in memory, and a zip archive can hide any size.
 const MAX_HELD_BYTES: u64 = 1 << 30;
-const HELD_PARTS: [&str; 3] = ["sharedStrings", "styles", "content.xml"];
+const HELD_PARTS: [&str; 2] = ["sharedStrings", "styles"];
 
-type Workbook = Sheets<Reading>;
+enum Workbook {
+    Excel(Box<Sheets<Reading>>),
+    Ods(Ods),
+}
 
 #[derive(Clone)]
 pub struct Sheet {
@@ -36,9 +41,10 @@ impl Sheet {
     /// Reads the sheet that `--sheet` names, or else the first that is shown and has the `wanted` columns.
     pub fn choose(file: &UserFile, args: &ReadingArgs, wanted: &[String]) -> Result<(Self, Table)> {
         let mut workbook = open(file)?;
-        let all = workbook.sheet_names();
+        let sheets = workbook.sheets()?;
+        let all = Vec::from_iter(sheets.iter().map(|(name, _)| name.clone()));
         let names = match &args.sheet {
-            None => shown_sheets(&workbook),
+            None => sheets.into_iter().filter_map(|(name, is_shown)| is_shown.then_some(name)).collect(),
             Some(given) => {
                 let name = all.iter().find(|name| name.to_lowercase() == given.to_lowercase());
                 let missing =
@@ -79,8 +85,16 @@ impl Sheet {
     }
 
     fn read(workbook: &mut Workbook, name: &str, first_line: usize) -> Result<Self> {
-        let mut writer = RowWriter::new(cells::merged_ranges(workbook, name)?, first_line)?;
-        cells::read(workbook, name, &mut |row, column, cell| writer.add(row, column, cell))?;
+        let mut writer = RowWriter::new(first_line)?;
+        match workbook {
+            Workbook::Ods(ods) => ods.read(name, &mut writer)?,
+            Workbook::Excel(excel) => {
+                for range in cells::merged_ranges(excel, name)? {
+                    writer.merge_down(range.start.0, range.start.1, range.end.0);
+                }
+                cells::read(excel, name, &mut |row, column, cell| writer.add(row, column, cell))?;
+            }
+        }
         let (file, bounds) = writer.finish()?;
         Ok(Self { stored: Origin::of_file(file)?, bounds })
     }
@@ -94,18 +108,27 @@ fn open(file: &UserFile) -> Result<Workbook> {
                 HELD_PARTS.iter().any(|held| String::from_utf8_lossy(part.name_raw()).contains(held));
             ensure!(!is_held || part.size() <= MAX_HELD_BYTES, rows::TOO_LARGE);
         }
+        if let Some(ods) = Ods::open(archive) {
+            return Ok(Workbook::Ods(ods));
+        }
     }
     let Ok(workbook) = calamine::open_workbook_auto_from_rs(file.origin.reading()) else {
         bail!("it is damaged, has a password, or is an archive and not a workbook; save it as .xlsx or CSV");
     };
-    Ok(workbook)
+    Ok(Workbook::Excel(workbook.into()))
 }
 
-fn shown_sheets(workbook: &Workbook) -> Vec<String> {
-    let sheets = workbook.sheets_metadata().iter();
-    let shown =
-        sheets.filter(|sheet| sheet.typ == SheetType::WorkSheet && sheet.visible == SheetVisible::Visible);
-    shown.map(|sheet| sheet.name.clone()).collect()
+impl Workbook {
+    /// Gives each sheet's name, and whether it is one of cells that is shown.
+    fn sheets(&mut self) -> Result<Vec<(String, bool)>> {
+        let describe = |sheet: &calamine::Sheet| {
+            (sheet.name.clone(), sheet.typ == SheetType::WorkSheet && sheet.visible == SheetVisible::Visible)
+        };
+        match self {
+            Self::Excel(excel) => Ok(excel.sheets_metadata().iter().map(describe).collect()),
+            Self::Ods(ods) => ods.sheets(),
+        }
+    }
 }
 
 fn listed(names: &[String]) -> String {

@@ -5,7 +5,6 @@ use std::fs::File;
 use std::io::{BufWriter, Write};
 
 use anyhow::{Result, ensure};
-use calamine::Dimensions;
 
 use super::cells::Cell;
 use crate::input::table::RawRow;
@@ -14,7 +13,7 @@ use crate::input::table::RawRow;
 const MAX_SHEET_BYTES: usize = 1 << 30;
 pub const TOO_LARGE: &str = "a sheet may hold 1 GiB of text, and this has more; save it as CSV or Parquet";
 /// A row has no more in any spreadsheet.
-const MAX_COLUMNS: u32 = 1 << 14;
+pub const MAX_COLUMNS: u32 = 1 << 14;
 
 /// Rows are padded no further, so that a stray cell far to the right does not slow down every other row.
 const MAX_PADDED_CELLS: usize = 256;
@@ -50,12 +49,11 @@ pub struct RowWriter {
 
 impl RowWriter {
     /// The rows above `first_line` are left out.
-    pub fn new(merged: Vec<Dimensions>, first_line: usize) -> Result<Self> {
-        let downwards = merged.iter().filter(|range| range.end.0 > range.start.0);
+    pub fn new(first_line: usize) -> Result<Self> {
         Ok(Self {
             file: BufWriter::new(tempfile::tempfile()?),
             first_line,
-            merged: downwards.map(|range| (range.start, range.end.0)).collect(),
+            merged: HashMap::new(),
             carried: BTreeMap::new(),
             row: 0,
             cells: BTreeMap::new(),
@@ -64,8 +62,15 @@ impl RowWriter {
         })
     }
 
+    /// Says that a cell which is yet to come reaches down to `last_row`.
+    pub fn merge_down(&mut self, row: u32, column: u32, last_row: u32) {
+        if last_row > row {
+            self.merged.insert((row, column), last_row);
+        }
+    }
+
     pub fn add(&mut self, row: u32, column: u32, cell: Cell) -> Result<()> {
-        if matches!(&cell, Cell::Text(text) if text.is_empty()) {
+        if cell.is_empty() {
             return Ok(());
         }
         ensure!(column < MAX_COLUMNS, "it is damaged: a cell lies beyond the last column");
@@ -74,7 +79,7 @@ impl RowWriter {
             self.row = row;
             self.carried.retain(|_, (_, last_row)| *last_row >= row);
         }
-        if let Some(&last_row) = self.merged.get(&(row, column)) {
+        if let Some(last_row) = self.merged.remove(&(row, column)) {
             self.carried.insert(column, (cell.clone(), last_row));
         }
         self.bounds.left = self.bounds.left.min(column as usize);

@@ -19,8 +19,8 @@ const ENOUGH_LABELS: usize = 5;
 const LISTED: usize = 20;
 
 /// All that one head learns from.
-pub struct Lesson<'a> {
-    /// It tells the lesson from the others, also after some have been left out.
+pub struct LabelSet<'a> {
+    /// It tells the set from the others, also after some have been left out.
     pub number: usize,
     pub question: &'a Question,
     /// The question as it was written.
@@ -37,15 +37,15 @@ pub struct Item<'a> {
     pub case: &'a Case,
     /// The record's own form of the question, which may have another id and order of options.
     pub label: Label,
-    /// An index into the options of the lesson's question.
+    /// An index into the options of the set's question.
     pub option: usize,
     /// The hash of the state, as the head reads it.
     pub state: String,
 }
 
 /// `entries` are those of each file in turn. It fails if any is bad, or if no question has labels to learn from.
-pub fn gather(entries: &[Entry]) -> Result<Vec<Lesson<'_>>> {
-    let mut lessons = IndexMap::<QuestionKey, Lesson>::new();
+pub fn gather(entries: &[Entry]) -> Result<Vec<LabelSet<'_>>> {
+    let mut sets = IndexMap::<QuestionKey, LabelSet>::new();
     let mut keys = HashMap::new();
     let mut problems = Vec::new();
     for (index, entry) in entries.iter().enumerate() {
@@ -64,21 +64,21 @@ pub fn gather(entries: &[Entry]) -> Result<Vec<Lesson<'_>>> {
                 let parsed = fitted::parse_question(&question.id, written);
                 let parsed = parsed.inspect_err(|error| problems.push((entry, error.to_string()))).ok()?;
                 let key = QuestionKey::of(&parsed);
-                let number = lessons.len();
-                let lesson = || Lesson {
+                let number = sets.len();
+                let set = || LabelSet {
                     number,
                     question,
                     written,
                     items: Vec::new(),
                     names: names_in(&parsed.criteria),
                 };
-                lessons.entry(key).or_insert_with(lesson);
+                sets.entry(key).or_insert_with(set);
                 Some(key)
             });
             let Some(key) = key else { continue };
-            let lesson = &mut lessons[&*key];
-            let option = lesson.question.same_option(question, label.option);
-            lesson.items.push(Item { index, entry, case, label, option, state: state.clone() });
+            let set = &mut sets[&*key];
+            let option = set.question.same_option(question, label.option);
+            set.items.push(Item { index, entry, case, label, option, state: state.clone() });
         }
     }
     for (Entry { file, line, .. }, problem) in problems.iter().take(LISTED) {
@@ -89,11 +89,11 @@ pub fn gather(entries: &[Entry]) -> Result<Vec<Lesson<'_>>> {
         problems.is_empty(),
         "{rows} cannot be used, so nothing was fitted; mend them, or empty their labels"
     );
-    for lesson in lessons.values_mut() {
-        lesson.keep_latest_labels();
-        lesson.warn_of_conflicts();
+    for set in sets.values_mut() {
+        set.keep_latest_labels();
+        set.warn_of_conflicts();
     }
-    keep_learnable(lessons.into_values().collect())
+    keep_learnable(sets.into_values().collect())
 }
 
 /// Gives the hash of a state, as a head reads it.
@@ -120,10 +120,9 @@ fn names_in(criteria: &Criteria) -> Vec<(Content, usize)> {
 }
 
 /// Leaves out, with a warning, the questions that have too few labels. It fails if that is all of them.
-pub fn keep_learnable(lessons: Vec<Lesson>) -> Result<Vec<Lesson>> {
-    let (learnable, others): (Vec<_>, Vec<_>) =
-        lessons.into_iter().partition(|lesson| lesson.obstacle().is_none());
-    let obstacles: Vec<_> = others.iter().take(LISTED).filter_map(Lesson::obstacle).collect();
+pub fn keep_learnable(sets: Vec<LabelSet>) -> Result<Vec<LabelSet>> {
+    let (learnable, others): (Vec<_>, Vec<_>) = sets.into_iter().partition(|set| set.obstacle().is_none());
+    let obstacles: Vec<_> = others.iter().take(LISTED).filter_map(LabelSet::obstacle).collect();
     if learnable.is_empty() {
         bail!("{}", obstacles.join("\n"));
     }
@@ -136,7 +135,7 @@ pub fn keep_learnable(lessons: Vec<Lesson>) -> Result<Vec<Lesson>> {
     Ok(learnable)
 }
 
-impl Lesson<'_> {
+impl LabelSet<'_> {
     /// Gives the forms of the states that the head learns from.
     pub fn state_forms(&self) -> StateForms {
         let mut forms = StateForms::default();
