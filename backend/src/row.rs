@@ -1,4 +1,4 @@
-//! What a layout asks a model to read.
+//! A row is one prompt as tokens, with its reads: the positions at which a result is wanted.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,22 +7,25 @@ use gavel_protocol::{Error, QuestionType};
 
 /// One prompt: `prefix`, then `suffix`. Positions count from the start of the prefix.
 ///
-/// Reads give their *results* in the order that rows are given. A result is a list of logits, or a hidden state.
+/// Results come back in the order of the rows and their reads. A result is a list of logits, or a hidden
+/// state.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Row {
-    /// Rows with the same opening hold one allocation, which the tree recognises by its address.
+    /// Rows with the same prefix share one allocation, so the tree can compare prefixes by address.
     pub prefix: Arc<[u32]>,
     pub suffix: Vec<u32>,
     pub reads: Vec<Read>,
-    /// Empty for a causal prompt. Otherwise the rising ends of its blocks, the last being the prompt's
-    /// length: in attention layers a token sees earlier blocks and the whole of its own.
+    /// The ascending ends of a bidirectional prompt's blocks, the last being the prompt's length. In
+    /// attention layers a token sees earlier blocks and the whole of its own. A causal prompt has none.
     pub block_ends: Vec<usize>,
     pub landmarks: Landmarks,
-    /// Why it must not be answered, if a part of it is longer than the model reads. It can still be counted.
+    /// The refusal to give if a part of the prompt is longer than the model reads. Its tokens can still be
+    /// counted.
     pub excess: Option<Error>,
 }
 
-/// Where a later request's prompt is likely to part from this one. Each is 0 if it is not known.
+/// The positions at which a later request's prompt is likely to diverge from this one. Each is 0 if it is not
+/// known.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Landmarks {
     /// The end of what the layout writes before every state.
@@ -30,7 +33,7 @@ pub struct Landmarks {
     pub state_end: usize,
 }
 
-/// What is wanted once the model has come to `position`.
+/// A result that is wanted once the model has computed the token at `position`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Read {
     pub position: usize,
@@ -57,7 +60,7 @@ pub struct Form {
     pub sees_every_token: bool,
 }
 
-/// The positions of one question's parts. None is empty, or lies past its read's.
+/// The positions of one question's instructions and options. No range is empty or ends after the read.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Field {
     pub kind: QuestionType,
@@ -70,7 +73,7 @@ impl Read {
         Self { position, target: Target::Labels(labels) }
     }
 
-    /// The number of logits in each of its results.
+    /// Gives the number of logits in each of its results.
     pub fn logit_counts(&self) -> Vec<usize> {
         match &self.target {
             Target::Labels(labels) => vec![labels.len()],
@@ -79,7 +82,7 @@ impl Read {
         }
     }
 
-    /// The positions whose hidden states it needs, in rising order.
+    /// Gives the positions whose hidden states it needs, in ascending order.
     pub fn seen(&self) -> Vec<Range<usize>> {
         let first = match &self.target {
             Target::Labels(_) => self.position,
@@ -96,13 +99,13 @@ impl Read {
 }
 
 impl Row {
-    /// A causal prompt, read at its last token.
+    /// Makes a causal prompt that is read at its last token.
     pub fn read_at_end(prefix: Arc<[u32]>, suffix: Vec<u32>, labels: Vec<u32>) -> Self {
         let position = (prefix.len() + suffix.len()).saturating_sub(1);
         Self { prefix, suffix, reads: vec![Read::labels(position, labels)], ..Self::default() }
     }
 
-    /// A causal prompt that ends with its form.
+    /// Makes a causal prompt whose form is scored at its last token.
     pub fn with_form(prefix: Arc<[u32]>, suffix: Vec<u32>, form: Form) -> Self {
         let read = Read { position: prefix.len() + suffix.len() - 1, target: Target::Form(form) };
         Self { prefix, suffix, reads: vec![read], ..Self::default() }
@@ -117,7 +120,7 @@ impl Row {
     }
 }
 
-/// How many items both begin with.
+/// Gives the length of the longest common prefix.
 pub fn shared_length<T: PartialEq>(
     left: impl IntoIterator<Item = T>,
     right: impl IntoIterator<Item = T>,
@@ -125,7 +128,7 @@ pub fn shared_length<T: PartialEq>(
     left.into_iter().zip(right).take_while(|(left, right)| left == right).count()
 }
 
-/// The same positions, as rising ranges that do not touch.
+/// Sorts ranges, and merges those that overlap or touch.
 pub fn merged(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
     ranges.sort_unstable_by_key(|range| range.start);
     ranges.dedup_by(|later, earlier| {
@@ -138,7 +141,7 @@ pub fn merged(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
     ranges
 }
 
-/// The positions that lie in both. It may be empty.
+/// Gives the intersection of two ranges, which may be empty.
 pub fn overlap(left: &Range<usize>, right: &Range<usize>) -> Range<usize> {
     left.start.max(right.start)..left.end.min(right.end)
 }

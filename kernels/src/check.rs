@@ -1,4 +1,4 @@
-//! Machines differ, so a kernel may first run at a user's. A start puts it to this test.
+//! A self-test that runs at every start, since a user's CPU may be the first on which a kernel runs.
 
 use std::sync::{Mutex, PoisonError};
 
@@ -10,7 +10,7 @@ use crate::packed::{Packed, Shape};
 use crate::product::{Outputs, Sink, multiply_with};
 use crate::tiles::{Kernel, TILE_TOKENS};
 
-/// These fill neither a strip nor a block evenly.
+/// These sizes fill neither a strip nor a block evenly.
 const HEIGHT: usize = 70;
 const WIDTH: usize = 300;
 
@@ -39,7 +39,7 @@ pub fn compare_with_portable(set: InstructionSet, encoding: Encoding) -> Result<
     Ok(())
 }
 
-/// A whole product, with a row for each token.
+/// Computes a whole product, with a row for each token.
 pub(crate) fn product(set: InstructionSet, kernel: Kernel, inputs: Inputs, weights: Packed) -> Vec<f32> {
     let height = weights.shape().height;
     let table = Table { values: Mutex::new(vec![f32::NAN; inputs.tokens * height]), height };
@@ -87,7 +87,8 @@ pub(crate) fn pack(set: InstructionSet, shape: Shape, source: Float, rows: &[u8]
     lines
 }
 
-/// A whole number from -128 to 128 but for 0. Sums of their products are exact in f32, fused or not.
+/// Gives a whole number from -128 to 128, other than 0. Sums of their products are exact in f32, fused or
+/// not.
 fn small_number(index: usize) -> f32 {
     let hash = (index as u32).wrapping_mul(2_654_435_761).rotate_left(13).wrapping_mul(2_246_822_519) >> 24;
     let magnitude = (hash / 2 + 1) as f32;

@@ -62,7 +62,7 @@ impl Float {
         }
     }
 
-    /// Fills `values` from as many little-endian ones.
+    /// Converts little-endian bytes of this type to `values`.
     #[inline(always)]
     pub(crate) fn decode(self, bytes: &[u8], values: &mut [f32]) {
         let halves = bytes.as_chunks().0.iter().map(|&half| u32::from(u16::from_le_bytes(half)));
@@ -87,7 +87,7 @@ pub fn bf16_to_f32(bits: u32) -> f32 {
     f32::from_bits(bits << 16)
 }
 
-/// `half` converts one value at a time behind a feature test; this form vectorises.
+/// Converts f16 to f32 in a form that vectorises. The `half` crate tests a CPU feature for every value.
 #[inline(always)]
 pub fn f16_to_f32(bits: u32) -> f32 {
     let magnitude = bits & 0x7fff;

@@ -7,7 +7,7 @@
 pub const BLOCK: usize = 128;
 pub const LARGEST: f32 = 448.0;
 
-/// What f32's exponent is biased by beyond this format's, in its place.
+/// The difference between the exponent biases of f32 and e4m3, shifted to where f32 keeps its exponent.
 const REBIAS: u32 = 120 << 23;
 const SMALLEST_NORMAL: f32 = 1.0 / 64.0;
 const SUBNORMAL_STEP: f32 = 1.0 / 512.0;
@@ -17,7 +17,7 @@ const SUBNORMAL_STEP: f32 = 1.0 / 512.0;
 pub struct Rows {
     pub width: usize,
     pub codes: Vec<u8>,
-    /// For each row, one for each block of columns.
+    /// One scale for each block of columns, row by row.
     pub scales: Vec<f32>,
 }
 
@@ -42,7 +42,7 @@ pub fn is_nan(code: u8) -> bool {
     code & 0x7f == 0x7f
 }
 
-/// The value of the code in the lowest byte.
+/// Decodes the code in the lowest byte.
 #[inline(always)]
 pub fn decode(code: u32) -> f32 {
     let magnitude = code & 0x7f;
@@ -51,10 +51,12 @@ pub fn decode(code: u32) -> f32 {
     f32::from_bits(if magnitude < 8 { subnormal } else { normal } | (code & 0x80) << 24)
 }
 
-/// The nearest code, and at a tie the even one. What is too large or not a number gets the largest.
+/// Gives the nearest code, and at a tie the even one. A value that is too large, or NaN, gets the largest
+/// code.
 #[inline(always)]
 pub fn encode(value: f32) -> u8 {
-    // In a sum with this, the last bit is worth one subnormal step.
+    // Adding this rounds a value to a whole number of subnormal steps, and leaves that number in the low
+    // bits.
     const ROUNDER: f32 = SUBNORMAL_STEP * (1 << 23) as f32;
     let magnitude = value.abs().min(LARGEST);
     let bits = magnitude.to_bits();

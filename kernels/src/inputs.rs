@@ -20,12 +20,12 @@ pub struct Inputs<'a> {
     pub tokens: usize,
 }
 
-/// Room for inputs that cannot be read where they lie.
+/// Buffers for inputs that must be copied or quantised before tiles can read them.
 #[derive(Default)]
 pub struct Converted {
     /// Floats whose rows had to be padded to whole steps.
     floats: Vec<f32>,
-    /// These two are by block and then by tile, so that a block's integers are read as one stream.
+    /// These two are ordered by block and then by tile, so that a block's integers are read as one stream.
     groups: Vec<Group>,
     scales: Vec<Scales>,
 }
@@ -42,7 +42,7 @@ pub struct Prepared<'a> {
 }
 
 impl Converted {
-    /// Replaces what it holds, keeping its memory.
+    /// Prepares the inputs of one product, reusing the memory of the last.
     pub fn prepare<'a>(
         &'a mut self,
         set: InstructionSet,
@@ -135,7 +135,7 @@ fn quantize_tile(
 ) {
     for (slot, token) in (tile * TILE_TOKENS..inputs.tokens).take(TILE_TOKENS).enumerate() {
         let row = &inputs.values[token * inputs.stride..][columns.clone()];
-        // The rows are too far apart for the processor to see the pattern.
+        // The rows are too far apart for the processor's own prefetcher to follow.
         let below = row.as_ptr().wrapping_add(2 * inputs.stride);
         for line in (0..row.len()).step_by(COLUMN_STEP) {
             prefetch(below.wrapping_add(line));
@@ -148,7 +148,7 @@ fn quantize_tile(
         }
         set.run(
             #[inline(always)]
-            // All arms do the same, but with a length that is known they are much faster.
+            // All arms do the same, but the compiler makes much faster code for a constant length.
             || match row.len() {
                 BLOCK_COLUMNS => quantize_row(&row[..BLOCK_COLUMNS], encoding, slot, groups, scales),
                 HALF_BLOCK => quantize_row(&row[..HALF_BLOCK], encoding, slot, groups, scales),
@@ -179,7 +179,8 @@ fn group_count(weights: Encoding, columns: usize) -> usize {
     columns.next_multiple_of(COLUMN_STEP) / (columns_per_word * STEP_WORDS)
 }
 
-/// Whatever follows a row might not be finite, so the weights' zeros there are not enough.
+/// Pads each row with zeros to whole steps, in `copy` if need be. The weights' own padding is not enough,
+/// since whatever follows a row might be NaN.
 fn in_whole_steps<'a>(inputs: Inputs<'a>, width: usize, copy: &'a mut Vec<f32>) -> Inputs<'a> {
     let stride = width.next_multiple_of(COLUMN_STEP);
     if stride == width {

@@ -25,7 +25,7 @@ impl InstructionSet {
     /// Plain Rust, which defines what the others must compute.
     pub const PORTABLE: Self = Self(Kind::Portable);
 
-    /// The fastest comes first.
+    /// Lists the sets that this CPU has, the fastest first.
     pub fn available() -> Vec<Self> {
         let kinds = [
             #[cfg(target_arch = "x86_64")]
@@ -47,12 +47,12 @@ impl InstructionSet {
         Self::available()[0]
     }
 
-    /// As an operator types it.
+    /// Gives the name that an operator types.
     pub fn name(self) -> &'static str {
         self.names().0
     }
 
-    /// As its makers write it.
+    /// Gives the name as the CPU's makers write it.
     pub fn title(self) -> &'static str {
         self.names().1
     }
@@ -73,7 +73,7 @@ impl InstructionSet {
         }
     }
 
-    /// The same set, for code that is written with `pulp`.
+    /// Gives the same set for code that is written with `pulp`.
     #[inline]
     pub fn arch(self) -> Arch {
         let arch = match self.0 {

@@ -1,4 +1,4 @@
-//! Brings a strip's next block from memory while the tiles run over its present one.
+//! Prefetches a strip's next block while the tiles run over its present one.
 
 use crate::encoding::Line;
 use crate::tiles::Trickle;
@@ -15,10 +15,10 @@ pub struct Block<'a> {
 
 pub struct Lookahead<'a> {
     block: Block<'a>,
-    /// How many of a panel's lines are asked for at a turn.
+    /// How many of a panel's lines each tile prefetches.
     share: usize,
     bytes_per_group: usize,
-    /// It is 0 where tiles are so many that each can ask for a share of just one panel.
+    /// This is 0 if there are so many tiles that each prefetches from only one panel.
     lines_of_each_panel: usize,
     /// Where the next share begins.
     panel: usize,
@@ -26,7 +26,7 @@ pub struct Lookahead<'a> {
 }
 
 impl<'a> Lookahead<'a> {
-    /// The work is shared among this many tiles, of this many groups each.
+    /// Divides the prefetching of `block` among `tiles` tiles, of `groups` groups each.
     pub fn new(block: Block<'a>, tiles: usize, groups: usize) -> Self {
         let turns = tiles / block.panels;
         let takes_turns = turns > 0 && turns * groups >= block.panel_lines;
@@ -36,7 +36,7 @@ impl<'a> Lookahead<'a> {
         Self { block, share, bytes_per_group, lines_of_each_panel, panel: 0, line: 0 }
     }
 
-    /// What the next tile is to ask for as it runs.
+    /// Gives the lines that the next tile is to prefetch as it runs.
     #[inline(always)]
     pub fn for_next_tile(&mut self) -> Trickle {
         let Block { lines, panel_stride, panels, panel_lines } = self.block;

@@ -85,7 +85,7 @@ impl Shape {
         }
     }
 
-    /// One row's words in a block, its scale among them.
+    /// Encodes one row of a block as words, its scale among them.
     #[inline(always)]
     fn encode(&self, source: Float, bytes: &[u8]) -> [u32; BLOCK_COLUMNS] {
         let mut words = [0; BLOCK_COLUMNS];
@@ -113,7 +113,7 @@ impl Shape {
         block * BLOCK_COLUMNS..self.width.min((block + 1) * BLOCK_COLUMNS)
     }
 
-    /// Where a block lies in a panel.
+    /// Gives the lines that a block takes in a panel.
     pub(crate) fn lines(&self, block: usize) -> Range<usize> {
         let whole = BLOCK_COLUMNS / self.encoding.columns_per_word() + self.encoding.scale_lines();
         block * whole..self.panel_lines().min((block + 1) * whole)
@@ -149,7 +149,7 @@ impl<'a> Packed<'a> {
         &self.panels_from(panel)[self.shape.lines(block)]
     }
 
-    /// The lines of this panel and all later ones.
+    /// Gives the lines of this panel and all later ones.
     pub(crate) fn panels_from(&self, panel: usize) -> &'a [Line] {
         &self.lines[panel * self.shape.panel_lines()..]
     }

@@ -41,7 +41,8 @@ struct Scratch {
     sums: Vec<AlignedLine>,
 }
 
-/// A few tokens' neighbouring outputs, from each matrix. Each output of a product is in exactly one.
+/// Neighbouring outputs of a few tokens, from each matrix. Each output of a product is delivered exactly
+/// once.
 pub struct Outputs<'a, const MATRICES: usize> {
     pub tokens: Range<usize>,
     pub columns: Range<usize>,
@@ -54,14 +55,14 @@ pub struct Outputs<'a, const MATRICES: usize> {
 pub trait Sink<const MATRICES: usize>: Sync {
     fn take(&self, outputs: Outputs<MATRICES>);
 
-    /// Called a little before `take` is, so that the memory which it will touch can be asked for.
+    /// This is called shortly before `take`, so that the sink can prefetch the memory that it will write.
     fn expect(&self, _tokens: Range<usize>, _columns: Range<usize>) {}
 
-    /// Called after each finished share of the work.
+    /// This is called after each finished share of the work, so that the sink can report progress.
     fn tick(&self) {}
 }
 
-/// Some tokens of a product.
+/// The part of a product that covers at most [`ROUND_TOKENS`] tokens.
 struct Round<'a, const MATRICES: usize> {
     set: InstructionSet,
     kernel: Kernel,
@@ -71,7 +72,7 @@ struct Round<'a, const MATRICES: usize> {
     sink: &'a dyn Sink<MATRICES>,
 }
 
-/// `inputs · weightsᵀ` on all threads, for matrices of one shape side by side.
+/// Computes `inputs · weightsᵀ` on all threads, for one or more matrices of the same shape.
 pub fn multiply<const MATRICES: usize>(
     set: InstructionSet,
     inputs: Inputs,
@@ -91,7 +92,8 @@ pub(crate) fn multiply_with<const MATRICES: usize>(
     const { assert!(MATRICES * MAX_STRIP_PANELS <= MAX_TASK_PANELS) };
     let shape = weights[0].shape();
     assert!(shape.width > 0 && weights.iter().all(|other| other.shape() == shape));
-    // Rounds are of even size, since a few tokens by themselves would wait for the weights.
+    // Rounds are of equal size, since a last round of a few tokens would spend its time waiting for the
+    // weights.
     let rounds = inputs.tokens.div_ceil(ROUND_TOKENS).max(1);
     let round_tokens = inputs.tokens.div_ceil(rounds).max(1).next_multiple_of(TILE_TOKENS);
     let mut converted = CONVERTED.take();
@@ -118,7 +120,8 @@ pub(crate) fn multiply_with<const MATRICES: usize>(
 }
 
 impl<const MATRICES: usize> Round<'_, MATRICES> {
-    /// The steps run on from one task into the next, so that its first weights are asked for in time too.
+    /// Runs one thread's steps. They continue from one task into the next, so that a task's first weights are
+    /// prefetched too.
     fn take_steps(&self, steps: impl Iterator<Item = Step>, scratch: &mut Scratch) {
         scratch.widened.resize(MAX_STRIP_PANELS * BLOCK_COLUMNS, AlignedLine::zeroed());
         scratch.sums.resize(MAX_TASK_PANELS * ROUND_TOKENS, AlignedLine::zeroed());
@@ -197,7 +200,7 @@ impl<const MATRICES: usize> Round<'_, MATRICES> {
         self.kernel.strip_panels * PANEL_ROWS
     }
 
-    /// Some tokens' share of a strip's sums, in each matrix.
+    /// Gives the part of a strip's sums that belongs to some tokens, in each matrix.
     fn tile_sums<'a>(&self, mut sums: &'a mut [f32], rows: Range<usize>) -> [&'a mut [f32]; MATRICES] {
         let strip_rows = self.strip_rows();
         std::array::from_fn(|_| {

@@ -1,4 +1,4 @@
-//! One row of one block, from floats to integers and a scale. Weights and inputs go the same way.
+//! Quantises one row of one block to integers and a scale. Weights and inputs are treated alike.
 //!
 //! This is plain arithmetic in a fixed order, so its results are the same in every instruction set.
 
@@ -15,7 +15,8 @@ const NEGLIGIBLE: f32 = 1e-30;
 /// Adding 1.5 · 2²³ rounds to the nearest integer and leaves it in the low bits.
 pub const ROUNDER: f32 = 12_582_912.0;
 
-/// Gives the scale, which is NaN if any value is not finite. That carries the fault on to the answer.
+/// Quantises a row and gives its scale. The scale is NaN if any value is not finite, so that the fault shows
+/// in the answer.
 #[inline(always)]
 pub fn to_int16(values: &[f32], integers: &mut [i16]) -> f32 {
     let largest = largest_magnitude(values);
@@ -40,7 +41,8 @@ pub fn to_int16(values: &[f32], integers: &mut [i16]) -> f32 {
     factor.recip()
 }
 
-/// It compares bits, since NaN has the largest and `f32::max` would drop it.
+/// Finds the largest magnitude. It compares bits, since NaN then counts as largest and `f32::max` would drop
+/// it.
 #[inline(always)]
 pub fn largest_magnitude(values: &[f32]) -> f32 {
     f32::from_bits(values.iter().fold(0, |largest, value| largest.max(value.abs().to_bits())))

@@ -62,7 +62,7 @@ fn hadamard(mut values: &mut [f32]) {
     }
 }
 
-/// One stage in Pease's order, in which every stage is the same and vectorises alike.
+/// Does one stage of the transform in Pease's constant-geometry order, in which every stage is the same loop.
 #[inline(always)]
 fn butterflies(from: &[f32], to: &mut [f32]) {
     let (lefts, rights) = from.split_at(from.len() / 2);

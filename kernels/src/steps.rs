@@ -7,13 +7,15 @@ use crate::tiles::TILE_TOKENS;
 
 /// Panels that share one fetch of a block of inputs. Their sums must fit the second-level cache too.
 pub const MAX_TASK_PANELS: usize = 8;
-/// Fewer tiles than this do not repay a second fetch of a strip's weights.
+/// A strip's tiles are not split into parts smaller than this, since each part fetches the strip's weights
+/// again.
 const MIN_HALF_TILES: usize = 8;
 
-/// Up to this size, weights are cheaper to fetch once for each thread than outputs are to pass between cores.
+/// Up to this size, it is cheaper for every thread to fetch all the weights than for cores to exchange
+/// outputs.
 const SMALL_WEIGHTS_BYTES: usize = 4 << 20;
 
-/// The sizes of some tokens' product with matrices of one shape.
+/// The dimensions of a product: its tokens, and its matrices, which all have one shape.
 #[derive(Clone, Copy)]
 pub struct Work {
     pub tokens: usize,
@@ -40,7 +42,7 @@ pub struct Step {
     pub tiles: Range<usize>,
     /// How many strips come before this one in its task.
     pub strip: usize,
-    /// The strip's sums are whole after this step, in every matrix.
+    /// Whether this step completes the strip's sums in every matrix.
     pub is_last: bool,
 }
 
@@ -63,7 +65,7 @@ impl Work {
         (tasks, threads)
     }
 
-    /// Tasks shrink towards the end, so that the threads finish together.
+    /// Makes tasks that shrink towards the end, so that the threads finish together.
     fn shrinking_tasks(self, tiles: usize, threads: usize) -> Vec<Task> {
         let mut tasks = Vec::new();
         let mut first = 0;
@@ -82,7 +84,7 @@ impl Work {
         tasks
     }
 
-    /// By block, then by strip, then by matrix.
+    /// Gives a task's steps, ordered by block, then by strip, then by matrix.
     pub fn steps(self, task: &Task) -> impl Iterator<Item = Step> {
         let strips = task.panels.len() / self.strip_panels;
         (0..self.blocks * strips * self.matrices).map(move |index| {

@@ -25,8 +25,8 @@ pub fn for_each_task<S>(count: usize, scratch: impl Fn() -> S + Sync, task: impl
     });
 }
 
-/// Cuts tasks `0..count` into so many even `shares`, and gives every thread an iterator that claims tasks. A thread
-/// goes on from its own share to the others', so a slow core holds nobody up.
+/// Divides tasks `0..count` into `shares` equal runs, and gives every thread an iterator that claims tasks. A
+/// thread that finishes its own run steals from the others, so a slow core delays nobody.
 pub(crate) fn share_tasks(
     count: usize,
     shares: usize,

@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 
 /// How long a thread stays awake for more work. It covers the gap between one caller's requests, since waking an idle
 /// core of a virtual machine takes ten times as long as switching threads on a busy one.
-const PATIENCE: Duration = Duration::from_micros(1500);
-/// About a microsecond's worth. After each such run a waiting thread yields, in case another needs its core.
+const SPIN_TIME: Duration = Duration::from_micros(1500);
+/// This many spins take about a microsecond. A waiting thread then yields, in case another needs its core.
 const SPINS_BETWEEN_YIELDS: usize = 48;
 
 type Work<'a> = &'a (dyn Fn() + Sync);
@@ -24,9 +24,9 @@ struct Team {
     work: AtomicPtr<()>,
     /// How many ops the leader has offered.
     offers: AtomicUsize,
-    /// The helpers that may be using `work`.
+    /// How many helpers may be using `work`.
     busy: AtomicUsize,
-    /// Those that have been asked for and have not left.
+    /// How many helpers have been requested from rayon and have not gone back to it.
     helpers: AtomicUsize,
 }
 
@@ -86,7 +86,7 @@ impl Drop for Offer<'_> {
 pub fn stay_awake_until(condition: impl Fn() -> bool) -> bool {
     let began = Instant::now();
     while !spin_until(&condition) {
-        if began.elapsed() > PATIENCE {
+        if began.elapsed() > SPIN_TIME {
             return false;
         }
         std::thread::yield_now();

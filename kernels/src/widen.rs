@@ -27,7 +27,7 @@ fn dequantize(block: &[Line], wide: &mut [Line]) {
                 column[lane] =
                     (fp8::decode(line[lane] >> (8 * byte)) * f32::from_bits(scales[lane])).to_bits();
             }
-            // The reason is the one in `split`.
+            // As in `split`, this keeps the compiler vectorising across lanes.
             std::hint::black_box(());
         }
     }

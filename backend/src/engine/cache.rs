@@ -1,8 +1,10 @@
-//! The prefixes that are kept between requests: finding them, counting their bytes, and forgetting them.
+//! The prefix cache: it finds the longest cached prefix of a prompt, counts its own memory, and evicts the
+//! least recently used entries.
 //!
-//! An *entry* is a list of tokens, with the point at its end and the positions up to there. Entries along one
-//! prompt share their positions. They are sorted by their tokens, so whichever shares most with a prompt
-//! lies next to it.
+//! An entry holds a prefix's tokens and the model's state after them, in two parts. [`Positions`] are the
+//! attention keys and values, which entries along one prompt share. A [`Point`] is a snapshot of the
+//! recurrent and sliding layers at the prefix's end. Entries are sorted by their tokens, so the best match
+//! for a prompt is its neighbour in that order.
 
 use std::collections::BTreeMap;
 use std::ops::Bound::{Excluded, Included, Unbounded};
@@ -13,36 +15,38 @@ use gavel_protocol::link::Owner;
 use crate::model::{Point, Positions};
 use crate::row::shared_length;
 
-/// An entry's places in the two maps, beside its tokens.
+/// The overhead of an entry in the two maps, not counting its tokens.
 const ENTRY_BYTES: u64 = 512;
-/// An entry that differs from another in only so many last tokens is of the same state, or of an earlier form of it.
-const NEAR_TOKENS: usize = 64;
-/// A long entry goes as soon as its state grows, so that a conversation does not hold its positions once for each turn.
-const LONG_ENTRY: usize = 1024;
+/// Two entries that differ in fewer last tokens than this are taken for versions of the same state.
+const SAME_STATE_MARGIN_TOKENS: usize = 64;
+/// An entry of at least this many tokens is dropped when a longer version of its state is saved. Otherwise a
+/// conversation would keep one copy of its keys and values for each turn.
+const LONG_ENTRY_TOKENS: usize = 1024;
 
-/// A prompt can use only the entries of its own scope. A hit shows in timing, so owners share nothing.
+/// A partition of the cache. Owners share nothing, because a hit shows in timing and would reveal another
+/// owner's text.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Scope {
     pub owner: Owner,
     pub part: usize,
-    pub resumes: Resumes,
+    pub resumes: ResumeRule,
 }
 
-/// Where a prompt can go on from an entry.
+/// Where in an entry a prompt can resume.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Resumes {
+pub enum ResumeRule {
     /// After any of its tokens, since every layer keeps every position.
     Anywhere,
-    /// At its end, where its point is.
+    /// Only at its end, because recurrent and sliding layers were saved only there.
     AtPoints,
-    /// At its end, if the prompt's first block is exactly that.
+    /// Only at its end, and only if the entry is exactly the prompt's first bidirectional block.
     AfterBlock,
 }
 
 #[derive(Default)]
 pub struct Cache {
     scopes: BTreeMap<Scope, Entries>,
-    /// By the time of their last use.
+    /// Every entry, keyed by the value of `clock` at its last use.
     by_use: BTreeMap<u64, (Scope, Rc<[u32]>)>,
     clock: u64,
     bytes: u64,
@@ -52,13 +56,13 @@ pub struct Cache {
 type Entries = BTreeMap<Rc<[u32]>, Entry>;
 
 pub struct Entry {
-    /// Only entries hold this handle, so the last to go gives back its bytes.
+    /// Only entries hold this handle, so removing the last of them frees the memory.
     positions: Rc<Positions>,
     point: Point,
     last_use: u64,
 }
 
-/// The first `length` tokens of a prompt are in the entry with these tokens. It does not keep the entry.
+/// A match between the first `length` tokens of a prompt and an entry. The entry can still be evicted.
 #[derive(Clone, Debug)]
 pub struct Hit {
     entry: Rc<[u32]>,
@@ -70,24 +74,24 @@ impl Cache {
         self.bytes
     }
 
-    /// While this stays the same, so does the answer to any search.
+    /// Counts insertions and removals. While the count stays the same, so does the result of any search.
     pub fn changes(&self) -> u64 {
         self.changes
     }
 
-    /// The entry from which `tokens` can go on furthest.
+    /// Finds the entry that lets `tokens` skip the most work.
     pub fn find(&self, scope: Scope, tokens: &[u32]) -> Option<Hit> {
         let entries = self.scopes.get(&scope)?;
         let whole = |entry: &Rc<[u32]>| Hit { entry: entry.clone(), length: entry.len() };
         match scope.resumes {
-            Resumes::Anywhere => neighbours(entries, tokens).max_by_key(|hit| hit.length),
-            Resumes::AtPoints => starts_of(entries, tokens).next().map(whole),
-            Resumes::AfterBlock => entries.get_key_value(tokens).map(|(entry, _)| whole(entry)),
+            ResumeRule::Anywhere => neighbours(entries, tokens).max_by_key(|hit| hit.length),
+            ResumeRule::AtPoints => prefixes_of(entries, tokens).next().map(whole),
+            ResumeRule::AfterBlock => entries.get_key_value(tokens).map(|(entry, _)| whole(entry)),
         }
     }
 
-    /// The most of `tokens` that any entry begins with, whether or not it has a point there.
-    pub fn known_length(&self, scope: Scope, tokens: &[u32]) -> usize {
+    /// Gives the longest prefix length that `tokens` share with any entry, even if they cannot resume there.
+    pub fn longest_match(&self, scope: Scope, tokens: &[u32]) -> usize {
         let Some(entries) = self.scopes.get(&scope) else { return 0 };
         neighbours(entries, tokens).map(|hit| hit.length).max().unwrap_or(0)
     }
@@ -96,21 +100,21 @@ impl Cache {
         self.scopes.get(&scope)?.get(&hit.entry)
     }
 
-    /// What stays in memory for as long as the hit's entry does.
+    /// Gives the memory that the hit's entry keeps in use.
     pub fn bytes_of(&self, scope: Scope, hit: &Hit) -> u64 {
         let tensors = self.get(scope, hit).map_or(0, |entry| entry.positions.bytes() + entry.point.bytes());
         tensors + bookkeeping_bytes(hit.entry.len())
     }
 
-    /// Makes the entry the last to be forgotten, unless the hit uses only a small part of it. An entry just short of it
-    /// stays with it, since the state will need that one if it grows.
+    /// Marks the entry as recently used, unless the hit covers only a small part of it. Slightly shorter
+    /// prefixes of it are marked too, since the state will resume from one of them if it grows.
     pub fn touch(&mut self, scope: Scope, hit: &Hit) {
         let Some(entries) = self.scopes.get_mut(&scope) else { return };
-        if !is_most_of(hit.length, hit.entry.len()) {
+        if !is_at_least_half(hit.length, hit.entry.len()) {
             return;
         }
-        let near =
-            starts_of(entries, &hit.entry).take_while(|start| hit.entry.len() - start.len() < NEAR_TOKENS);
+        let near = prefixes_of(entries, &hit.entry)
+            .take_while(|start| hit.entry.len() - start.len() < SAME_STATE_MARGIN_TOKENS);
         for tokens in Vec::from_iter(near.cloned()).into_iter().rev() {
             let entry = entries.get_mut(&tokens).expect("it was just found");
             self.by_use.remove(&entry.last_use);
@@ -120,7 +124,8 @@ impl Cache {
         }
     }
 
-    /// Adds an entry for each point, which is given with its position. The last is at the end of `tokens`.
+    /// Adds an entry for each pair of a position and its point. The last position must be the end of
+    /// `tokens`.
     pub fn insert(
         &mut self,
         scope: Scope,
@@ -132,7 +137,7 @@ impl Cache {
         let positions = Rc::new(positions);
         self.bytes += positions.bytes();
         self.changes += 1;
-        if scope.resumes != Resumes::AfterBlock {
+        if scope.resumes != ResumeRule::AfterBlock {
             self.supersede(scope, tokens, &positions);
         }
         for (position, point) in points {
@@ -146,7 +151,7 @@ impl Cache {
         }
     }
 
-    /// Forgets the entries that were used longest ago until at most `bytes` are held.
+    /// Evicts the least recently used entries until at most `bytes` are held.
     pub fn shrink_to(&mut self, bytes: u64) {
         while self.bytes > bytes
             && let Some((_, (scope, tokens))) = self.by_use.pop_first()
@@ -156,6 +161,7 @@ impl Cache {
         debug_assert_eq!(self.bytes == 0, self.scopes.is_empty());
     }
 
+    /// Removes every entry of a scope.
     pub fn forget(&mut self, scope: Scope) {
         let entries = Vec::from_iter(self.scopes.get(&scope).into_iter().flat_map(Entries::keys).cloned());
         for tokens in entries {
@@ -163,18 +169,21 @@ impl Cache {
         }
     }
 
-    /// Lets go of the older copies of what `positions` hold for `tokens`.
+    /// Frees the older copies of the keys and values that `positions` now hold for `tokens`.
     fn supersede(&mut self, scope: Scope, tokens: &[u32], positions: &Rc<Positions>) {
         let Some(entries) = self.scopes.get_mut(&scope) else { return };
         let is_outgrown = |Hit { entry, length }: &Hit| {
             let differs = entry.len() - length;
-            *length >= LONG_ENTRY && (1..NEAR_TOKENS).contains(&differs) && entry.len() < tokens.len()
+            *length >= LONG_ENTRY_TOKENS
+                && (1..SAME_STATE_MARGIN_TOKENS).contains(&differs)
+                && entry.len() < tokens.len()
         };
         let mut needless: Vec<_> =
             neighbours(entries, tokens).filter(is_outgrown).map(|hit| hit.entry).collect();
-        let starts = starts_of(entries, tokens).take_while(|start| is_most_of(start.len(), tokens.len()));
-        for start in Vec::from_iter(starts.cloned()) {
-            if scope.resumes == Resumes::Anywhere {
+        let prefixes =
+            prefixes_of(entries, tokens).take_while(|start| is_at_least_half(start.len(), tokens.len()));
+        for start in Vec::from_iter(prefixes.cloned()) {
+            if scope.resumes == ResumeRule::Anywhere {
                 needless.push(start);
             } else if let Some(entry) = entries.get_mut(&start) {
                 self.bytes -= release(std::mem::replace(&mut entry.positions, positions.clone()));
@@ -207,23 +216,24 @@ impl Entry {
     }
 }
 
-/// What an entry of this many tokens takes beside its tensors.
+/// Gives the memory of an entry with this many tokens, not counting its tensors.
 pub fn bookkeeping_bytes(tokens: usize) -> u64 {
     ENTRY_BYTES + (tokens * size_of::<u32>()) as u64
 }
 
-/// Whether a prefix may share the positions of a longer one. If any could, a short prefix in steady use would keep
-/// a long prompt's positions for ever.
-pub fn is_most_of(length: usize, longer: usize) -> bool {
+/// Tells whether `length` is at least half of `longer`. Only such a prefix may share the keys and values of a
+/// longer one. Otherwise a short prefix in steady use would keep a long prompt in memory for ever.
+pub fn is_at_least_half(length: usize, longer: usize) -> bool {
     2 * length >= longer
 }
 
-/// Gives the bytes that are freed.
+/// Drops a handle, and gives the number of bytes that this frees.
 fn release(positions: Rc<Positions>) -> u64 {
     Rc::into_inner(positions).map_or(0, |positions| positions.bytes())
 }
 
-/// The entries just after and just before `tokens`, each with the length that it shares with them.
+/// Gives the entries that sort just after and just before `tokens`, each with the length that it shares with
+/// them.
 fn neighbours(entries: &Entries, tokens: &[u32]) -> impl Iterator<Item = Hit> {
     let after = entries.range::<[u32], _>((Excluded(tokens), Unbounded)).next();
     let before = entries.range::<[u32], _>((Unbounded, Included(tokens))).next_back();
@@ -234,8 +244,8 @@ fn neighbours(entries: &Entries, tokens: &[u32]) -> impl Iterator<Item = Hit> {
     after.into_iter().chain(before).map(hit)
 }
 
-/// The entries that `tokens` begin with, longest first.
-fn starts_of<'a>(entries: &'a Entries, mut tokens: &'a [u32]) -> impl Iterator<Item = &'a Rc<[u32]>> {
+/// Gives the entries that are prefixes of `tokens`, longest first.
+fn prefixes_of<'a>(entries: &'a Entries, mut tokens: &'a [u32]) -> impl Iterator<Item = &'a Rc<[u32]>> {
     std::iter::from_fn(move || {
         loop {
             let (entry, _) = entries.range::<[u32], _>((Unbounded, Included(tokens))).next_back()?;
@@ -244,7 +254,7 @@ fn starts_of<'a>(entries: &'a Entries, mut tokens: &'a [u32]) -> impl Iterator<I
                 tokens = &tokens[..shared - 1];
                 return Some(entry);
             }
-            // Any longer start of `tokens` would have been sorted after this entry.
+            // Any longer prefix of `tokens` would have been sorted after this entry.
             tokens = &tokens[..shared];
         }
     })

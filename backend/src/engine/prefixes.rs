@@ -1,14 +1,14 @@
-//! How tasks and the prefix cache share the engine's memory, and pass tensors to each other.
+//! Moves tensors between tasks and the prefix cache, and divides the engine's memory between the two.
 //!
-//! The scheduler may give all of that memory to jobs, and the cache keeps to what they leave. A task that
-//! has not begun holds no entry: if its entry goes, it merely has more to compute.
+//! The scheduler may give all of that memory to jobs, and the cache uses what they leave. A task that has not
+//! begun does not pin its entry. If the entry is evicted, the task only has more to compute.
 
 use candle_core::Result;
 use gavel_protocol::link::Owner;
 
 use super::Part;
-use super::cache::{Cache, is_most_of};
-use super::reuse::{LEAST_TOKENS, Reuse};
+use super::cache::{Cache, is_at_least_half};
+use super::reuse::{MIN_PREFIX_TOKENS, Reuse};
 use super::task::Task;
 use crate::memory::EngineLimits;
 use crate::tree::Tree;
@@ -27,7 +27,7 @@ impl Prefixes {
         self.cache.bytes()
     }
 
-    /// A task for part number `number`. It uses the cache if there is one and it has an owner.
+    /// Creates a task for part `number`. The task uses the cache if the cache is on and `owner` is given.
     pub fn task(&self, owner: Option<Owner>, number: usize, part: &Part, tree: Tree) -> Task {
         let owner = owner.filter(|_| self.limits.prefix_cache_bytes > 0);
         let reuse = owner.and_then(|owner| Reuse::new(owner, number, &tree.trunk, part.footprint));
@@ -36,7 +36,7 @@ impl Prefixes {
         task
     }
 
-    /// Tells a task that has not begun what the cache holds for it now.
+    /// Updates the cache hit of a task that has not begun.
     pub fn look_up(&self, task: &mut Task) {
         if !task.has_begun
             && let Some(reuse) = &mut task.reuse
@@ -45,22 +45,27 @@ impl Prefixes {
         }
     }
 
-    /// A task that fits in a pass as it is never waits for another's prefix.
+    /// Tells whether a task may wait for another task to compute their common prefix. One that fits in a
+    /// single pass never waits.
     pub fn may_wait(&self, task: &Task) -> bool {
-        task.reuse.is_some() && !task.has_begun && task.unwalked_tokens() > self.limits.pass_tokens
+        task.reuse.is_some() && !task.has_begun && task.unscheduled_tokens() > self.limits.pass_tokens
     }
 
-    /// The tokens that `task` will find in the cache by waiting for `older`, or 0 if it should not wait. It waits when
-    /// most of what `older` is about to save is its own too.
+    /// Gives the number of tokens that `task` saves by waiting for `older`, or 0 if it should not wait. It
+    /// waits if it shares most of what `older` is about to add to the cache.
     pub fn awaited_tokens(&self, task: &Task, older: &Task) -> usize {
         let (Some(own), Some(other)) = (&task.reuse, &older.reuse) else { return 0 };
         let Some(end) = other.points.last() else { return 0 };
         let gain = own.gain_from(other);
-        if gain >= LEAST_TOKENS && is_most_of(gain, end - other.cached_tokens()) { gain } else { 0 }
+        if gain >= MIN_PREFIX_TOKENS && is_at_least_half(gain, end - other.cached_tokens()) {
+            gain
+        } else {
+            0
+        }
     }
 
-    /// Makes room for a pass that gives each task this share. It is false if that cost a task its hit, so that the
-    /// pass has to be chosen again.
+    /// Evicts entries to make room for a pass that gives each task its share of tokens. It returns false if
+    /// that evicted a task's hit, in which case the pass must be chosen again.
     pub fn make_room<'a>(&mut self, shares: impl Iterator<Item = (&'a mut Task, usize)>) -> bool {
         let mut room = self.limits.jobs_bytes;
         let mut begun = Vec::new();
@@ -83,7 +88,7 @@ impl Prefixes {
             }
         }
 
-        // Saving is optional, and never worth the loss of a hit.
+        // Saving a prefix is optional, so it never gets memory that a hit is using.
         let hit_bytes: u64 = hits.iter().map(|(scope, hit)| self.cache.bytes_of(*scope, hit)).sum();
         let beside_hits = room.saturating_sub(hit_bytes.min(self.cache.bytes()));
         let mut for_saving = beside_hits.min(self.limits.prefix_cache_bytes);
@@ -100,14 +105,14 @@ impl Prefixes {
         hits.iter().all(|(scope, hit)| self.cache.get(*scope, hit).is_some())
     }
 
-    /// Readies a task for its first pass, for which room has been made.
+    /// Prepares a task for its first pass. Call it after [`Self::make_room`].
     pub fn begin(&self, task: &mut Task, share: usize) -> Result<()> {
         let entry = task.reuse.as_ref().and_then(|reuse| self.cache.get(reuse.scope, reuse.hit.as_ref()?));
         let spans_passes = self.spans_passes(task, share);
         task.begin(entry, spans_passes)
     }
 
-    /// Takes a task's prefix if it has computed as far as its last point.
+    /// Adds a task's prefix to the cache, once the task has computed all of it.
     pub fn save_completed(&mut self, task: &mut Task) -> Result<()> {
         let end = task.reuse.as_ref().and_then(|reuse| reuse.points.last());
         if task.has_begun && end.is_some_and(|&end| end <= task.trunk_progress()) {
@@ -116,21 +121,23 @@ impl Prefixes {
         Ok(())
     }
 
-    /// Takes what a cancelled task has computed of its trunk, since its caller is likely to try again.
+    /// Caches the part of its trunk that a cancelled task has computed, since its caller is likely to try
+    /// again.
     pub fn save_interrupted(&mut self, task: &mut Task) -> Result<()> {
         let computed = task.trunk_progress();
         let Some(reuse) = &mut task.reuse else { return Ok(()) };
-        if reuse.points.is_empty() || computed < reuse.cached_tokens() + LEAST_TOKENS {
+        if reuse.points.is_empty() || computed < reuse.cached_tokens() + MIN_PREFIX_TOKENS {
             return Ok(());
         }
-        // Its next pass would have resumed there, so its past holds all that a point does.
+        // The task's next pass would have resumed here, so its past has all that a point needs.
         reuse.points.retain(|&point| point < computed);
         reuse.points.push(computed);
         self.save(task)
     }
 
-    /// Attention gives a later key a weight of zero, and zero times NaN is NaN. So a token that is not finite spoils the
-    /// positions before it in its pass, which sound prompts may share. Which entries descend from those is not known.
+    /// Empties the task's scope of the cache if one of its results is not finite. Attention gives a later
+    /// token a weight of zero, but zero times NaN is NaN. So one bad token corrupts the earlier positions of
+    /// its pass, and we do not track which entries were made from those.
     pub fn forget_if_spoilt(&mut self, task: &Task) {
         if let Some(reuse) = &task.reuse
             && task.logits.iter().flatten().any(|logit| !logit.is_finite())
@@ -139,7 +146,7 @@ impl Prefixes {
         }
     }
 
-    /// Any copy that this makes fits in the room that was made for the task's saving.
+    /// Adds an entry for each of the task's points. [`Self::make_room`] has reserved the memory for any copy.
     fn save(&mut self, task: &mut Task) -> Result<()> {
         let capacity = self.limits.prefix_cache_bytes;
         let Some(reuse) = &task.reuse else { return Ok(()) };
@@ -148,7 +155,7 @@ impl Prefixes {
         let mut sharing = Vec::new();
         for &position in &reuse.points {
             let point = (position, task.past.point(position)?);
-            if is_most_of(position, end) {
+            if is_at_least_half(position, end) {
                 sharing.push(point);
             } else {
                 self.cache.insert(
@@ -169,6 +176,6 @@ impl Prefixes {
     }
 
     fn spans_passes(&self, task: &Task, share: usize) -> bool {
-        task.unwalked_tokens() > share.min(self.limits.pass_tokens)
+        task.unscheduled_tokens() > share.min(self.limits.pass_tokens)
     }
 }

@@ -1,4 +1,4 @@
-//! One tree on its way through one model, and the passes that carry such tasks.
+//! A task is the evaluation of one tree by one model. This module runs tasks in passes.
 
 use candle_core::Result;
 
@@ -7,7 +7,7 @@ use super::cache::Entry;
 use super::reading::{self, States};
 use super::reuse::Reuse;
 use super::trail::Trail;
-use super::walk::{Visit, Walk};
+use super::walk::{SegmentSpan, Walk};
 use crate::memory::JobMemory;
 use crate::model::{Forward, Past};
 use crate::ops::Pass;
@@ -23,21 +23,21 @@ pub struct Task {
     pub past: Past,
     pub trail: Trail,
     pub logits: Logits,
-    /// `None` if it has nothing to do with the prefix cache.
+    /// This is `None` if the task does not use the prefix cache.
     pub reuse: Option<Reuse>,
     walk: Walk,
-    /// A block that is longer than a pass, part of the way through the layers.
-    block: Option<Underway>,
+    /// A bidirectional block that is longer than a pass, and has gone through only some of the layers.
+    block: Option<RunningPass>,
 }
 
 /// A pass that has begun.
-struct Underway {
+struct RunningPass {
     forward: Forward,
     tokens: usize,
-    /// By task.
-    visits: Vec<Vec<Visit>>,
-    /// The tokens that reads see, in rising order.
-    wanted: Vec<usize>,
+    /// One list for each task.
+    spans: Vec<Vec<SegmentSpan>>,
+    /// The indices of the tokens whose hidden states are needed, in ascending order.
+    needed_tokens: Vec<usize>,
 }
 
 impl Task {
@@ -55,7 +55,7 @@ impl Task {
         }
     }
 
-    /// Call before its first pass, with the entry of its hit if it has one.
+    /// Prepares the task for its first pass. `entry` is that of its cache hit, if it has one.
     pub fn begin(&mut self, entry: Option<&Entry>, spans_passes: bool) -> Result<()> {
         debug_assert_eq!(entry.is_some(), self.cached_tokens() > 0);
         self.has_begun = true;
@@ -74,29 +74,29 @@ impl Task {
         Ok(())
     }
 
-    /// Until it has begun, this changes with the cache.
+    /// Counts the tokens that the cache supplies. The count can change until the task begins.
     pub fn cached_tokens(&self) -> usize {
         self.reuse.as_ref().map_or(0, Reuse::cached_tokens)
     }
 
     pub fn tokens_left(&self, part: &Part) -> usize {
         let in_block = self.block.as_ref().map_or(0, |block| block.forward.tokens_left(&part.model));
-        self.unwalked_tokens() + in_block
+        self.unscheduled_tokens() + in_block
     }
 
-    /// The tokens that no pass has taken yet, and that the cache does not supply.
-    pub fn unwalked_tokens(&self) -> usize {
+    /// Counts the tokens that no pass has taken yet, and that the cache does not supply.
+    pub fn unscheduled_tokens(&self) -> usize {
         if self.has_begun { self.walk.tokens_left() } else { self.walk.tokens_left() - self.cached_tokens() }
     }
 
-    /// How many of the trunk's tokens its past holds in every layer.
+    /// Counts the trunk's tokens that have gone through every layer.
     pub fn trunk_progress(&self) -> usize {
         let in_block = self.block.as_ref().map_or(0, |block| block.tokens);
         let computed = self.tree.token_count() - self.walk.tokens_left() - in_block;
         computed.min(self.tree.trunk.tokens().len())
     }
 
-    /// Lets go of what it kept for the prefix cache, and keeps no more.
+    /// Frees the snapshots that it kept for the prefix cache, and takes no more.
     pub fn stop_saving(&mut self) {
         if let Some(reuse) = &mut self.reuse {
             reuse.points.clear();
@@ -104,7 +104,8 @@ impl Task {
         self.past.expect_points(Vec::new());
     }
 
-    /// Whether its next tokens are a block that would hold everyone up as one pass.
+    /// Tells whether its next tokens are a bidirectional block so long that, as one pass, it would delay
+    /// other jobs.
     pub fn is_at_long_block(&self, pass_tokens: usize) -> bool {
         let next = self.walk.next_segment(&self.tree);
         self.block.is_some()
@@ -115,7 +116,7 @@ impl Task {
     pub fn advance_long_block(&mut self, part: &Part, share: usize, slice_tokens: usize) -> Result<()> {
         let mut block = match self.block.take() {
             Some(block) => block,
-            None => Underway::begin(part, &mut [&mut *self], &[share])?,
+            None => RunningPass::begin(part, &mut [&mut *self], &[share])?,
         };
         let goal = block.forward.tokens_left(&part.model).saturating_sub(share);
         while block.forward.tokens_left(&part.model) > goal {
@@ -131,7 +132,7 @@ impl Task {
 
 /// Runs the next `shares` tokens of `tasks` as one pass.
 pub fn run_together(part: &Part, tasks: &mut [&mut Task], shares: &[usize]) -> Result<()> {
-    let mut pass = Underway::begin(part, tasks, shares)?;
+    let mut pass = RunningPass::begin(part, tasks, shares)?;
     let mut pasts: Vec<_> = tasks.iter_mut().map(|task| &mut task.past).collect();
     while pass.forward.tokens_left(&part.model) > 0 {
         pass.forward.advance(&part.model, &mut pasts, usize::MAX)?;
@@ -139,30 +140,35 @@ pub fn run_together(part: &Part, tasks: &mut [&mut Task], shares: &[usize]) -> R
     pass.finish(part, tasks)
 }
 
-impl Underway {
+impl RunningPass {
     fn begin(part: &Part, tasks: &mut [&mut Task], shares: &[usize]) -> Result<Self> {
         let mut pass = Pass::default();
-        let mut visits = Vec::new();
-        let mut wanted = Vec::new();
+        let mut spans = Vec::new();
+        let mut needed_tokens = Vec::new();
         for (number, (task, &share)) in tasks.iter_mut().zip(shares).enumerate() {
-            let stride = task.walk.advance(&task.tree, number, share, &mut pass);
-            task.past.expect_forks(stride.forks);
+            let pass_share = task.walk.advance(&task.tree, number, share, &mut pass);
+            task.past.expect_forks(pass_share.forks);
             task.past.keep_points(number, &mut pass);
-            for visit in &stride.visits {
-                wanted.extend(visit.seen(&task.tree).map(|position| visit.token(position)));
+            for span in &pass_share.spans {
+                needed_tokens.extend(span.seen(&task.tree).map(|position| span.token(position)));
             }
-            visits.push(stride.visits);
+            spans.push(pass_share.spans);
         }
         let tokens = pass.tokens().len();
-        Ok(Self { forward: Forward::new(&part.model, pass, wanted.clone())?, tokens, visits, wanted })
+        Ok(Self {
+            forward: Forward::new(&part.model, pass, needed_tokens.clone())?,
+            tokens,
+            spans,
+            needed_tokens,
+        })
     }
 
-    /// Gives each read of the pass its results.
+    /// Runs the head, and stores the results in the tasks.
     fn finish(self, part: &Part, tasks: &mut [&mut Task]) -> Result<()> {
         let rows = self.forward.hidden_states(&part.model)?;
-        let states = States { tokens: &self.wanted, rows: rows.as_ref(), pass_tokens: self.tokens };
-        reading::answer(&part.head, tasks, &self.visits, &states)?;
-        // With nothing to fetch, a device would go on computing behind a report that the pass is over.
+        let states = States { tokens: &self.needed_tokens, rows: rows.as_ref(), pass_tokens: self.tokens };
+        reading::answer(&part.head, tasks, &self.spans, &states)?;
+        // Without this wait, a GPU could still be computing when a pass with no results is reported as done.
         part.model.synchronize()
     }
 }

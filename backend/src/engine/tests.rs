@@ -41,7 +41,7 @@ const CHECKPOINTS: [&str; 15] = [
     "qwen3",
     "smollm3",
 ];
-/// Between them: every kind of layer, a sliding window, and shared keys and values.
+/// Together these have every kind of layer, a sliding window, and shared keys and values.
 const VARIED: [&str; 3] = ["decider", "gemma4-shared", "llama"];
 
 static FAMILIES: LazyLock<[Family; CHECKPOINTS.len()]> = LazyLock::new(|| {
@@ -97,7 +97,7 @@ fn plain(name: &str, pass_tokens: usize) -> Engine {
     engine_with(Plain::on_cpu(), family(name), pass_tokens)
 }
 
-/// The CUDA kernels, run on the host, and how far their rounding may move a logit.
+/// Makes an engine that runs the CUDA kernels on the host, and gives how far their rounding may move a logit.
 fn shim(name: &str, pass_tokens: usize) -> (Engine, f32) {
     let needs_bf16 = family(name).blueprint.needs_bf16_range;
     let (narrow, tolerance) = if needs_bf16 { (DType::BF16, 0.1) } else { (DType::F16, 0.03) };

@@ -1,4 +1,4 @@
-//! One job's way through its tree, a pass at a time.
+//! A depth-first cursor over a tree, which hands out the tree's tokens one pass at a time.
 
 use std::ops::Range;
 
@@ -14,29 +14,29 @@ pub struct Walk {
     tokens_left: usize,
 }
 
-/// What one job has in a pass, besides its pieces.
-pub struct Stride {
-    pub visits: Vec<Visit>,
+/// What one job added to a pass, apart from the tokens themselves.
+pub struct PassShare {
+    pub spans: Vec<SegmentSpan>,
     /// The positions at which later passes resume.
     pub forks: Vec<usize>,
 }
 
 /// The positions of one segment that are in a pass.
 #[derive(Clone, Debug)]
-pub struct Visit {
+pub struct SegmentSpan {
     pub segment: usize,
     pub positions: Range<usize>,
-    /// The place of its first token in the pass.
+    /// The index in the pass of its first token.
     first_token: usize,
 }
 
-impl Visit {
-    /// Those of its positions that reads see, in rising order.
+impl SegmentSpan {
+    /// Gives those of its positions whose hidden states a read needs, in ascending order.
     pub fn seen(&self, tree: &Tree) -> impl Iterator<Item = usize> {
         tree.segments[self.segment].seen.iter().flat_map(|seen| overlap(seen, &self.positions))
     }
 
-    /// The place in the pass of the token at one of its positions.
+    /// Gives the index in the pass of the token at `position`.
     pub fn token(&self, position: usize) -> usize {
         self.first_token + position - self.positions.start
     }
@@ -47,7 +47,7 @@ impl Walk {
         Self { segment: 0, offset: 0, tokens_left: tree.token_count() }
     }
 
-    /// Begins at `position` of the trunk, with all before that taken as computed.
+    /// Starts at `position` of the trunk, and takes all earlier tokens as computed.
     pub fn resuming(tree: &Tree, position: usize) -> Self {
         debug_assert!(position <= tree.trunk.tokens().len());
         let segment = tree.segments.iter().take_while(|segment| segment.end() <= position).count();
@@ -65,14 +65,14 @@ impl Walk {
 
     /// Adds the next `room` tokens to the pass. A bidirectional block cannot be cut, so it waits for the next
     /// pass, unless it comes first and then is taken whole.
-    pub fn advance(&mut self, tree: &Tree, job: usize, mut room: usize, pass: &mut Pass) -> Stride {
+    pub fn advance(&mut self, tree: &Tree, job: usize, mut room: usize, pass: &mut Pass) -> PassShare {
         debug_assert!(room > 0 && self.tokens_left > 0);
-        // Segments are taken in order, so the piece of each is at a fixed distance.
+        // Each segment adds one piece to the pass, in order, so a piece's index follows from its segment's.
         let first_segment = self.segment;
         let first_piece = pass.pieces().len();
         let piece_of =
             |segment: usize| segment.checked_sub(first_segment).map(|distance| first_piece + distance);
-        let mut visits = Vec::new();
+        let mut spans = Vec::new();
         while room > 0
             && let Some(segment) = self.next_segment(tree)
         {
@@ -83,7 +83,11 @@ impl Walk {
             let count = if segment.bidirectional { left } else { left.min(room) };
             let position = segment.position + self.offset;
             let first_token = pass.tokens().len();
-            visits.push(Visit { segment: self.segment, positions: position..position + count, first_token });
+            spans.push(SegmentSpan {
+                segment: self.segment,
+                positions: position..position + count,
+                first_token,
+            });
             let origin =
                 segment.parent.and_then(piece_of).map_or(Origin::Root { job, position }, Origin::After);
             pass.push(origin, segment.tokens(self.offset..self.offset + count), segment.bidirectional);
@@ -104,11 +108,11 @@ impl Walk {
                 pass.keep(piece, if fork.is_some() { Later::Resume } else { Later::Attend });
             }
         }
-        Stride { visits, forks }
+        PassShare { spans, forks }
     }
 
-    /// All that is left hangs from the path to the next token. Gives that path's segments, as far as they are
-    /// computed, each with the position at which a later pass resumes it, if one does.
+    /// Gives the computed segments on the path to the next token, which are the only ones that later passes
+    /// need. Each comes with the position at which a later pass resumes it, if one does.
     fn open_path(&self, tree: &Tree) -> Vec<(usize, Option<usize>)> {
         let mut path = Vec::new();
         let Some(next) = self.next_segment(tree) else { return path };

@@ -16,8 +16,7 @@ const ROLES: [&str; 6] = ["system", "developer", "user", "assistant", "model", "
 /// Templates look for these in an assistant's turn, to leave its thoughts out.
 const THOUGHT_MARKERS: [&str; 3] = ["</think>", "<|channel>", "<channel|>"];
 
-/// A buffer that grows by doubling holds its text three times over at its peak, and the same again is kept
-/// for a second rendering.
+/// A buffer that grows by doubling takes three times its text at its peak, and there may be two renderings.
 const OUTPUT_COPIES: u64 = 6;
 
 pub struct Conversation<'a> {
@@ -26,8 +25,8 @@ pub struct Conversation<'a> {
 }
 
 impl Conversation<'_> {
-    /// The markup of the turns that `arrange` makes of the quoted `state`, unless the template refuses them.
-    /// Those turns hold the state at most `repeats` times.
+    /// Quotes the turns of `state`, lets `arrange` add to them, and runs the template. It gives `None` if the
+    /// template refuses them. The arranged turns must hold the state at most `repeats` times.
     pub fn render(
         &self,
         encoder: &Encoder,
@@ -103,7 +102,7 @@ impl Conversation<'_> {
     }
 }
 
-/// The turns of a state that is a chat: a list of objects with a role, alone or under `messages`. This
+/// Gives the turns of a state that is a chat: a list of objects with a role, alone or under `messages`. This
 /// follows `state_messages` in llm2jev's prompt.py.
 pub fn messages(state: &Content) -> Option<&[Content]> {
     let list = match state {

@@ -98,7 +98,7 @@ impl Layout for Clef {
 }
 
 impl Prompt<'_, '_> {
-    /// Gives the positions of the text's tokens.
+    /// Appends the text's tokens, and gives their positions.
     fn add(&mut self, text: &str) -> Result<Range<usize>, PromptError> {
         let start = self.tokens.len();
         self.encoder.append_text(&mut self.tokens, text)?;
@@ -127,7 +127,7 @@ impl Prompt<'_, '_> {
     }
 }
 
-/// In the order that they are shown: each option's place in the request, and its text.
+/// Gives each option's index in the request and its text, in the order that the prompt shows them.
 fn options(criteria: &Criteria) -> Vec<(usize, String)> {
     let option = |id: &str, description: &Content| {
         let id = Content::from(id).to_json(Style::Compact);
@@ -164,7 +164,7 @@ fn show(value: &Content) -> Cow<'_, str> {
     }
 }
 
-/// Compact JSON, with the keys of every object in the order of their code points.
+/// Writes compact JSON, with the keys of every object in the order of their code points.
 fn sorted_json(value: &Content) -> String {
     let mut json = String::new();
     write_sorted(&mut json, value);

@@ -2,7 +2,7 @@
 
 #[derive(Debug, thiserror::Error)]
 pub enum PromptError {
-    /// The caller's answer, whatever the allowance.
+    /// The request is refused, and more memory would not change that.
     #[error(transparent)]
     Refused(#[from] gavel_protocol::Error),
     /// The same request may pass with a larger [`Allowance`](super::Allowance).

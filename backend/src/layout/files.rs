@@ -27,7 +27,8 @@ pub const FILES: &[&str] = &[
     knowline::SERVER,
 ];
 
-/// Files that a family keeps beside its mark. One of them without the mark shows a decision model that is not whole.
+/// Only decision models have these files. If no layout recognises a folder that has one, the checkpoint is
+/// incomplete.
 const FAMILY_FILES: [&str; 4] = [d3::READOUT, clef::WEIGHTS, knowline::LAUNCHER, knowline::TEMPERATURES];
 
 /// Most files are read when they are first needed, so that a damaged one stops only the layouts that use it.
@@ -62,18 +63,18 @@ impl<'a> Files<'a> {
     }
 
     /// Finds a file that only a decision model has.
-    pub fn sign_of_a_family(&self) -> Option<&'static str> {
+    pub fn decision_model_file(&self) -> Option<&'static str> {
         FAMILY_FILES.into_iter().find(|name| self.folder.has(name))
     }
 
-    /// Every setting is at its default if there is no such file.
+    /// Reads Decider's settings. Every setting is at its default if there is no such file.
     pub fn decider_config(&self) -> Result<&decider::Config> {
         read_once(&self.decider_config, || {
             Ok(settings::read_optional(self.folder, decider::CONFIG)?.unwrap_or_default())
         })
     }
 
-    /// The Jinja text of the chat template, if there is one.
+    /// Gives the Jinja text of the chat template, if there is one.
     pub fn template_source(&self) -> Result<Option<&str>> {
         let read = || template::read_source(self.folder, &self.tokenizer_config);
         Ok(read_once(&self.template_source, read)?.as_deref())

@@ -19,7 +19,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail, ensure};
 use gavel_protocol::{Content, Criteria, MAX_LEVELS, Question, QuestionType, Request};
 
-use super::orderings::{self, Shown};
+use super::orderings::{self, ShownQuestion};
 use super::python::text_or_json;
 use super::readout::Meaning;
 use super::temperature::Rule;
@@ -37,7 +37,7 @@ const BARE_CUE: &str = "Answer: \"";
 const NOUL_ENDINGS: [&str; 2] = ["", "\nAnswer Yes or No."];
 /// In how many orders a choice is read if the request does not say.
 const DEFAULT_ORDERINGS: usize = 2;
-/// Fitted to SmolLM2-1.7B-Instruct.
+/// These were fitted to SmolLM2-1.7B-Instruct.
 const TEMPERATURES: [(QuestionType, f64); 3] =
     [(QuestionType::Choice, 0.68), (QuestionType::Noul, 0.56), (QuestionType::Score, 1.96)];
 
@@ -50,7 +50,7 @@ struct Instruct {
 }
 
 /// What follows the question in one prompt.
-struct Ask {
+struct PromptEnding {
     text: String,
     /// The start of the assistant's reply.
     cue: &'static str,
@@ -75,7 +75,7 @@ impl Layout for Instruct {
                 continue;
             }
             let question = decider::instructions(shown.question.filled_instructions());
-            for Ask { text, cue, labels, meaning } in self.asks(&shown) {
+            for PromptEnding { text, cue, labels, meaning } in self.asks(&shown) {
                 let text = tokenizer.quote(&format!("\n\nQuestion: {question}{text}"));
                 let suffix = encoder.later_markup(&format!("{text}{}{cue}", self.tail))?;
                 sink.add(Row::read_at_end(context.clone(), suffix, labels), vec![meaning])?;
@@ -114,7 +114,7 @@ impl Instruct {
         Ok(encoder.markup(&format!("{}Context:\n{state}", self.head))?.into())
     }
 
-    fn asks(&self, shown: &Shown) -> Vec<Ask> {
+    fn asks(&self, shown: &ShownQuestion) -> Vec<PromptEnding> {
         match &shown.question.criteria {
             Criteria::Choice(_) => vec![self.lettered(&decider::options(shown), shown.options())],
             Criteria::Score(levels) => {
@@ -123,7 +123,7 @@ impl Instruct {
                 vec![self.lettered(&highest_first, shown.options_reversed())]
             }
             Criteria::Noul { no, yes } => {
-                let ask = |ending| Ask {
+                let ask = |ending| PromptEnding {
                     text: format!("{}{}{ending}", noul_line("Yes", yes), noul_line("No", no)),
                     cue: "",
                     labels: self.no_yes.clone(),
@@ -134,9 +134,9 @@ impl Instruct {
         }
     }
 
-    fn lettered(&self, options: &[String], meaning: Meaning) -> Ask {
+    fn lettered(&self, options: &[String], meaning: Meaning) -> PromptEnding {
         let text = format!("\nOptions:{}", decider::option_lines(&self.letters, options));
-        Ask { text, cue: CUE, labels: label_ids(&self.letters, options.len()), meaning }
+        PromptEnding { text, cue: CUE, labels: label_ids(&self.letters, options.len()), meaning }
     }
 }
 
@@ -168,7 +168,7 @@ fn load(files: &Files, tokenizer: &mut Tokenizer) -> Result<Loaded> {
     })
 }
 
-/// The token that follows the template's `tail` when the assistant replies `word`.
+/// Finds the token that follows the template's `tail` when the assistant replies `word`.
 fn first_token_of_reply(tokenizer: &Tokenizer, tail: &str, word: &str) -> Result<u32> {
     let mut encoder = Encoder::unlimited(tokenizer);
     let before = encoder.later_markup(tail)?;

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail, ensure};
 use gavel_protocol::{Content, Criteria, Error, Question, Request, Route, Style};
 
-use super::orderings::{self, Shown};
+use super::orderings::{self, ShownQuestion};
 use super::python::{pystr, trim_end};
 use super::temperature::{Rule, Temperature};
 use super::tokenizer::{Encoder, Tokenizer};
@@ -103,8 +103,8 @@ impl Layout for Intern {
     }
 }
 
-/// The markup after the state: the schema, and the answer's skeleton.
-fn ending(tokenizer: &Tokenizer, route: Route, pack: &[Shown]) -> String {
+/// Writes the markup after the state: the schema, and the answer's skeleton.
+fn ending(tokenizer: &Tokenizer, route: Route, pack: &[ShownQuestion]) -> String {
     let mut schema = String::new();
     let mut fields = Vec::new();
     for (number, shown) in (1..).zip(pack) {
@@ -125,8 +125,8 @@ fn ending(tokenizer: &Tokenizer, route: Route, pack: &[Shown]) -> String {
     )
 }
 
-/// Each option's key and description. As in `_options` in _ref.py, a null description reads `None`.
-fn options<'a>(shown: &Shown<'a>) -> Vec<(String, Cow<'a, str>)> {
+/// Gives each option's key and description. As in `_options` in _ref.py, a null description reads `None`.
+fn options<'a>(shown: &ShownQuestion<'a>) -> Vec<(String, Cow<'a, str>)> {
     match &shown.question.criteria {
         Criteria::Choice(options) => {
             shown.in_order(options).map(|(key, description)| (key.clone(), pystr(description))).collect()
@@ -171,7 +171,7 @@ fn load(files: &Files, tokenizer: &mut Tokenizer) -> Result<Loaded> {
     Ok(Loaded { layout: Box::new(Intern { marker, symbols }), temperature, surface })
 }
 
-/// The number that the script last assigns to `DEFAULT_TEMPERATURE`.
+/// Reads the number that the script last assigns to `DEFAULT_TEMPERATURE`.
 fn default_temperature(script: &str) -> Result<Temperature> {
     let mut value: Option<f64> = None;
     for line in script.lines() {

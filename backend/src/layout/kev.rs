@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 use gavel_protocol::{Content, Criteria, Error, Request};
 use regex::Regex;
 
-use super::orderings::{self, Shown};
+use super::orderings::{self, ShownQuestion};
 use super::python::{pystr, trim_start};
 use super::temperature::{Rule, Temperature};
 use super::tokenizer::{Encoder, Tokenizer};
@@ -27,7 +27,7 @@ pub const FORMAT: Format = Format { name: "kev", recognises: |files, _| Ok(files
 const MAX_STATE_TOKENS: usize = 65_536;
 const MAX_TOKENS: usize = 73_728;
 
-/// The markers.
+/// The ids of the control tokens in Kev's prompt.
 struct Kev {
     state: u32,
     question: u32,
@@ -111,14 +111,15 @@ fn state_excess(prefix: &[u32]) -> Option<Error> {
     (count > MAX_STATE_TOKENS).then(|| Error::too_many_tokens(&message()))
 }
 
-/// Kev was trained on text in which whatever looks like a marker has broken bars.
+/// Appends the tokens of a user's text. The bars of anything that looks like a marker become broken bars, as
+/// they did in Kev's training data.
 fn append(encoder: &mut Encoder, tokens: &mut Vec<u32>, text: &str) -> Result<(), PromptError> {
     static MARKER: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"<\|([A-Za-z0-9_]+)\|>").expect("a valid pattern"));
     encoder.append_text(tokens, &MARKER.replace_all(text, "<¦${1}¦>"))
 }
 
-fn options(shown: &Shown) -> Vec<String> {
+fn options(shown: &ShownQuestion) -> Vec<String> {
     let named = |name: &str, description: Option<&Content>| match description.filter(|text| !text.is_blank())
     {
         Some(description) => format!("{name}: {}", text(description)),
@@ -133,7 +134,7 @@ fn options(shown: &Shown) -> Vec<String> {
     }
 }
 
-/// Content as an outline, like YAML with nothing quoted.
+/// Writes content as an outline, like YAML with nothing quoted.
 fn text(value: &Content) -> String {
     let mut outline = String::new();
     write_outline(&mut outline, value, 0);

@@ -1,6 +1,7 @@
-//! Finds a layout's own text on either side of the state, by comparing the prompts of two unlike requests.
+//! Finds the fixed text that a layout writes before and after the state, by comparing the prompts of two
+//! different requests.
 //!
-//! It decides only where the prefix cache saves a point. A wrong landmark costs time and changes no answer.
+//! The result only decides where the prefix cache saves. A wrong landmark costs time, and changes no answer.
 
 use std::sync::Arc;
 
@@ -14,7 +15,7 @@ const PROBES: [&str; 2] = [
     r#"{"state": {"paid": 7}, "questions": {"b": {"type": "noul", "instructions": "Was it?"}}}"#,
 ];
 
-/// What a layout writes in a row's prefix whatever the request is.
+/// The tokens that a layout puts in the prefix of every row.
 #[derive(Default)]
 pub struct FixedText {
     opening: Vec<u32>,
@@ -23,7 +24,7 @@ pub struct FixedText {
 }
 
 impl FixedText {
-    /// A layout that refuses the probes has none.
+    /// Finds the fixed text. A layout that refuses the probes has none.
     pub fn of(prompter: &Prompter) -> Self {
         let [Some(one), Some(other)] = PROBES.map(|body| prefix_of(prompter, body)) else {
             return Self::default();
@@ -33,6 +34,7 @@ impl FixedText {
         Self { opening: one[..opening].to_vec(), closing }
     }
 
+    /// Sets the row's landmarks.
     pub fn mark(&self, row: Row) -> Row {
         let landmarks = Landmarks {
             opening_end: if row.prefix.starts_with(&self.opening) { self.opening.len() } else { 0 },

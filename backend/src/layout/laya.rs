@@ -13,7 +13,7 @@ use gavel_protocol::{Content, Criteria, Error, QuestionType, Request, excerpt};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::orderings::{self, Shown};
+use super::orderings::{self, ShownQuestion};
 use super::python::{text_or_json, trim};
 use super::temperature::{BUCKETS, Rule};
 use super::tokenizer::{Encoder, Tokenizer};
@@ -33,16 +33,16 @@ const YES: &str = "yes, the statement holds";
 const OPTION_TOKENS: usize = 48;
 /// What the options are meant to leave of `head_max_len` for the instructions.
 const INSTRUCTIONS_SHARE: usize = 16;
-/// However many options there are, each may have this many tokens with its mask, and the instructions that many.
-const LEAST_OPTION_TOKENS: usize = 4;
-const LEAST_INSTRUCTIONS_TOKENS: usize = 8;
+/// However many options there are, each may have this many tokens with its mask.
+const MIN_OPTION_TOKENS: usize = 4;
+const MIN_INSTRUCTIONS_TOKENS: usize = 8;
 
 #[derive(Deserialize)]
 #[serde(default)]
 struct Config {
     max_len: usize,
     head_max_len: usize,
-    /// Of a choice, a score and a noul.
+    /// The temperatures of a choice, a score and a noul.
     temperature: [Value; 3],
     temperature_by_options: Option<BTreeMap<String, Value>>,
     option_layout: Option<String>,
@@ -119,12 +119,12 @@ impl BareLayout for Laya {
 }
 
 impl Laya {
-    /// `place` is the question's in the request's body.
+    /// Builds one question's row. `place` is the question's path in the request's body, for error messages.
     fn row(
         &self,
         encoder: &mut Encoder,
         state: &[u32],
-        shown: &Shown,
+        shown: &ShownQuestion,
         place: &str,
     ) -> Result<Row, PromptError> {
         let kind = shown.question.criteria.question_type();
@@ -164,7 +164,8 @@ impl Laya {
         })
     }
 
-    /// What `build_head` would cut. Each option has its name, and its length with its mask.
+    /// Gives the refusal for a question that laya's `build_head` would truncate. Each option comes as its
+    /// name, and its length with its mask.
     fn question_excess(
         &self,
         place: &str,
@@ -173,7 +174,7 @@ impl Laya {
     ) -> Option<String> {
         let budget = self.question_budget;
         let total: usize = options.iter().map(|(_, length)| length).sum();
-        let share = (budget.saturating_sub(INSTRUCTIONS_SHARE) / options.len()).max(LEAST_OPTION_TOKENS);
+        let share = (budget.saturating_sub(INSTRUCTIONS_SHARE) / options.len()).max(MIN_OPTION_TOKENS);
         let longer_than = |most: usize| options.iter().find(|(_, length)| *length > most);
         if let Some((name, length)) = longer_than(OPTION_TOKENS + 1) {
             return Some(format!(
@@ -189,7 +190,7 @@ impl Laya {
                 budget.saturating_sub(INSTRUCTIONS_SHARE)
             ));
         }
-        let room = budget.saturating_sub(total).max(LEAST_INSTRUCTIONS_TOKENS);
+        let room = budget.saturating_sub(total).max(MIN_INSTRUCTIONS_TOKENS);
         (instructions > room).then(|| {
             format!(
                 "{place}.instructions: they have {instructions} tokens, and this model reads {room} beside these \
@@ -209,8 +210,8 @@ impl Laya {
     }
 }
 
-/// Each option's name, and what follows that.
-fn options(shown: &Shown) -> Vec<(String, String)> {
+/// Gives each option's name, and the text that follows the name.
+fn options(shown: &ShownQuestion) -> Vec<(String, String)> {
     let after_name = |text: &Content| format!(": {}", text_or_json(text));
     match &shown.question.criteria {
         Criteria::Choice(options) => {

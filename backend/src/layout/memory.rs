@@ -5,10 +5,10 @@
 
 use gavel_protocol::{Content, Criteria, Request};
 
-/// What writing one request's prompts may take.
+/// The limits on writing one request's prompts.
 #[derive(Clone, Copy, Debug)]
 pub struct Allowance {
-    /// Memory at the peak. `u64::MAX` allows any amount.
+    /// The most memory to use at once. `u64::MAX` allows any amount.
     pub bytes: u64,
     /// The longest prompt that the caller will accept.
     pub max_tokens: usize,
@@ -24,9 +24,10 @@ impl Allowance {
     }
 }
 
-/// A layout's own sentences, and the scratch space of regular expressions and of the template engine.
+/// The memory for a layout's fixed text, and for the scratch space of regular expressions and the template
+/// engine.
 const FIXED_BYTES: u64 = 256 << 10;
-/// How many times over a text is held while it is spelled, quoted, joined to a prompt and unquoted.
+/// How many copies of a text exist while it is rendered, quoted, joined to a prompt and unquoted.
 const TEXT_COPIES: u64 = 10;
 /// The longest spelling of a character, which is Python's `\U0001f600`.
 const ESCAPED_CHARACTER: u64 = 10;
@@ -50,8 +51,8 @@ struct Size {
     structure: u64,
 }
 
-/// The memory that any layout takes to turn `request` into text, apart from running a chat template.
-pub fn spelling_bytes(request: &Request) -> u64 {
+/// Bounds the memory that any layout takes to turn `request` into text, apart from running a chat template.
+pub fn rendering_bytes(request: &Request) -> u64 {
     let mut size = Size::default();
     size.add_value(&request.state, 0);
     for question in &request.questions {
@@ -79,8 +80,8 @@ pub fn spelling_bytes(request: &Request) -> u64 {
     FIXED_BYTES + TEXT_COPIES * size.text
 }
 
-/// The same for bare prompts.
-pub fn bare_spelling_bytes(state: &Content, instructions: &[Option<&Content>]) -> u64 {
+/// Bounds the memory that any layout takes to write the text of bare prompts.
+pub fn bare_rendering_bytes(state: &Content, instructions: &[Option<&Content>]) -> u64 {
     let mut size = Size::default();
     size.add_value(state, 0);
     for instructions in instructions {
@@ -89,7 +90,7 @@ pub fn bare_spelling_bytes(state: &Content, instructions: &[Option<&Content>]) -
     FIXED_BYTES + TEXT_COPIES * size.text
 }
 
-/// The memory that a chat template takes to show `turns` once, apart from its output.
+/// Bounds the memory that a chat template takes to render `turns` once, apart from its output.
 pub fn template_bytes(turns: &[Content]) -> u64 {
     // The turns are held quoted, then as the engine's values, and a third time while `tojson` prints them.
     const STRUCTURE_COPIES: u64 = 3;
@@ -100,8 +101,7 @@ pub fn template_bytes(turns: &[Content]) -> u64 {
     TEXT_COPIES * size.text + STRUCTURE_COPIES * size.structure
 }
 
-/// An upper bound on the heap that parsing this JSON of a `Request` takes and keeps, from one scan of the
-/// text.
+/// Bounds the memory that parsing this JSON as a `Request` takes, from one scan of the text.
 pub fn parsing_bytes(request_json: &str) -> u64 {
     // The path to the value being read, which is kept for error messages.
     const PATH_BYTES: u64 = 16 << 10;

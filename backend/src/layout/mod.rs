@@ -1,5 +1,5 @@
-//! Layouts: a request becomes the rows (prompts) that a checkpoint was trained to read, and their logits
-//! become distributions. Input is never cut, and users' text never becomes a control token.
+//! A layout turns a request into the prompts that a checkpoint was trained on, and turns their logits into
+//! probabilities. Input is never truncated, and users' text never becomes a control token.
 //!
 //! A new layout is a module that defines a [`Format`], and its line in [`FORMATS`]. An [`embedding`] model reads no
 //! prompts of that kind, and has a [`Reader`] of its own.
@@ -49,7 +49,7 @@ use temperature::{Rule, Temperatures};
 pub use tokenizer::FILE as TOKENIZER_FILE;
 use tokenizer::{Encoder, Tokenizer};
 
-/// The first that recognises a checkpoint reads it.
+/// These are tried in order, and the first that recognises a checkpoint is used.
 const FORMATS: &[Format] = &[
     laya::FORMAT,
     clef::FORMAT,
@@ -75,7 +75,7 @@ pub struct Options {
     pub max_tokens: Option<usize>,
 }
 
-/// What turns requests into one checkpoint's rows.
+/// Turns requests into one checkpoint's rows.
 pub enum Reader {
     Prompts(Box<Prompter>),
     Texts(Box<Embedder>),
@@ -102,7 +102,7 @@ pub struct Surface {
     pub depends_on_siblings: bool,
     /// Whether the model is shown a question's instructions.
     pub reads_instructions: bool,
-    /// By question type: a number, or the rule where it varies.
+    /// The temperature of each question type: a number, or a rule if it varies.
     pub temperatures: serde_json::Value,
     /// A length that no prompt may pass, whatever `--max-tokens` says.
     pub token_ceiling: Option<usize>,
@@ -117,10 +117,10 @@ pub struct Surface {
     pub release_date: Option<String>,
 }
 
-/// What turns the hidden states of a layout's rows into logits.
+/// The head that turns the hidden states of a layout's rows into logits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum HeadKind {
-    /// The language model's own, whose labels are tokens.
+    /// The language model's own head, whose labels are tokens.
     Language,
     /// A matrix in this file, whose labels are its rows.
     Readout(&'static str),
@@ -132,7 +132,7 @@ pub enum HeadKind {
     Pooled,
 }
 
-/// A layout by name, before it has met a checkpoint.
+/// How to recognise a layout's checkpoints, and how to load it for one.
 struct Format {
     name: &'static str,
     recognises: fn(&Files, &Tokenizer) -> Result<bool>,
@@ -147,21 +147,21 @@ struct Loaded {
 }
 
 trait Layout: Send + Sync {
-    /// Refuses what the layout cannot express, beyond the limits of its surface.
+    /// Refuses a request that the layout cannot express for a reason that [`Surface`] has no limit for.
     fn check(&self, _request: &Request) -> Result<(), Error> {
         Ok(())
     }
 
-    /// How many rows `write` adds for these of a request's questions.
+    /// Counts the rows that `write` adds for these of a request's questions.
     fn count_rows(&self, orderings: Option<usize>, questions: &[&Question]) -> usize {
         questions.iter().map(|question| orderings::count(orderings, question)).sum()
     }
 
-    /// Adds the rows of a request that `check` has passed. The memory for spelling the request out as text is
-    /// already set aside, and `encoder` holds what is left.
+    /// Adds the rows of a request that has passed `check`. The memory for rendering the request as text is
+    /// already reserved, and `encoder` tracks what is left.
     fn write(&self, encoder: &mut Encoder, request: &Request, sink: &mut RowSink) -> Result<(), PromptError>;
 
-    /// `None` for a layout that reads several questions in one prompt.
+    /// Gives the writer of bare prompts. A layout that puts several questions in one prompt has none.
     fn bare(&self) -> Option<&dyn BareLayout> {
         None
     }
@@ -226,7 +226,7 @@ impl Prompter {
         self.layout.bare().is_some()
     }
 
-    /// How many rows `write` would give, without building any.
+    /// Counts the rows that `write` would give, without building any.
     pub fn count_rows(&self, request: &Request, is_bare: &[bool]) -> Result<usize, Error> {
         self.check(request, is_bare)?;
         let (bare, usual) = split_questions(request, is_bare);
@@ -239,8 +239,8 @@ impl Prompter {
     /// over. The sink must still refuse a row that is too long: only text that is too costly to count exactly
     /// is refused here.
     ///
-    /// `is_bare` is by question, and may be empty if none is. Those questions get no row here, and the readout
-    /// knows nothing of them.
+    /// `is_bare` has a flag for each question, and may be empty if none is set. A flagged question is
+    /// answered by a fitted head, so it gets no row here and no place in the readout.
     pub fn write(
         &self,
         request: &Request,
@@ -249,7 +249,7 @@ impl Prompter {
         sink: AddRow,
     ) -> Result<Readout, PromptError> {
         let mut encoder = Encoder::new(&self.tokenizer, allowance);
-        encoder.set_aside(memory::spelling_bytes(request) + Readout::building_bytes(request))?;
+        encoder.set_aside(memory::rendering_bytes(request) + Readout::building_bytes(request))?;
         self.check(request, is_bare)?;
         let mut pass_on = |row| sink(self.fixed_text.mark(row));
         let mut sink = RowSink::new(request, is_bare, &self.temperatures, &mut pass_on);
@@ -269,7 +269,7 @@ impl Prompter {
     ) -> Result<(), PromptError> {
         let layout = self.layout.bare().expect("the caller has asked `has_bare_prompts`");
         let mut encoder = Encoder::new(&self.tokenizer, allowance);
-        encoder.set_aside(memory::bare_spelling_bytes(state, instructions))?;
+        encoder.set_aside(memory::bare_rendering_bytes(state, instructions))?;
         layout.write_bare(&mut encoder, state, instructions, &mut |row| sink(self.fixed_text.mark(row)))
     }
 
@@ -294,7 +294,7 @@ impl Prompter {
     }
 }
 
-/// The questions that are bare, and the others.
+/// Separates the questions that get bare prompts from the others.
 fn split_questions<'a>(request: &'a Request, is_bare: &[bool]) -> (Vec<&'a Question>, Vec<&'a Question>) {
     let mut is_bare = is_bare.iter();
     request.questions.iter().partition(|_| is_bare.next() == Some(&true))
@@ -310,7 +310,7 @@ fn named_format(name: &str) -> Result<&'static Format> {
 fn recognised_format(files: &Files, tokenizer: &Tokenizer) -> Result<&'static Format> {
     for format in FORMATS {
         if format.name == GENERAL
-            && let Some(file) = files.sign_of_a_family()
+            && let Some(file) = files.decision_model_file()
         {
             bail!(
                 "it has {file}, as a decision model does, but not the file that marks its family; copy or download \

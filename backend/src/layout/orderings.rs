@@ -8,18 +8,18 @@ use gavel_protocol::{Content, Criteria, Question};
 use super::readout::Meaning;
 
 /// A question as one wave shows it.
-pub struct Shown<'a> {
-    /// Its options are in the request's order: see [`Shown::in_order`].
+pub struct ShownQuestion<'a> {
+    /// Its options are in the request's order: see [`ShownQuestion::in_order`].
     pub question: &'a Question,
-    /// Whether this wave reads it.
+    /// Whether this wave wants its answer.
     pub is_read: bool,
-    /// Its place in the request.
+    /// Its index in the request.
     pub index: usize,
     /// For each position, the option of the request that stands there.
     order: Vec<usize>,
 }
 
-/// In how many distinct orders a question is read, if the request asks for `orderings`.
+/// Counts the distinct orders in which a question is read, if the request asks for `orderings`.
 pub fn count(orderings: Option<usize>, question: &Question) -> usize {
     let distinct = match &question.criteria {
         // Rotating two options is the same as reversing them.
@@ -30,42 +30,46 @@ pub fn count(orderings: Option<usize>, question: &Question) -> usize {
     orderings.unwrap_or(1).min(distinct)
 }
 
-/// How many waves read any of `questions`.
+/// Counts the waves that read any of `questions`.
 pub fn count_waves<'a>(orderings: Option<usize>, questions: impl IntoIterator<Item = &'a Question>) -> usize {
     questions.into_iter().map(|question| count(orderings, question)).max().unwrap_or(0)
 }
 
-pub fn waves(orderings: Option<usize>, questions: &[Question]) -> impl Iterator<Item = Vec<Shown<'_>>> {
+pub fn waves(
+    orderings: Option<usize>,
+    questions: &[Question],
+) -> impl Iterator<Item = Vec<ShownQuestion<'_>>> {
     (0..count_waves(orderings, questions)).map(move |wave| {
-        let show = |(index, question)| Shown::new(question, index, count(orderings, question), wave);
+        let show = |(index, question)| ShownQuestion::new(question, index, count(orderings, question), wave);
         questions.iter().enumerate().map(show).collect()
     })
 }
 
-impl<'a> Shown<'a> {
+impl<'a> ShownQuestion<'a> {
     fn new(question: &'a Question, index: usize, orders: usize, wave: usize) -> Self {
         let is_read = wave < orders;
         let order = order(question.criteria.option_count(), orders, if is_read { wave } else { 0 });
         Self { question, is_read, index, order }
     }
 
-    /// This choice's `options`, in the order that this wave shows them.
+    /// Gives this choice's `options` in the order that this wave shows them.
     pub fn in_order(&self, options: &'a [(String, Content)]) -> impl Iterator<Item = &'a (String, Content)> {
         debug_assert_eq!(options.len(), self.order.len());
         self.order.iter().map(move |&option| &options[option])
     }
 
-    /// A read with one label for each option, in the order shown; false before true for a noul.
+    /// Describes a read with one label for each option, in the order shown. For a noul, false comes before
+    /// true.
     pub fn options(&self) -> Meaning {
         Meaning::Options { question: self.index, order: self.order.clone() }
     }
 
-    /// A read with one label for each option, last first.
+    /// Describes a read with one label for each option, in reverse order.
     pub fn options_reversed(&self) -> Meaning {
         Meaning::Options { question: self.index, order: self.order.iter().rev().copied().collect() }
     }
 
-    /// A no-or-yes read of whether a score's next level fits.
+    /// Describes a read that asks whether a score's next level fits, with the labels no and yes.
     pub fn level(&self) -> Meaning {
         Meaning::Level { question: self.index }
     }

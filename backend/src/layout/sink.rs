@@ -1,16 +1,16 @@
-//! Where a layout puts its rows. It passes each on, and remembers what its reads mean.
+//! Receives a layout's rows. It passes each on, and records which question and options its results belong to.
 
 use gavel_protocol::Request;
 
 use super::PromptError;
-use super::orderings::Shown;
+use super::orderings::ShownQuestion;
 use super::readout::{Meaning, Readout};
 use super::temperature::Temperatures;
 use crate::row::{Read, Row};
 
 pub struct RowSink<'a> {
     request: &'a Request,
-    /// By question. It may be empty if none is bare.
+    /// For each question, whether it gets a bare prompt. The list may be empty if none does.
     is_bare: &'a [bool],
     temperatures: &'a Temperatures,
     pass_on: &'a mut dyn FnMut(Row) -> Result<(), PromptError>,
@@ -27,8 +27,9 @@ impl<'a> RowSink<'a> {
         Self { request, is_bare, temperatures, pass_on, readout: Readout::of(request) }
     }
 
-    /// Whether this needs a row. A question with a bare prompt does not, but its siblings' rows may still show it.
-    pub fn wants(&self, shown: &Shown) -> bool {
+    /// Tells whether a question needs a row. One with a bare prompt does not, though other questions' rows
+    /// may show it.
+    pub fn wants(&self, shown: &ShownQuestion) -> bool {
         shown.is_read && self.is_bare.get(shown.index) != Some(&true)
     }
 

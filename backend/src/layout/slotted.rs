@@ -1,4 +1,5 @@
-//! A prompt with slots for a question, tokenized once except around the slots.
+//! A prompt with slots for a question. It is tokenized once, and only the text around the slots is tokenized
+//! again for each question.
 //!
 //! Filling it gives the tokens of the whole text tokenized at once.
 
@@ -13,7 +14,7 @@ pub struct SlottedPrompt {
     stretches: Vec<SlottedStretch>,
 }
 
-/// Text between two markers that holds slots, and the settled tokens up to the next such text.
+/// The text between two markers that has slots in it, and the fixed tokens from there to the next such text.
 struct SlottedStretch {
     around_slots: Vec<String>,
     tokens_after: Vec<u32>,
@@ -51,7 +52,7 @@ impl SlottedPrompt {
         &self.prefix
     }
 
-    /// The tokens after the prefix, with `text` in every slot.
+    /// Gives the tokens after the prefix, with `text` in every slot.
     pub fn fill(&self, encoder: &mut Encoder, text: &str) -> Result<Vec<u32>, PromptError> {
         let mut suffix = Vec::new();
         for stretch in &self.stretches {
@@ -62,7 +63,7 @@ impl SlottedPrompt {
         Ok(suffix)
     }
 
-    /// How many tokens the text before the first slot has on its own.
+    /// Counts the tokens that the text before the first slot has on its own.
     pub fn opening_length(&self, encoder: &mut Encoder) -> Result<usize, PromptError> {
         let mut unsettled = Vec::new();
         if let Some(first) = self.stretches.first() {
@@ -72,8 +73,8 @@ impl SlottedPrompt {
     }
 }
 
-/// Where `text` can be tokenized in two without changing a token: between its last two words, if this
-/// tokenizer agrees, and otherwise at 0.
+/// Finds an offset at which splitting `text` changes no token. That is between its last two words if a trial
+/// with this tokenizer confirms it, and otherwise 0.
 fn safe_cut(encoder: &mut Encoder, text: &str) -> Result<usize, PromptError> {
     // How much of the text before the cut is tokenized both ways, to see whether the tokenizer agrees.
     const COMPARED_BYTES: usize = 64;

@@ -28,7 +28,7 @@ pub struct ByTypeSetting(pub ByType);
 pub const BUCKETS: [(&str, usize); 4] = [("2", 2), ("3-5", 5), ("6-10", 10), ("11+", usize::MAX)];
 
 pub enum Rule {
-    /// For every type, a value for each of [`BUCKETS`].
+    /// Each type has a value for each of [`BUCKETS`].
     ByBuckets(BTreeMap<QuestionType, [f64; BUCKETS.len()]>),
     PerType {
         by_type: ByType,
@@ -40,8 +40,8 @@ pub enum Rule {
         b: f64,
         min: f64,
     },
-    /// The value of the first bound that the number of questions does not pass. One more value follows, for a
-    /// request that passes them all.
+    /// The temperature is `values[i]` for the first `bounds[i]` that the number of questions does not exceed.
+    /// The last value is for a request that exceeds them all.
     ByQuestions {
         bounds: Vec<usize>,
         values: Vec<f64>,
@@ -71,7 +71,7 @@ impl Temperatures {
         }
     }
 
-    /// By question type: a number, or the rule in the words of the checkpoint's own settings.
+    /// Describes each question type's temperature: as a number, or as the rule in the checkpoint's settings.
     pub fn describe(&self) -> Value {
         let described = |kind| match &self.rule {
             _ if self.overrides.contains_key(&kind) => json!(self.overrides[&kind]),

@@ -36,7 +36,8 @@ struct Blob {
 }
 
 impl Blob {
-    /// Only the first link is followed. A blob may itself be a link to a shared file, named by another kind of hash.
+    /// Finds the blob that a link points to. Only the first link is followed. A blob may itself be a link to
+    /// a shared file, named by another kind of hash.
     fn behind(link: &Path) -> Option<Self> {
         let target = link.parent()?.join(fs::read_link(link).ok()?);
         let hash =
@@ -57,7 +58,7 @@ pub fn verify(
     for name in files {
         let unreadable = || format!("{name} cannot be read");
         let path = source.place.root.join(name);
-        let on_hub = as_on_the_hub(source, name)?;
+        let on_hub = hub_blob(source, name)?;
         if name.ends_with(".safetensors") && !sums.contains_key(name) && on_hub.is_none() {
             if !sums.is_empty() {
                 source
@@ -75,7 +76,7 @@ pub fn verify(
                 "{name} does not match its SHA-256 in {SUMS} (it has {actual}, not {expected}); copy it again"
             );
         }
-        // The file is not replaced unasked, since the difference may be somebody's edit.
+        // The file is not downloaded again without asking, since the difference may be somebody's edit.
         if let Some(Blob { path: stored, hash }) = on_hub {
             let (kind, found) = if is_hex(&hash, 64) {
                 ("SHA-256", actual.clone())
@@ -96,7 +97,7 @@ pub fn verify(
 
 /// Finds the hash that the hub gives a file, and where the file is stored. A folder inside the hub's cache has
 /// no list of files, but its links name the hashes.
-fn as_on_the_hub(source: &Source, name: &str) -> Result<Option<Blob>> {
+fn hub_blob(source: &Source, name: &str) -> Result<Option<Blob>> {
     let path = source.place.root.join(name);
     let blob = Blob::behind(&path);
     let Some(snapshot) = source.snapshot else { return Ok(blob) };
@@ -119,7 +120,7 @@ pub fn digest<'a>(files: impl IntoIterator<Item = &'a Hashed>) -> String {
     hex::encode(digest.finalize())
 }
 
-/// Changes whenever one of the files is written or replaced.
+/// Gives a hash that changes whenever one of the files is written or replaced.
 pub fn stamp(root: &Path, files: &[String]) -> Result<String> {
     let mut stamp = Sha256::new();
     for name in files {
@@ -147,7 +148,7 @@ pub fn sha256(path: &Path, name: &str, reporter: &Reporter) -> std::io::Result<S
     }
 }
 
-/// What `git hash-object` gives. The hub keeps only small files in git itself.
+/// Computes what `git hash-object` gives. The hub keeps only small files in git itself.
 pub fn git_hash(path: &Path) -> std::io::Result<String> {
     let contents = fs::read(path)?;
     Ok(hex::encode(

@@ -1,4 +1,4 @@
-//! From `--model` to files that are present, whole and the ones that were meant.
+//! Resolves `--model` to local files, and verifies that they are complete and of the right revision.
 //!
 //! This module is told which files to fetch and check. It does not know what any of them means.
 
@@ -24,9 +24,9 @@ const REVISION_DIGITS: usize = 12;
 /// One `--model` that has been found, and whose files may still be on the hub.
 pub struct Source<'a> {
     place: Place,
-    /// Present for a hub model, unless an earlier start has settled its files.
+    /// The commit of a hub model. It is `None` for a folder, and when an earlier start has fetched the files.
     snapshot: Option<&'a hub::Snapshot<'a>>,
-    earlier: Option<Earlier>,
+    earlier: Option<EarlierStart>,
     reporter: &'a Reporter,
 }
 
@@ -36,7 +36,7 @@ pub struct Verified {
     place: Place,
     /// Every file that is read, unless [`Hashing`] left some out.
     files: Option<Vec<Hashed>>,
-    /// A hash of their sizes and times. While it holds, the contents need no second reading.
+    /// A hash of the files' sizes and times. While it stays the same, their contents are not hashed again.
     stamp: String,
 }
 
@@ -49,7 +49,7 @@ struct Place {
 }
 
 /// What an earlier start found in the same place.
-struct Earlier {
+struct EarlierStart {
     verified: Verified,
     may_have_changed: bool,
 }
@@ -71,7 +71,7 @@ impl<'a> Source<'a> {
         Self::open_on_hub(model, reporter, take)
     }
 
-    /// The same for a name that must not be taken for a folder.
+    /// Does as [`Self::open`] does, but never takes `model` for a folder.
     pub fn open_on_hub<T>(model: &str, reporter: &Reporter, take: impl Fn(Source) -> Result<T>) -> Result<T> {
         reporter.enter(Phase::Resolving);
         let repository = hub::Repository::parse(model, reporter)?;
@@ -82,14 +82,19 @@ impl<'a> Source<'a> {
         })
     }
 
-    /// Goes back to the files of an earlier start, which must be what they were unless `may_have_changed`.
+    /// Opens the files of an earlier start. They must be unchanged, unless `may_have_changed`.
     pub fn reopen(verified: Verified, may_have_changed: bool, reporter: &'a Reporter) -> Result<Self> {
         let place = verified.place.clone();
         ensure!(place.root.is_dir(), "its folder is gone");
-        Ok(Self { place, snapshot: None, earlier: Some(Earlier { verified, may_have_changed }), reporter })
+        Ok(Self {
+            place,
+            snapshot: None,
+            earlier: Some(EarlierStart { verified, may_have_changed }),
+            reporter,
+        })
     }
 
-    /// `subfolder` is empty, or ends with a slash.
+    /// Gives one of the checkpoint's folders. `subfolder` is empty, or ends with a slash.
     pub fn folder(&self, subfolder: &str) -> Folder {
         Folder::new(self.place.root.join(subfolder).components().as_path())
     }
@@ -104,7 +109,7 @@ impl<'a> Source<'a> {
         self.snapshot.is_some_and(hub::Snapshot::can_download)
     }
 
-    /// Brings a file to the disk, if it is still on the hub. Says whether it is here now.
+    /// Downloads a file if need be, and tells whether it is now on the disk.
     pub fn fetch(&self, file: &str) -> Result<bool> {
         if let Some(snapshot) = self.snapshot {
             snapshot.download(file)?;
@@ -165,12 +170,12 @@ impl Verified {
         Some(integrity::digest(files.iter().filter(|file| !left_out.contains(&file.name.as_str()))))
     }
 
-    /// The name of the part in `subfolder`.
+    /// Gives the name of the part in `subfolder`.
     pub fn name(&self, subfolder: &str) -> String {
         format!("{}/{subfolder}", self.place.name).trim_end_matches('/').into()
     }
 
-    /// `name@revision` for that part, or only its name if the revision is unknown.
+    /// Gives `name@revision` for the part in `subfolder`, or only its name if the revision is unknown.
     pub fn model_name(&self, subfolder: &str) -> String {
         let name = self.name(subfolder);
         match self.place.commit.clone().or_else(|| self.digest()) {

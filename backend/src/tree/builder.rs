@@ -1,4 +1,4 @@
-//! Grows a tree a row at a time. Rows that share a prefix's memory go straight to its end.
+//! Builds a radix tree, one row at a time. Rows that share one allocation of their prefix skip comparing it.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -8,17 +8,17 @@ use crate::row::{Row, Target, merged, overlap, shared_length};
 
 const ROOT: usize = 0;
 const TOKEN_BYTES: u64 = size_of::<u32>() as u64;
-/// A node, with the room that growing lists leave spare, and the segment that it becomes.
+/// The memory of a node, of the spare capacity in its lists, and of the segment that it becomes.
 const NODE_BYTES: u64 = 4 * size_of::<Node>() as u64;
-/// A result, its field if it has one, and its read's place in a segment.
+/// The memory of a result, of its field if it has one, and of its read's entry in a segment.
 const RESULT_BYTES: u64 = 480;
-/// A label and its logit.
+/// The memory of a label and its logit.
 const LABEL_BYTES: u64 = 8;
-/// An option of a form, its logit, and its place among the positions that are seen.
+/// The memory of a form's option, of its logit, and of its range in a segment's `seen`.
 const OPTION_BYTES: u64 = 96;
 
 pub struct TreeBuilder {
-    /// The root is empty. A segment's `parent` is a node here, until `finish` numbers the segments.
+    /// The root has no tokens. A segment's `parent` indexes this list, until `finish` renumbers the segments.
     nodes: Vec<Node>,
     latest_prefix: Arc<[u32]>,
     /// The node that ends where the latest prefix does, once a causal row has gone that way.
@@ -79,7 +79,7 @@ impl TreeBuilder {
     }
 
     pub fn finish(mut self) -> Tree {
-        self.put_leafiest_children_last();
+        self.sort_children_by_leaf_count();
         let mut segments: Vec<Segment> = Vec::with_capacity(self.nodes.len());
         let mut pending: Vec<(usize, Option<usize>)> =
             self.nodes[ROOT].children.iter().rev().map(|&node| (node, None)).collect();
@@ -102,7 +102,8 @@ impl TreeBuilder {
         }
     }
 
-    /// Gives the node that ends with the last token that is read. No read can see what follows that.
+    /// Adds a causal row up to its last read, since no read can see a later token. It gives the node that
+    /// ends there.
     fn add_causal(&mut self, row: &Row) -> usize {
         let end = row.reads.iter().map(|read| read.position + 1).max().unwrap_or(0);
         let Some(suffix_length) = end.checked_sub(row.prefix.len()) else {
@@ -116,7 +117,8 @@ impl TreeBuilder {
         self.descend(prefix_end, &row.suffix[..suffix_length])
     }
 
-    /// Gives the node that ends with `tokens`, which follow `node`. It splits and adds nodes as needed.
+    /// Follows `tokens` down from `node`, splitting and adding nodes as needed. It gives the node that ends
+    /// with them.
     fn descend(&mut self, mut node: usize, mut tokens: &[u32]) -> usize {
         while let Some(&first) = tokens.first() {
             let Some(child) = self.child(node, |segment| !segment.bidirectional && segment.own[0] == first)
@@ -130,7 +132,7 @@ impl TreeBuilder {
         node
     }
 
-    /// Gives the node of the row's last block.
+    /// Adds a bidirectional row, and gives the node of its last block.
     fn add_blocks(&mut self, row: &Row) -> usize {
         assert_eq!(row.block_ends.last(), Some(&row.token_count()), "blocks end with their row");
         let mut node = ROOT;
@@ -171,8 +173,8 @@ impl TreeBuilder {
         index
     }
 
-    /// Gives a node that ends after the first `length` tokens of `node`. If that is a new one, it becomes
-    /// the parent, so that every node goes on ending where it did.
+    /// Splits `node` after `length` tokens, and gives the first part. That part is the new node, so that
+    /// every existing index still names a node that ends where it did.
     fn split(&mut self, node: usize, length: usize) -> usize {
         if length == self.nodes[node].segment.own.len() {
             return node;
@@ -196,7 +198,7 @@ impl TreeBuilder {
         upper
     }
 
-    fn put_leafiest_children_last(&mut self) {
+    fn sort_children_by_leaf_count(&mut self) {
         let mut parents_first = vec![ROOT];
         for at in 0..self.nodes.len() {
             parents_first.extend(&self.nodes[parents_first[at]].children);
@@ -209,7 +211,8 @@ impl TreeBuilder {
     }
 }
 
-/// Children come after their parents, so each segment is done before it hands on what lies above it.
+/// Fills in each segment's `seen`. It goes from the leaves up, and hands each parent the positions that lie
+/// before its child.
 fn mark_what_is_seen(segments: &mut [Segment]) {
     for index in (0..segments.len()).rev() {
         let segment = &mut segments[index];

@@ -1,4 +1,4 @@
-//! A request's rows, merged so that no token is computed twice.
+//! Merges a request's rows into a prefix tree, so that no token is computed twice.
 
 mod builder;
 mod tally;
@@ -13,47 +13,48 @@ pub use trunk::Trunk;
 
 use crate::row::{Read, Row};
 
-/// Segments in depth-first order.
+/// A prefix tree, held as its segments in depth-first order.
 ///
-/// Of a segment's children, the one with most leaves comes last. What was saved at a parent's end is dropped
-/// on entering its last child, so at most log₂(leaves) + 1 places wait to be resumed at once.
+/// Among a segment's children, the one with the most leaves comes last. The model's state at a parent's end
+/// is dropped when its last child begins, so at most log₂(leaves) + 1 such states are held at once.
 #[derive(Debug, Default)]
 pub struct Tree {
     pub segments: Vec<Segment>,
     pub trunk: Trunk,
     pub result_count: usize,
-    /// Tokens of all rows, each counted in full.
+    /// The sum of the rows' lengths, before merging.
     pub row_tokens: usize,
     /// An upper bound on the memory of this tree and of its reads' logits.
     pub heap_bytes: u64,
 }
 
-/// Tokens with no branch between them.
+/// A run of tokens with no branch inside it.
 #[derive(Debug, Default)]
 pub struct Segment {
     /// Blocks that begin alike and end differently cannot be merged, so they share their opening's memory.
     /// Every other segment has an empty opening.
     opening: Arc<[u32]>,
     own: Vec<u32>,
-    /// Of its first token, in its rows.
+    /// The position of its first token in its rows.
     pub position: usize,
     pub parent: Option<usize>,
     pub last_child: Option<usize>,
-    /// A block whose tokens all see each other: it is shared, and computed, only whole.
+    /// Whether it is a block whose tokens all attend to each other. A block can only be shared or computed
+    /// whole.
     pub bidirectional: bool,
     pub reads: Vec<NumberedRead>,
-    /// The rising positions in it whose hidden states are seen by reads, its own or its descendants'.
+    /// Its positions whose hidden states a read needs, here or in a descendant. The ranges ascend.
     pub seen: Vec<Range<usize>>,
 }
 
 #[derive(Debug)]
 pub struct NumberedRead {
-    /// The place of its first result among the request's.
+    /// The index of its first result among the tree's results.
     pub number: usize,
     pub read: Read,
 }
 
-/// What decides the memory that a tree takes while it runs.
+/// The dimensions of a tree that decide how much memory it takes to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Extent {
     pub longest_row: usize,
@@ -63,7 +64,8 @@ pub struct Extent {
 }
 
 impl Extent {
-    /// Rows that share a long start and then fork evenly, which keeps most places waiting to be resumed.
+    /// Makes the rows that take the most memory at this extent. They share a long prefix and then fork
+    /// evenly, which keeps the most branches waiting.
     pub fn largest_rows(self) -> impl Iterator<Item = Row> {
         // Each row has enough tokens of its own for passes to end among the forks.
         const OWN_TOKENS: usize = 24;
@@ -89,7 +91,7 @@ impl FromIterator<Row> for Tree {
 }
 
 impl Tree {
-    /// The tokens at these positions of the rows that go through `segment`.
+    /// Gives the tokens at these positions of the rows that go through `segment`.
     pub fn tokens(&self, segment: usize, positions: Range<usize>) -> Vec<u32> {
         let path = std::iter::successors(Some(segment), |&index| self.segments[index].parent);
         let path: Vec<_> = path.map(|index| &self.segments[index]).collect();
@@ -120,7 +122,7 @@ impl Segment {
         self.position + self.token_count()
     }
 
-    /// `offsets` count from the segment's first token.
+    /// Gives some of its tokens. `offsets` count from the segment's first token.
     pub fn tokens(&self, offsets: Range<usize>) -> impl Iterator<Item = u32> {
         self.opening.iter().chain(&self.own).copied().skip(offsets.start).take(offsets.len())
     }

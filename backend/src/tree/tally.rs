@@ -1,4 +1,4 @@
-//! Counts rows and their tokens, keeping only the first.
+//! Counts rows and their tokens, without keeping any row but the first.
 
 use std::sync::Arc;
 
@@ -15,16 +15,16 @@ pub struct Tally {
     pub row_tokens: usize,
     pub longest_row: usize,
     pub results: usize,
-    /// That of the first row that has any.
+    /// The refusal of the first row that is longer than the model reads.
     pub excess: Option<Error>,
 }
 
 /// How a layout's makers count the tokens of a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Usage {
-    /// What all rows begin with, once, and the rest of each.
+    /// The tokens that all rows begin with count once, and the rest of each row counts in full.
     CommonStartOnce,
-    /// The rows' prefix once, and every suffix whole.
+    /// The rows' `prefix` counts once, and every `suffix` counts in full.
     PrefixOnce,
 }
 

@@ -1,16 +1,17 @@
-//! The start of a tree that a later request may begin with too.
+//! The trunk is the start of a tree, which the prefix cache can keep for later requests.
 
 use std::sync::Arc;
 
 use super::{Segment, Tree};
 use crate::row::{Landmarks, Row};
 
-/// The tokens of the rows' prefix that all rows share, up to the first that a read sees.
+/// The part of their prefix that all rows share. It ends before the first token whose hidden state a read
+/// needs.
 #[derive(Clone, Debug, Default)]
 pub struct Trunk {
     prefix: Arc<[u32]>,
     length: usize,
-    /// It is one bidirectional block, and so is of use only whole.
+    /// Whether it is one bidirectional block, which can only be reused whole.
     pub is_block: bool,
     pub landmarks: Landmarks,
 }
@@ -46,7 +47,7 @@ impl Trunk {
 }
 
 impl Tree {
-    /// Makes a segment end at `position` of the trunk.
+    /// Splits a segment, if need be, so that one ends at `position` of the trunk.
     pub fn cut_trunk(&mut self, position: usize) {
         debug_assert!((1..=self.trunk.length).contains(&position));
         let Some(upper) = self.segments.iter().position(|segment| segment.end() >= position) else { return };

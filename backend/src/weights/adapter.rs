@@ -32,7 +32,7 @@ const UNSUPPORTED: [&str; 11] = [
     "alora_invocation_tokens",
 ];
 
-/// `scale · up · down`, for one matrix.
+/// What the adapter adds to one matrix: `scale · up · down`.
 #[derive(Debug)]
 pub struct Update {
     down: Raw,
@@ -83,7 +83,7 @@ fn is_off(value: &Value) -> bool {
 }
 
 impl Weights {
-    /// From now on these weights are read with the adapter in `folder` added.
+    /// Makes every later read of these weights include the adapter in `folder`.
     pub fn merge_adapter(&mut self, folder: &Folder) -> Result<()> {
         let settings = Settings::read(folder)?;
         let adapter = Self::open(folder, &[ADAPTER_WEIGHTS.into()], &self.progress)?;
@@ -124,13 +124,13 @@ impl Weights {
     }
 }
 
-/// What comes before `layers.` in a name depends on the class that saved it.
+/// Gives a tensor's name from `layers.` on. What comes before that depends on the class that saved it.
 fn from_layers(name: &str) -> Option<&str> {
     name.find("layers.").map(|start| &name[start..])
 }
 
 impl Update {
-    /// `values` are these rows of the base's matrix.
+    /// Adds the update to `values`, which are these rows of the base's matrix.
     pub fn add_to(&self, values: &mut [f32], rows: Range<usize>) -> candle_core::Result<()> {
         let (rank, width) = (self.down.height, self.down.width);
         let down = self.down.floats(0..rank)?;

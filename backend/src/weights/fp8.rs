@@ -14,15 +14,17 @@ use super::raw::Raw;
 /// Where a tensor's scales come from.
 #[derive(Debug)]
 pub enum Scales {
-    /// A tensor of them, each row of which serves `rows_each` rows. If it has one column, that serves all blocks.
+    /// The scales are a stored tensor, each row of which serves `rows_each` rows. If it has one column, that
+    /// serves all blocks.
     Stored { tensor: Raw, rows_each: usize },
-    /// The tensor holds floats. For each band of [`BLOCK`] rows, this has what its blocks are multiplied by to
-    /// become codes, once that has been worked out.
+    /// The tensor holds floats, and is quantised as it is read. For each band of [`BLOCK`] rows, this caches
+    /// the factors that turn its blocks into codes.
     AtLoad(Vec<OnceLock<Vec<f32>>>),
 }
 
 impl Scales {
-    /// `None` if `shape`, which is the tensor's own, is no published arrangement of scales for such a matrix.
+    /// Describes a stored tensor of scales. It gives `None` if the tensor's `shape` fits no published format
+    /// for a matrix of this height and width.
     pub fn stored(tensor: Raw, shape: &[usize], [height, width]: [usize; 2]) -> Option<Self> {
         let rows_each = match *shape {
             [] | [1] | [1, 1] => height,
@@ -86,7 +88,8 @@ fn quantize(weights: &Raw, rows: Range<usize>, bands: &[OnceLock<Vec<f32>>]) -> 
     Ok(quantized)
 }
 
-/// A weight that is not finite makes its block's scale so too, which carries the fault on to the warm-up.
+/// Computes the factor of each block in a band. A weight that is not finite makes its block's scale so too,
+/// so that the warm-up notices the fault.
 fn factors_of_band(weights: &Raw, band: usize) -> Result<Vec<f32>> {
     let mut largest = vec![0.0; weights.width.div_ceil(BLOCK)];
     for row in weights.floats(band * BLOCK..weights.height.min((band + 1) * BLOCK))?.chunks(weights.width) {

@@ -13,11 +13,11 @@ use crate::folder::Folder;
 
 pub const KEV_FILE: &str = "head.pt";
 
-/// What a folder has under that name, which other programs use too.
+/// What a folder's `head.pt` turns out to be. Other programs use that name too.
 pub enum HeadFile {
     Absent,
     AnotherPrograms,
-    /// It is taken for Kev's, so that this cause is reported.
+    /// The file cannot be read, for this reason. It counts as Kev's, so that the reason is reported.
     Unusable(String),
     Kev(KevFile),
 }
@@ -106,12 +106,12 @@ impl KevFile {
 }
 
 impl Base {
-    /// The folder that it names, from the adapter's own or from the working directory, if there is one.
+    /// Finds the local folder that it names, relative to the adapter's folder or to the working directory.
     pub fn folder(&self, adapter: &Folder) -> Option<PathBuf> {
         [adapter.path().join(&self.name), self.name.clone().into()].into_iter().find(|path| path.is_dir())
     }
 
-    /// As `--model` would name it on the hub.
+    /// Gives its name on the hub, as `--model` takes it.
     pub fn repository(&self) -> String {
         self.revision.as_ref().map_or(self.name.clone(), |revision| format!("{}@{revision}", self.name))
     }

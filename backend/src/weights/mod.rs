@@ -33,7 +33,8 @@ use raw::Raw;
 pub const INDEX: &str = "model.safetensors.index.json";
 pub const SINGLE_FILE: &str = "model.safetensors";
 const MAX_HEADER_BYTES: u64 = 100 << 20;
-/// What a weight's name is followed by in the name of its scales, in each published format. Both are multipliers.
+/// The suffix that turns a weight's name into the name of its scales, in each published format. Both kinds of
+/// scale multiply.
 const SCALE_SUFFIXES: [&str; 2] = ["_scale_inv", "_scale"];
 /// The matrices of a layer that REAX's engine leaves as they are.
 const NEVER_QUANTIZED: [&str; 2] = ["in_proj_a.weight", "in_proj_b.weight"];
@@ -51,7 +52,7 @@ pub struct Weights {
 pub struct Size {
     pub height: usize,
     pub width: usize,
-    /// Of one value that is not FP8.
+    /// The size of one value, unless the tensor is FP8.
     pub float_bytes: usize,
     pub is_fp8: bool,
 }
@@ -65,7 +66,7 @@ struct Entry {
     update: Option<Arc<Update>>,
 }
 
-/// The weight files that hold any of the text model.
+/// Lists the weight files that hold any part of the text model.
 pub fn weight_files(folder: &Folder) -> Result<Vec<String>> {
     #[derive(Deserialize)]
     struct Index {
@@ -93,7 +94,7 @@ fn is_text_tensor(name: &str) -> bool {
 }
 
 impl Weights {
-    /// Reading the tensors will count towards `progress`.
+    /// Reads the files' headers. Reading the tensors will count towards `progress`.
     pub fn open(folder: &Folder, files: &[String], progress: &Progress) -> Result<Self> {
         let mut tensors = BTreeMap::new();
         for name in files {
@@ -119,7 +120,7 @@ impl Weights {
         Ok(Self { tensors, quantizes: false, progress: progress.clone() })
     }
 
-    /// From now on the layers' matrices are read as FP8. A checkpoint that is FP8 already stays as its makers left it.
+    /// Makes later reads give the layers' matrices as FP8. A checkpoint that is FP8 already is left as it is.
     pub fn quantize_at_load(&mut self) {
         self.quantizes = self.tensors.values().all(|entry| entry.dtype != Dtype::F8_E4M3);
     }
@@ -134,7 +135,7 @@ impl Weights {
         self.tensors.keys().map(String::as_str)
     }
 
-    /// Of each tensor but the scales, which count with their weights.
+    /// Gives the size of each tensor but the scales, which count with their weights.
     pub fn sizes(&self) -> impl Iterator<Item = (&str, Size)> {
         let is_scales = |name: &str| SCALE_SUFFIXES.iter().any(|suffix| name.ends_with(suffix));
         self.tensors.iter().filter(move |(name, _)| !is_scales(name)).map(|(name, entry)| {

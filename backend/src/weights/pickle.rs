@@ -17,7 +17,7 @@ pub enum Value {
     None,
     Bool(bool),
     Integer(i64),
-    /// An integer that is too large for that.
+    /// An integer that is too large for `Integer`.
     Huge,
     Float(f64),
     Text(String),
@@ -41,7 +41,7 @@ pub struct Pickle {
 const ORDERED_DICT: &str = "collections.OrderedDict";
 
 /// Python's unpickler, for protocol 2.
-struct Machine<'a> {
+struct Unpickler<'a> {
     input: &'a [u8],
     values: Vec<Value>,
     stack: Vec<Id>,
@@ -50,23 +50,28 @@ struct Machine<'a> {
 }
 
 impl Pickle {
-    /// It fails at a global that `is_known` does not pass.
+    /// Parses a pickle. It fails at a global that `is_known` does not pass.
     pub fn parse(input: &[u8], is_known: impl Fn(&str) -> bool) -> Result<Self> {
-        let mut machine =
-            Machine { input, values: Vec::new(), stack: Vec::new(), marks: Vec::new(), memo: HashMap::new() };
+        let mut unpickler = Unpickler {
+            input,
+            values: Vec::new(),
+            stack: Vec::new(),
+            marks: Vec::new(),
+            memo: HashMap::new(),
+        };
         loop {
-            match machine.bytes()? {
-                [b'.'] => return Ok(Self { root: machine.pop()?, values: machine.values }),
+            match unpickler.bytes()? {
+                [b'.'] => return Ok(Self { root: unpickler.pop()?, values: unpickler.values }),
                 [b'c'] => {
-                    let name = format!("{}.{}", machine.line()?, machine.line()?);
+                    let name = format!("{}.{}", unpickler.line()?, unpickler.line()?);
                     let shown = gavel_protocol::excerpt(&name);
                     ensure!(
                         name == ORDERED_DICT || is_known(&name),
                         "it names `{shown}`, which is not plain data"
                     );
-                    machine.push(Value::Global(name));
+                    unpickler.push(Value::Global(name));
                 }
-                [opcode] => machine.step(opcode)?,
+                [opcode] => unpickler.step(opcode)?,
             }
         }
     }
@@ -96,15 +101,15 @@ impl Pickle {
         }
     }
 
-    /// The entries of a dict whose keys are text. The last of a repeated key counts.
+    /// Gives the entries of a dict whose keys are text. The last of a repeated key counts.
     pub fn entries(&self, id: Id) -> Option<HashMap<&str, Id>> {
         let Value::Dict(entries) = self.get(id) else { return None };
         Some(entries.iter().filter_map(|&(key, value)| Some((self.text(key)?, value))).collect())
     }
 }
 
-impl<'a> Machine<'a> {
-    /// The names in the comments are those of Python's `pickletools`.
+impl<'a> Unpickler<'a> {
+    /// Executes one opcode. The names in the comments are those of Python's `pickletools`.
     fn step(&mut self, opcode: u8) -> Result<()> {
         match opcode {
             // PROTO
@@ -222,7 +227,7 @@ impl<'a> Machine<'a> {
         Ok(self.take(N)?.try_into()?)
     }
 
-    /// Of up to four bytes, the lowest first.
+    /// Reads an unsigned little-endian number of up to four bytes.
     fn number(&mut self, bytes: usize) -> Result<u32> {
         Ok(self.take(bytes)?.iter().rev().fold(0, |number, &byte| number << 8 | u32::from(byte)))
     }
@@ -233,7 +238,7 @@ impl<'a> Machine<'a> {
     }
 }
 
-/// Two's complement, the lowest byte first.
+/// Reads a little-endian integer in two's complement.
 fn long(bytes: &[u8]) -> Value {
     if bytes.len() > size_of::<i64>() {
         return Value::Huge;

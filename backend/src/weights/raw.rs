@@ -11,7 +11,7 @@ use candle_core::{DType, Device, Result, Tensor};
 use super::adapter::Update;
 use crate::progress::Progress;
 
-/// Its trailing dimensions are flattened into `width`.
+/// The place of a tensor in its file. Its trailing dimensions are flattened into `width`.
 #[derive(Debug)]
 pub struct Raw {
     pub name: String,

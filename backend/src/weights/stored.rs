@@ -1,4 +1,5 @@
-//! Rows of one tensor, and how their values are read.
+//! Reads rows of a stored tensor. A *stack* is a list of such rows that are joined, top to bottom, into one
+//! matrix.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -35,23 +36,23 @@ impl Stored {
         self.scales.is_some()
     }
 
-    /// The narrowest float type that holds its values exactly.
+    /// Gives the narrowest float type that holds its values exactly.
     pub fn dtype(&self) -> DType {
         if self.is_computed() { DType::F32 } else { self.raw.dtype }
     }
 
-    /// The same for every tensor of a stack.
+    /// Gives the narrowest float type that holds every tensor of a stack exactly.
     pub fn common_dtype(stack: &[Self]) -> DType {
         let first = stack[0].dtype();
         if stack.iter().all(|stored| stored.dtype() == first) { first } else { DType::F32 }
     }
 
-    /// A stack, cut wherever it changes between FP8 and floats.
+    /// Splits a stack wherever it changes between FP8 and floats.
     pub fn runs(stack: &[Self]) -> impl Iterator<Item = &[Self]> {
         stack.chunk_by(|above, below| above.is_fp8() == below.is_fp8())
     }
 
-    /// The pieces that make up these rows of a stack.
+    /// Gives the pieces that make up these rows of a stack.
     pub fn slice(stack: &[Self], rows: Range<usize>) -> Vec<Self> {
         let mut pieces = Vec::new();
         let mut first = 0;
@@ -71,7 +72,7 @@ impl Stored {
         Self { rows: self.rows.start + rows.start..self.rows.start + rows.end, ..self.clone() }
     }
 
-    /// `[height, width]`, in [`Self::dtype`].
+    /// Loads the rows as a tensor of `[height, width]`, in [`Self::dtype`].
     pub fn load(&self, device: &Device) -> Result<Tensor> {
         if self.is_computed() {
             return Tensor::from_vec(self.floats()?, (self.height(), self.width()), device);
@@ -88,7 +89,7 @@ impl Stored {
         Ok(())
     }
 
-    /// The codes and scales of a stack that is all FP8 and not empty.
+    /// Reads the codes and scales of a stack that is all FP8 and not empty.
     pub fn read_fp8(stack: &[Self]) -> Result<fp8::Rows> {
         let mut all = fp8::Rows { width: stack[0].width(), ..fp8::Rows::default() };
         for stored in stack {

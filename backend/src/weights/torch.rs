@@ -18,7 +18,7 @@ use crate::progress::Progress;
 const PICKLE: &str = "data.pkl";
 const MAX_PICKLE_BYTES: u64 = 4 << 20;
 const TENSOR: &str = "torch._utils._rebuild_tensor_v2";
-/// More would only be a way to take time and memory.
+/// A head has few tensors. The limit keeps a hostile file from taking much time or memory.
 const MAX_TENSORS: usize = 64;
 const MAX_DIMENSIONS: usize = 8;
 
@@ -34,7 +34,7 @@ pub struct TorchFile {
 struct View<'a> {
     storage_type: &'a str,
     storage: &'a str,
-    /// In values, as are the strides.
+    /// The offset and the strides count values, not bytes.
     offset: usize,
     shape: Vec<usize>,
     strides: Vec<usize>,
@@ -62,7 +62,7 @@ impl TorchFile {
         Ok(Self { pickle, file, archive, folder })
     }
 
-    /// The tensors of a state dict.
+    /// Gives the tensors of a state dict.
     pub fn weights(&self, dict: Id) -> Result<Weights> {
         let entries = self.pickle.entries(dict).context("it is not a dict")?;
         ensure!(entries.len() <= MAX_TENSORS, "it has {} tensors", entries.len());
@@ -128,7 +128,7 @@ impl TorchFile {
         (global(function)? == TENSOR && view.shape.len() == view.strides.len()).then_some(view)
     }
 
-    /// Where a storage begins in the file, and its length.
+    /// Finds where a storage begins in the file, and its length.
     fn storage(&self, key: &str) -> Result<(u64, u64)> {
         let mut archive = self.archive.clone();
         let mut member =

@@ -57,7 +57,8 @@ pub fn encode_inputs<const LINES: usize, const PLANE_LINES: usize>(
     Some(EncodedInputs { scale: factor.recip(), offset, run_offsets })
 }
 
-/// The stages pair values that are ever closer: first whole lines, and then the lanes of each.
+/// Applies the Hadamard transform. The stages pair values that are ever closer: first whole lines, and then
+/// the lanes of each.
 #[inline(always)]
 fn rotated<const LINES: usize>(simd: V4, row: &[f32]) -> [__m512; LINES] {
     let f = simd.avx512f;
@@ -94,7 +95,8 @@ fn pair_lines<const LINES: usize, const DISTANCE: usize>(simd: V4, lines: &mut [
     }
 }
 
-/// The lower lane of a pair gets the sum, and the upper one the difference. A product with ±1 is exact.
+/// Does one butterfly stage within a line. The lower lane of a pair gets the sum, and the upper one the
+/// difference. A product with ±1 is exact.
 #[inline(always)]
 fn pair_lanes<const DISTANCE: usize>(simd: V4, line: __m512, partners: __m512) -> __m512 {
     let signs = const {
@@ -111,7 +113,7 @@ fn pair_lanes<const DISTANCE: usize>(simd: V4, line: __m512, partners: __m512) -
     simd.avx512f._mm512_fmadd_ps(line, cast(signs), partners)
 }
 
-/// What the values are multiplied by before they are rounded.
+/// Gives the factor that the values are multiplied by before they are rounded.
 #[inline(always)]
 fn factor<const LINES: usize, const PLANE_LINES: usize>(simd: V4, lines: &[__m512; LINES]) -> Option<f32> {
     let f = simd.avx512f;
@@ -147,7 +149,7 @@ fn with_magnitudes(simd: V4, largest: __m512i, line: __m512) -> __m512i {
     simd.avx512f._mm512_max_epu32(largest, cast(simd.avx512f._mm512_abs_ps(line)))
 }
 
-/// From sixteen runs' planes to their groups' words.
+/// Rearranges the planes of sixteen runs into their groups' words.
 #[inline(always)]
 fn interleaved(simd: V4, planes: [__m512i; RUN_VALUES]) -> [[u32; STEP_WORDS]; LINE_GROUPS] {
     // Half-word `8 · group + 2 · word + run` of the result is that run's pair for that word.

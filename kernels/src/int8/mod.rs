@@ -51,7 +51,8 @@ impl EncodedInputs {
     }
 }
 
-/// As [`encode_inputs`], straight into a `slot` of each group. It gives `None` where `set` has no such form for the row.
+/// Encodes inputs as [`encode_inputs`] does, but straight into a `slot` of each group. It gives `None` if
+/// `set` has no fast form for this row.
 #[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
 pub fn encode_in_registers(
     set: InstructionSet,
@@ -74,7 +75,8 @@ pub fn encode_in_registers(
     }
 }
 
-/// Gives the scale, which is NaN if any value is not finite. It overwrites `values`.
+/// Encodes a row of weights and gives its scale, which is NaN if any value is not finite. It overwrites
+/// `values`.
 #[inline(always)]
 pub fn encode_weights(values: &mut [f32], words: &mut [u32]) -> f32 {
     let integers = &mut [0; BLOCK_COLUMNS][..values.len()];
@@ -97,7 +99,7 @@ pub fn decode_weights(words: &[u32], scale: f32, values: &mut [f32]) {
     rotate_back(values);
 }
 
-/// It overwrites `values`.
+/// Encodes a row of inputs. It overwrites `values`.
 #[inline(always)]
 pub fn encode_inputs(values: &mut [f32], words: &mut [u32]) -> EncodedInputs {
     let integers = &mut [0; BLOCK_COLUMNS][..values.len()];
@@ -116,7 +118,7 @@ pub fn encode_inputs(values: &mut [f32], words: &mut [u32]) -> EncodedInputs {
     EncodedInputs { scale, offset: -i32::from(WEIGHT_BIAS) * total, run_offsets: sums }
 }
 
-/// Gives the scale. `integers` must begin as zeros.
+/// Scales and rounds a row within its limits, and gives the scale. `integers` must begin as zeros.
 #[inline(always)]
 fn quantize(values: &mut [f32], limits: &Limits, integers: &mut [i16]) -> f32 {
     rotate(values);
@@ -124,7 +126,7 @@ fn quantize(values: &mut [f32], limits: &Limits, integers: &mut [i16]) -> f32 {
     if let Some(scale) = degenerate_scale(largest) {
         return scale;
     }
-    // These are of values that are at most 1, so that no square overflows.
+    // The values are first scaled to at most 1, so that no square overflows.
     let shrink = largest.recip();
     let mut squares = [0.0; MAX_RUNS];
     let mut largest_pair = 0;
@@ -147,7 +149,8 @@ fn quantize(values: &mut [f32], limits: &Limits, integers: &mut [i16]) -> f32 {
     factor.recip()
 }
 
-/// From planes to words. Planes `2k` and `2k + 1` fill word `k` of each group: one run's pair, then the next one's.
+/// Rearranges planes into words. Planes `2k` and `2k + 1` fill word `k` of each group: one run's pair, then
+/// the next one's.
 #[inline(always)]
 fn interleave(integers: &[i16], words: &mut [u32]) {
     let runs = integers.len() / RUN_VALUES;

@@ -17,17 +17,18 @@ use crate::instruction_set::{InstructionSet, Kind};
 use crate::quantize::COLUMN_STEP;
 use crate::widen::widen;
 
-/// With two AVX2 registers or four of AVX-512, this is as many sums as leave room for the operands.
+/// A token's sums take two AVX2 registers, or four of AVX-512. More tokens would leave no registers for the
+/// operands.
 pub const TILE_TOKENS: usize = 6;
 /// The loop is unrolled this many times.
 pub const STEP_WORDS: usize = 4;
 
 /// The next few words of each token of a tile.
 pub type Group = [[u32; STEP_WORDS]; TILE_TOKENS];
-/// The same, wherever they lie.
+/// A [`Group`] whose tokens' words need not be adjacent in memory.
 type Words<'a, const TOKENS: usize> = [&'a [u32; STEP_WORDS]; TOKENS];
 
-/// What each token's integers in a block need beside them.
+/// The scales and offsets that go with each token's integers in a block.
 #[derive(Clone, Copy, Default)]
 pub struct Scales {
     pub factors: [f32; TILE_TOKENS],
@@ -60,19 +61,20 @@ pub struct Tile<'a> {
     pub trickle: Trickle,
 }
 
-/// Memory that a tile asks for on behalf of later ones, a little with each group. A burst would stall it.
+/// Memory that a tile prefetches for later tiles. It fetches a little with each group, since a burst would
+/// stall it.
 #[derive(Clone, Copy)]
 pub struct Trickle {
     pub first: *const u8,
     pub bytes_per_group: usize,
-    /// Where tiles are few, each group asks for this many lines of every panel of a strip.
+    /// If there are few tiles, each group prefetches this many lines of every panel of a strip.
     pub lines_of_each_panel: usize,
     pub panel_stride: usize,
 }
 
 type TileFunction = unsafe fn(&Tile);
 
-/// What one instruction set can do.
+/// The tile functions of one instruction set.
 struct Tiles {
     strip_panels: usize,
     f32: TileFunction,
@@ -138,7 +140,7 @@ impl Kernel {
     }
 }
 
-/// As [`widen`], with the set's own instruction where it has a faster one.
+/// Widens a block as [`widen`] does, with the set's own instruction where that is faster.
 pub fn widen_with(set: InstructionSet, encoding: Encoding, block: &[Line], wide: &mut [Line]) {
     match (set.kind(), encoding) {
         #[cfg(target_arch = "x86_64")]
@@ -156,7 +158,7 @@ pub fn widen_with(set: InstructionSet, encoding: Encoding, block: &[Line], wide:
     }
 }
 
-/// Asks for a line to be brought into the second-level cache.
+/// Prefetches a line into the second-level cache.
 #[inline(always)]
 pub fn prefetch<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
@@ -174,7 +176,7 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
-/// Asks for a line that is about to be written, so that another core gives up its copy in time.
+/// Prefetches a line that is about to be written, so that another core gives up its copy in time.
 #[inline(always)]
 pub fn prefetch_to_write<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]
@@ -186,7 +188,7 @@ pub fn prefetch_to_write<T>(address: *const T) {
     prefetch(address);
 }
 
-/// As [`prefetch`], for the first-level cache. Only on x86-64 is that known to help.
+/// Prefetches a line into the first-level cache. That is known to help only on x86-64.
 #[inline(always)]
 fn prefetch_near<T>(address: *const T) {
     #[cfg(target_arch = "x86_64")]

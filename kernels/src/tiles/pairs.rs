@@ -1,6 +1,7 @@
 //! Tiles for int8 on x86 without VNNI. A group's products are added up in 16 bits, and only then widened.
 //!
-//! `int8.rs` says why that is exact. The 16-bit sums fill the registers, so the 32-bit ones stay in memory.
+//! The `int8` module says why that is exact. The 16-bit sums fill the registers, so the 32-bit ones stay in
+//! memory.
 
 use std::arch::asm;
 use std::arch::x86_64::{__m256, __m512};

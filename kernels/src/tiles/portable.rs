@@ -20,7 +20,8 @@ pub const WIDEST: Tiles = {
     Tiles { strip_panels: 4, f32: floats, int16: shorts, int8: bytes }
 };
 
-/// The other sets round once here, and this rounds twice: without the instruction, fusing is very slow.
+/// Multiplies and adds with two roundings, where the other sets have one. Without the instruction, fusing is
+/// very slow.
 #[inline(always)]
 fn add_floats(sum: Line, weights: Line, inputs: Line) -> Line {
     as_floats(sum, as_floats(weights, inputs, |weight, input| weight * input), |sum, product| sum + product)

@@ -3,7 +3,7 @@
 use super::{Group, STEP_WORDS, TILE_TOKENS, Tile, TileInputs, Words, prefetch, prefetch_near};
 use crate::encoding::{Line, PANEL_ROWS};
 
-/// How far ahead inputs are asked for, in groups. At a tile's end this reaches into the next.
+/// How far ahead inputs are prefetched, in groups. At a tile's end this reaches into the next tile.
 const GROUPS_AHEAD: usize = 8;
 /// How many groups of a row of floats fill a cache line.
 const LINE_GROUPS: usize = size_of::<Line>() / size_of::<[u32; STEP_WORDS]>();
@@ -236,7 +236,8 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
     }
 }
 
-/// It also asks for later ones, since the weights' streams leave the processor's own prefetcher no time for them.
+/// Gives a group of integer inputs. It also prefetches later ones, since the weights keep the processor's own
+/// prefetcher busy.
 ///
 /// # Safety
 /// `inputs` must have this group.
@@ -250,7 +251,7 @@ unsafe fn read_group<const TOKENS: usize>(inputs: TileInputs, index: usize) -> W
     std::array::from_fn(|token| unsafe { &(*group)[token] })
 }
 
-/// The same for floats.
+/// Gives a group of float inputs, and prefetches later ones.
 ///
 /// # Safety
 /// `rows` must be those of `inputs`, and have this group.

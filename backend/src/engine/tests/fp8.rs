@@ -20,7 +20,7 @@ fn torch_values() -> Vec<f32> {
     fixture("").json::<Vec<u32>>("fp8-codes.json").unwrap().into_iter().map(f32::from_bits).collect()
 }
 
-/// A copy of a fixture whose tensors `change` has been through.
+/// Copies a fixture, and applies `change` to its tensors.
 pub fn changed(name: &str, change: impl FnOnce(&mut Tensors)) -> TempDir {
     let source = fixture(name);
     let copy = TempDir::new().unwrap();
@@ -67,7 +67,7 @@ pub fn read(folder: &TempDir) -> Family {
     Family::read_folder(Folder::new(folder.path()), &Default::default()).unwrap()
 }
 
-/// On the CPU at `full` and `int8`, and through the shim in both of its types.
+/// Computes logits on the CPU at `full` and `int8`, and through the shim in both of its types.
 fn logits(family: &Family) -> Vec<Logits> {
     let cpu = |precision| engine_with(Cpu::with(InstructionSet::fastest(), precision), family, 64);
     let cuda = |narrow| engine_with(shim::ops(narrow), family, 64);
@@ -126,7 +126,7 @@ fn quantising_at_load_leaves_tables_and_the_delta_rule_s_gates_alone() {
             ["embed_tokens", "lm_head", "in_proj_a", "in_proj_b"].iter().any(|part| name.contains(part));
         assert_eq!(size.is_fp8, !is_left, "{name}");
     }
-    // What its makers left alone stays so.
+    // A tensor that the checkpoint keeps in floats is not quantised.
     let count = |family: &Family| family.weights.sizes().filter(|(_, size)| size.is_fp8).count();
     assert_eq!(count(family_at(Precision::Fp8, "fp8-channel")), count(family("fp8-channel")));
 }

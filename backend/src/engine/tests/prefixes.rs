@@ -26,7 +26,7 @@ fn state(topic: u32, length: usize) -> Vec<u32> {
     (300..).take(OPENING).chain(words).chain([499]).collect()
 }
 
-/// A row for each question. Those with an even number begin alike.
+/// Makes a row for each question. Those with an even number begin alike.
 fn ask(state: &[u32], questions: impl IntoIterator<Item = u32>) -> Vec<Row> {
     let prefix: Arc<[u32]> = state.into();
     let landmarks = Landmarks { opening_end: OPENING, state_end: state.len() };
@@ -37,7 +37,8 @@ fn ask(state: &[u32], questions: impl IntoIterator<Item = u32>) -> Vec<Row> {
     questions.into_iter().map(row).collect()
 }
 
-/// How many tokens the job computes alone. It must give the bits that it does with no cache.
+/// Runs one job, and counts the tokens that it computes. Its results must equal those without a cache, bit
+/// for bit.
 #[track_caller]
 fn cost(name: &str, warm: &mut Engine, owner: Owner, rows: &[Row]) -> usize {
     warm.submit_as(owner, 0, vec![tree(rows)]);

@@ -1,5 +1,4 @@
-//! `decision_config.json`. A setting with one variant has only that value supported, and any other is
-//! refused.
+//! Reads `decision_config.json`. Where an enum has one variant, any other value of that setting is refused.
 
 use anyhow::{Result, ensure};
 use serde::Deserialize;

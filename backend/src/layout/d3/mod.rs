@@ -29,7 +29,7 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use gavel_protocol::{Content, Criteria, Error, MAX_OPTIONS, Request};
 
-use super::orderings::{self, Shown};
+use super::orderings::{self, ShownQuestion};
 use super::python::{is_falsy, text_or_json};
 use super::tokenizer::{Encoder, Label, Tokenizer, label_ids};
 use super::{AddRow, BareLayout, Files, Format, Layout, Loaded, PromptError, RowSink, Surface};
@@ -37,8 +37,8 @@ use crate::row::Row;
 pub use config::CONFIG;
 use config::{Attention, Config, ReadoutType};
 
-/// Other families use the same file name. They are recognised too, so that loading refuses them by name;
-/// otherwise `instruct` would misread them.
+/// Other families use the same file name. They are recognised as d3 too, so that loading refuses them by
+/// name. Otherwise `instruct` would misread them.
 pub const READOUT: &str = "readout.safetensors";
 
 pub const FORMAT: Format = Format { name: "d3", recognises: |files, _| Ok(files.folder.has(CONFIG)), load };
@@ -132,7 +132,12 @@ impl D3 {
         Ok(Opening { header, tokens: tokens.into(), state_block })
     }
 
-    fn row(&self, encoder: &mut Encoder, opening: &Opening, shown: &Shown) -> Result<Row, PromptError> {
+    fn row(
+        &self,
+        encoder: &mut Encoder,
+        opening: &Opening,
+        shown: &ShownQuestion,
+    ) -> Result<Row, PromptError> {
         let options = options(shown);
         let mut text =
             format!("Question:\n{}\n\nOptions:\n", instructions(shown.question.instructions.as_ref()));
@@ -164,8 +169,8 @@ impl D3 {
     }
 }
 
-/// The byte of `opening` at which the state block ends. d3's runtime finds it by searching the prompt for the
-/// state between its headings, so a copy of all that inside the header ends the block there.
+/// Finds the byte of `opening` at which the state block ends. d3's runtime searches the prompt for the state
+/// between its headings, so if the header holds a copy of all that, the block ends there.
 fn state_end(opening: &str, state: &str) -> usize {
     let prompt = [opening, "Question:\n"].concat();
     match prompt.find(&["State:\n", state, "\n\nQuestion:\n"].concat()) {
@@ -174,7 +179,7 @@ fn state_end(opening: &str, state: &str) -> usize {
     }
 }
 
-fn header(wave: &[Shown]) -> String {
+fn header(wave: &[ShownQuestion]) -> String {
     let mut header = String::from("Questions in this request:\n");
     for (number, shown) in (1..).zip(wave) {
         header += &format!("{number}. {}\n", instructions(shown.question.instructions.as_ref()));
@@ -195,7 +200,7 @@ fn instructions(given: Option<&Content>) -> Cow<'_, str> {
     text_or(given, "Choose the best matching option.")
 }
 
-fn options<'a>(shown: &Shown<'a>) -> Vec<Cow<'a, str>> {
+fn options<'a>(shown: &ShownQuestion<'a>) -> Vec<Cow<'a, str>> {
     let described = |(name, description): &(String, Content)| match description {
         Content::Null => name.clone().into(),
         _ => format!("{name}: {}", text_or_json(description)).into(),

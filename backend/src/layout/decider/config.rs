@@ -27,7 +27,7 @@ pub struct Config {
     temperature_by_type: Option<ByTypeSetting>,
     temperature_by_options: Option<ByOptions>,
 
-    // These modes must be booleans, but they change nothing on this route, in Decider's own server either.
+    // These modes must be booleans. They have no effect on this route, here or in Decider's own server.
     #[serde(rename = "neutralize_none")]
     _neutralize_none: bool,
     #[serde(rename = "schema_first_trained")]
@@ -87,7 +87,7 @@ impl Config {
         }
     }
 
-    /// The date, if it is written YYYY-MM-DD.
+    /// Gives the date, if it is written YYYY-MM-DD.
     pub fn release_date(&self) -> Option<String> {
         let pattern = Regex::new(r"^[0-9]{4}-[0-9]{2}-[0-9]{2}$").expect("a valid pattern");
         self.release_date.as_ref()?.valid().filter(|date| pattern.is_match(date)).cloned()

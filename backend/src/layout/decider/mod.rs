@@ -24,7 +24,7 @@ use anyhow::{Result, ensure};
 use gavel_protocol::{Content, Criteria, Question, Request};
 use regex::Regex;
 
-use super::orderings::{self, Shown};
+use super::orderings::{self, ShownQuestion};
 use super::python::text_or_json;
 use super::template::ChatTemplate;
 use super::tokenizer::{Encoder, Label, Tokenizer, label_ids};
@@ -48,7 +48,7 @@ pub const CHAT: Format = Format {
 const NEUTRAL_QUESTION: &str = "Which answer fits the context?";
 const CUE: &str = "Answer: (";
 /// With more options than this, each label is put in as a token of its own. It is `NARROW` in prompt.py.
-const NARROW: usize = 10;
+const MAX_PLAIN_LABELS: usize = 10;
 
 struct Decider {
     labels: Vec<Label>,
@@ -122,7 +122,7 @@ impl BareLayout for Decider {
 }
 
 impl Decider {
-    /// The levels of a score that is read level by level.
+    /// Gives the levels of a score, if each of them gets a prompt of its own.
     fn isolated_levels<'a>(&self, question: &'a Question) -> Option<&'a [Content]> {
         match &question.criteria {
             Criteria::Score(levels) if self.isolated_levels => Some(levels),
@@ -142,8 +142,8 @@ impl Decider {
         Ok(tokens.into())
     }
 
-    /// The tokens after the context. What is tokenized apart follows `question_piece` and `_chat_row` in
-    /// prompt_fast.py.
+    /// Gives the tokens after the context. The pieces are tokenized separately, as in `question_piece` and
+    /// `_chat_row` in prompt_fast.py.
     fn ask(
         &self,
         encoder: &mut Encoder,
@@ -151,11 +151,11 @@ impl Decider {
         options: &[String],
     ) -> Result<Vec<u32>, PromptError> {
         let heading = format!("\n\nQuestion: {question}\nOptions:");
-        if self.chat.is_none() && options.len() <= NARROW {
+        if self.chat.is_none() && options.len() <= MAX_PLAIN_LABELS {
             return encoder.text(&format!("{heading}{}\n{CUE}", option_lines(&self.labels, options)));
         }
         let mut tokens = encoder.text(&heading)?;
-        if options.len() <= NARROW {
+        if options.len() <= MAX_PLAIN_LABELS {
             encoder.append_text(&mut tokens, &option_lines(&self.labels, options))?;
         } else {
             let before_label = encoder.text("\n(")?;
@@ -183,7 +183,7 @@ pub fn instructions(filled: Option<&Content>) -> Cow<'_, str> {
 }
 
 /// This follows `render_question` in systemone.py.
-pub fn options(shown: &Shown) -> Vec<String> {
+pub fn options(shown: &ShownQuestion) -> Vec<String> {
     let described = |name: &str, description: Option<&Content>| match description {
         Some(description) if !description.is_blank() => format!("{name}: {}", text_or_json(description)),
         _ => name.to_owned(),
@@ -198,7 +198,7 @@ pub fn options(shown: &Shown) -> Vec<String> {
     }
 }
 
-/// `(A) …` and so on, each after a line break.
+/// Writes `(A) …` and so on, each after a line break.
 pub fn option_lines(labels: &[Label], options: &[String]) -> String {
     debug_assert!(options.len() <= labels.len());
     labels.iter().zip(options).map(|(label, option)| format!("\n({}) {option}", label.name)).collect()
@@ -224,7 +224,7 @@ fn load(files: &Files, tokenizer: &mut Tokenizer, is_chat: bool) -> Result<Loade
     );
     let labels = tokenizer.labels("", "")?;
     ensure!(
-        labels.get(NARROW - 1).is_some_and(|label| label.name == "J"),
+        labels.get(MAX_PLAIN_LABELS - 1).is_some_and(|label| label.name == "J"),
         "its tokenizer does not have one token for each of the labels A to J"
     );
     let surface =
@@ -238,7 +238,7 @@ fn load(files: &Files, tokenizer: &mut Tokenizer, is_chat: bool) -> Result<Loade
 fn chat_tokens(files: &Files, tokenizer: &Tokenizer, labels: &[Label]) -> Result<ChatTokens> {
     let (head, tail) = ChatTemplate::load(files)?.around_user_turn()?;
     ensure!(
-        tokenizer.labels(CUE, "")?.starts_with(&labels[..NARROW]),
+        tokenizer.labels(CUE, "")?.starts_with(&labels[..MAX_PLAIN_LABELS]),
         "its tokenizer does not keep the labels as single tokens after `{CUE}`"
     );
     let mut encoder = Encoder::unlimited(tokenizer);

@@ -43,7 +43,7 @@ pub struct Embedder {
 /// One text, as the model reads it.
 pub struct Windows {
     pub rows: Vec<Row>,
-    /// By row: how many of the text's own tokens it has.
+    /// For each row, how many of the text's own tokens it has.
     pub weights: Vec<usize>,
 }
 
@@ -59,7 +59,8 @@ impl Embedder {
         let of_tokenizer =
             config.model_max_length.as_ref().and_then(Lenient::valid).map(|&most| most as usize);
         let window = modules.window.or(of_tokenizer).map_or(context, |window| window.min(context));
-        let prompt_tokens = Encoder::unlimited(&tokenizer).text(&spelled(&modules, &modules.prompt))?.len();
+        let prompt_tokens =
+            Encoder::unlimited(&tokenizer).text(&in_model_case(&modules, &modules.prompt))?.len();
         let fixed_tokens = opening.len() + prompt_tokens + closing.len();
         ensure!(fixed_tokens < window, "its window of {window} tokens leaves no room for a text");
         ensure!(
@@ -97,10 +98,10 @@ impl Embedder {
     /// Cuts a text into rows, each with the prompt. Only a text that is too costly to count is refused for its length.
     pub fn windows(&self, text: &str, allowance: &Allowance) -> Result<Windows, PromptError> {
         let mut encoder = Encoder::new(&self.tokenizer, allowance);
-        let prompt = spelled(&self.modules, &self.modules.prompt);
+        let prompt = in_model_case(&self.modules, &self.modules.prompt);
         encoder.set_aside(TEXT_COPIES * (prompt.len() + text.len()) as u64)?;
         // They are tokenized together, since the prompt's last space may belong to the text's first token.
-        let whole = prompt.clone() + &spelled(&self.modules, text);
+        let whole = prompt.clone() + &in_model_case(&self.modules, text);
         let mut tokens = Vec::new();
         let prompt_tokens = encoder.append_text_with_boundary(&mut tokens, &whole, prompt.len())?;
         let (prompt, own) = tokens.split_at(if prompt.is_empty() { 0 } else { prompt_tokens });
@@ -174,7 +175,8 @@ pub fn normalize(vector: &mut [f32]) {
     }
 }
 
-/// It keeps several sums so that it vectorises. Their order is fixed, so every machine gives the same bits.
+/// Gives the dot product. It keeps several sums so that it vectorises. Their order is fixed, so every machine
+/// gives the same bits.
 pub fn dot(left: &[f32], right: &[f32]) -> f32 {
     const SUMS: usize = 16;
     let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<SUMS>(), right.as_chunks::<SUMS>());
@@ -187,7 +189,7 @@ pub fn dot(left: &[f32], right: &[f32]) -> f32 {
     sums.into_iter().chain(left_rest.iter().zip(right_rest).map(|(left, right)| left * right)).sum()
 }
 
-/// Lower case is taken a character at a time, as the tokenizers crate takes it.
-fn spelled(modules: &Modules, text: &str) -> String {
+/// Lowercases a text if the model asks for that. It goes a character at a time, as the tokenizers crate does.
+fn in_model_case(modules: &Modules, text: &str) -> String {
     if modules.lowercases { text.chars().flat_map(char::to_lowercase).collect() } else { text.into() }
 }

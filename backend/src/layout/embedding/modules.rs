@@ -15,7 +15,8 @@ const TRANSFORMER_CONFIG: &str = "sentence_bert_config.json";
 const MODEL_CONFIG: &str = "config_sentence_transformers.json";
 const POOLING_CONFIG: &str = "1_Pooling/config.json";
 
-/// All that is read, in the folders that sentence-transformers names. The others count only beside the first.
+/// Every file that may be read, at the paths that sentence-transformers uses. The others are ignored without
+/// the first.
 pub const FILES: &[&str] = &[
     MODULES,
     TRANSFORMER_CONFIG,
@@ -64,7 +65,7 @@ pub enum Pool {
 
 #[derive(Clone, Debug)]
 pub struct Dense {
-    /// Of its weights.
+    /// The file that holds its weights.
     pub file: String,
     pub inputs: usize,
     pub outputs: usize,
@@ -122,7 +123,7 @@ struct DenseConfig {
 impl Modules {
     /// `hidden` is the width of the model's states.
     pub fn read(folder: &Folder, hidden: usize) -> Result<Self> {
-        // sentence-transformers reads a plain encoder so.
+        // These are the defaults of sentence-transformers for a plain encoder.
         let mut modules = Self {
             pooling: vec![Pool::Mean],
             pools_prompt: true,

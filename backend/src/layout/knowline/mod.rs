@@ -25,7 +25,7 @@ use anyhow::{Result, ensure};
 use gavel_protocol::{Content, Criteria, Error, MAX_OPTIONS, Request};
 
 use super::chat_state::{self, Conversation};
-use super::orderings::{self, Shown};
+use super::orderings::{self, ShownQuestion};
 use super::python::trim_end;
 use super::slotted::SlottedPrompt;
 use super::temperature::Rule;
@@ -42,8 +42,8 @@ pub const FORMAT: Format =
     Format { name: "knowline", recognises: |files, _| Ok(release::is_marked(files.folder)), load };
 
 const HEADER: &str = "Questions that will be asked about the conversation or state below:";
-/// A request is read twice if reading it once takes no more tokens than this, its opening counted once.
-const TWICE_UP_TO: usize = 3000;
+/// A request is read twice if one reading takes at most this many tokens, counting the shared opening once.
+const MAX_TOKENS_TO_READ_TWICE: usize = 3000;
 const CUE: &str = "Answer:";
 /// While a template's output is tokenized, it is held with spare capacity, unquoted, and joined to a
 /// question.
@@ -131,18 +131,18 @@ impl KnowLine {
         &self,
         encoder: &mut Encoder,
         once: &SlottedPrompt,
-        wave: &[Shown],
+        wave: &[ShownQuestion],
     ) -> Result<bool, PromptError> {
         let opening = once.opening_length(encoder)?;
         let mut total = opening;
         for shown in wave {
-            if total > TWICE_UP_TO {
+            if total > MAX_TOKENS_TO_READ_TWICE {
                 break;
             }
             let length = once.prefix().len() + once.fill(encoder, &self.question_text(shown))?.len();
             total += length.saturating_sub(opening);
         }
-        Ok(total <= TWICE_UP_TO)
+        Ok(total <= MAX_TOKENS_TO_READ_TWICE)
     }
 
     /// Whether none of the prompts of `wave` has more than `limit` tokens.
@@ -150,7 +150,7 @@ impl KnowLine {
         &self,
         encoder: &mut Encoder,
         prompt: &SlottedPrompt,
-        wave: &[Shown],
+        wave: &[ShownQuestion],
         limit: usize,
     ) -> Result<bool, PromptError> {
         for shown in wave {
@@ -182,8 +182,8 @@ impl KnowLine {
         SlottedPrompt::new(encoder, &markup)
     }
 
-    /// The whole prompt, with a slot for each copy of the question. A chat that the template refuses is
-    /// flattened like any other state.
+    /// Writes the whole prompt, with a slot for each copy of the question. A chat that the template refuses
+    /// is flattened like any other state.
     fn markup(&self, encoder: &Encoder, state: &Content, reading: Reading) -> Result<String, PromptError> {
         if let Some(turns) = chat_state::messages(state)
             && let Some(markup) = self.markup_of_turns(encoder, turns, reading)?
@@ -196,8 +196,8 @@ impl KnowLine {
         }
     }
 
-    /// `None` if the template refuses the turns, or drops or repeats the question, even with neighbours
-    /// merged.
+    /// Renders a chat with its question. It gives `None` if the template refuses the turns, or drops or
+    /// repeats the question, even with neighbours merged.
     fn markup_of_turns(
         &self,
         encoder: &Encoder,
@@ -220,7 +220,7 @@ impl KnowLine {
         Ok(None)
     }
 
-    fn question_text(&self, shown: &Shown) -> String {
+    fn question_text(&self, shown: &ShownQuestion) -> String {
         let stem = stem(shown.question.instructions.as_ref());
         let mut lines = String::new();
         for (label, option) in self.labels.iter().zip(options(shown, self.release.describe_side)) {
@@ -238,7 +238,7 @@ fn stem(instructions: Option<&Content>) -> String {
 }
 
 /// This follows `options_of` in llm2jev's prompt.py.
-fn options(shown: &Shown, describe_side: fn(&Content) -> String) -> Vec<String> {
+fn options(shown: &ShownQuestion, describe_side: fn(&Content) -> String) -> Vec<String> {
     let side = |description: &Option<Content>, default: &str| {
         description.as_ref().map_or(default.into(), describe_side)
     };

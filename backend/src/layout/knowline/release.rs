@@ -1,4 +1,4 @@
-//! How one release of KnowLine differs from the others, which only the scripts beside its weights tell.
+//! Finds how one release of KnowLine differs from the others, from the scripts beside its weights.
 
 use anyhow::{Context, Result};
 use gavel_protocol::{Content, QuestionType};
@@ -58,7 +58,8 @@ fn is_reax_part(folder: &Folder) -> bool {
     folder.path().ends_with("part-g")
 }
 
-/// The script is never run, so the value must stand in it: as a number, or as the default of a variable.
+/// Reads the header's token limit from the makers' script. The script is never run, so the value must stand
+/// in it: as a number, or as the default of a variable.
 fn header_limit(script: &str) -> Result<Option<usize>> {
     let comment = Regex::new(r"(?m)(^|\s)#.*$").expect("a valid pattern");
     let commands = comment.replace_all(script, "");

@@ -14,7 +14,7 @@ const AGAIN: &str = "Read the same input again before answering:";
 #[derive(Clone, Copy)]
 pub enum Reading<'a> {
     Once,
-    /// Once, after this header, which is already quoted.
+    /// The state is read once, after this header, which is already quoted.
     Headed(&'a str),
     Twice,
 }
@@ -26,7 +26,7 @@ pub enum Neighbours {
     Merged,
 }
 
-/// The state's `turns` followed by the turn that asks, which holds a slot for the question.
+/// Adds the turn that asks to the state's `turns`. It holds a slot for the question.
 pub fn with_question(mut turns: Vec<Content>, reading: Reading, neighbours: Neighbours) -> Vec<Content> {
     debug_assert!(!turns.is_empty());
     turns.push(turn("user", format!("{ASK}\n\n{SLOT}")));
@@ -35,11 +35,11 @@ pub fn with_question(mut turns: Vec<Content>, reading: Reading, neighbours: Neig
         Reading::Headed(header) => {
             let opening = turns.iter().take_while(|turn| is_systems(turn)).count();
             let rest = turns.split_off(opening);
-            turns.extend(introduced(rest, header, "\n\n"));
+            turns.extend(with_introduction(rest, header, "\n\n"));
         }
         Reading::Twice => {
             let again = turns.iter().filter(|turn| !is_systems(turn)).cloned().collect();
-            turns.extend(introduced(again, AGAIN, "\n"));
+            turns.extend(with_introduction(again, AGAIN, "\n"));
         }
     }
     if neighbours == Neighbours::Apart {
@@ -53,7 +53,7 @@ pub fn with_question(mut turns: Vec<Content>, reading: Reading, neighbours: Neig
 }
 
 /// Puts `text` and `gap` in front of a first turn that is the user's. Before any other, `text` is a turn of its own.
-fn introduced(mut turns: Vec<Content>, text: &str, gap: &str) -> Vec<Content> {
+fn with_introduction(mut turns: Vec<Content>, text: &str, gap: &str) -> Vec<Content> {
     match chat_state::role(&turns[0]) {
         Some("user") => chat_state::prepend(&mut turns[0], &format!("{text}{gap}")),
         _ => turns.insert(0, turn("user", text.into())),

@@ -41,8 +41,7 @@ impl ChatTemplate {
         Ok(Self(environment))
     }
 
-    /// The turns and the generation prompt, or why the template refuses them. Markup longer than `max_bytes`
-    /// is a `WriteFailure`.
+    /// Renders the turns and the generation prompt. Markup longer than `max_bytes` is a `WriteFailure`.
     pub fn render(&self, turns: &[Content], max_bytes: u64) -> Result<String, Error> {
         let messages: Value = turns.iter().map(values::to_value).collect();
         let context = minijinja::context! {
@@ -53,7 +52,7 @@ impl ChatTemplate {
         Ok(String::from_utf8(output.bytes).expect("a template writes only whole strings"))
     }
 
-    /// The markup before and after the content of a lone user turn, up to where the answer starts. This
+    /// Gives the markup before and after the content of a lone user turn, up to where the answer starts. This
     /// follows the class `ChatTemplate` in Decider's prompt.py.
     pub fn around_user_turn(&self) -> Result<(String, String)> {
         let text = self.render(&[turn("user", SLOT.to_string())], u64::MAX);

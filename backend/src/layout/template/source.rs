@@ -41,7 +41,7 @@ struct TemplateFile {
     chat_template: Option<Lenient<Templates>>,
 }
 
-/// The template's Jinja text, from the first of three files that has one.
+/// Reads the template's Jinja text from the first of three files that has one.
 pub fn read_source(folder: &Folder, config: &tokenizer::Config) -> Result<Option<String>> {
     if let Some(source) = folder.optional_text(JINJA_FILE)? {
         return Ok(Some(source));
@@ -53,7 +53,8 @@ pub fn read_source(folder: &Folder, config: &tokenizer::Config) -> Result<Option
     Ok(default_template(file.chat_template.as_ref()))
 }
 
-/// The text of each `…_token` setting, by name. Where the two files disagree, `tokenizer_config.json` wins.
+/// Reads the text of each `…_token` setting, by name. Where the two files disagree, `tokenizer_config.json`
+/// wins.
 pub fn special_tokens(folder: &Folder, config: &tokenizer::Config) -> Result<BTreeMap<String, String>> {
     let listed: BTreeMap<String, Lenient<SpecialToken>> =
         settings::read_optional(folder, SPECIAL_TOKENS)?.unwrap_or_default();

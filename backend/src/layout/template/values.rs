@@ -7,7 +7,7 @@ use minijinja::value::ValueKind;
 use crate::layout::python::pystr;
 use crate::layout::tokenizer::RESERVED;
 
-/// What Jinja2 prints for `{{ value }}`.
+/// Gives what Jinja2 prints for `{{ value }}`.
 pub fn to_text(value: &Value) -> String {
     match value.as_str() {
         Some(text) => text.into(),

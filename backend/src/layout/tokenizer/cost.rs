@@ -1,4 +1,4 @@
-//! The memory that tokenizing a stretch takes, known before it is tokenized.
+//! Estimates the memory that tokenizing a text will take, before it is tokenized.
 //!
 //! The tokenizers crate keeps two offsets for every byte and three allocations for every word, so the cost
 //! runs from about 150 bytes a byte for prose to over 600 where each byte is a word. To tell them apart, the
@@ -25,23 +25,24 @@ const PER_WORD: u64 = 520;
 /// For each token: its spelling and offsets until its word is done.
 const PER_TOKEN: u64 = 80;
 
-pub enum Verdict {
+pub enum Fit {
     Fits,
     /// It does not fit, and it clearly has more tokens than are left in its prompt.
     TooLong,
     NeedsMemory,
 }
 
-/// Whether `text` can be tokenized in `room` bytes. Counting stops as soon as it is known that it cannot.
+/// Finds whether `text` can be tokenized in `room` bytes. Counting stops as soon as it is known that it
+/// cannot.
 pub fn check(
     pipeline: &Pipeline,
     cache: &mut WordCache,
     text: &str,
     room: u64,
     tokens_left: usize,
-) -> Result<Verdict, Error> {
+) -> Result<Fit, Error> {
     if worst_case(pipeline, text.len()) <= room {
-        return Ok(Verdict::Fits);
+        return Ok(Fit::Fits);
     }
     // This covers the counting itself, and a long word that fills no chunk.
     let mut cost = worst_case(pipeline, CHUNK_BYTES);
@@ -49,7 +50,7 @@ pub fn check(
     let mut rest = text;
     while cost <= room {
         if rest.is_empty() {
-            return Ok(Verdict::Fits);
+            return Ok(Fit::Fits);
         }
         let (chunk, after) = rest.split_at(rest.floor_char_boundary(CHUNK_BYTES));
         let counts = pipeline.run(chunk, false, cache, &mut |_| {})?;
@@ -57,10 +58,10 @@ pub fn check(
         fewest_tokens += counts.tokens.saturating_sub(TOKENS_ADDED_BY_A_CUT);
         rest = after;
     }
-    Ok(if fewest_tokens > tokens_left { Verdict::TooLong } else { Verdict::NeedsMemory })
+    Ok(if fewest_tokens > tokens_left { Fit::TooLong } else { Fit::NeedsMemory })
 }
 
-/// Whether `text` is found to have more than `most_tokens`. It counts no further than it takes to find that.
+/// Tells whether `text` certainly has more than `most_tokens`. It stops counting as soon as it knows.
 pub fn clearly_exceeds(
     pipeline: &Pipeline,
     cache: &mut WordCache,
@@ -79,7 +80,7 @@ pub fn clearly_exceeds(
     Ok(fewest_tokens > most_tokens)
 }
 
-/// The cost if the text grows as much as any can, and each byte of it is then a word and a token.
+/// Gives the cost if normalising grows the text as much as it can, and each byte is then a word and a token.
 fn worst_case(pipeline: &Pipeline, bytes: usize) -> u64 {
     (bytes * pipeline.growth()) as u64 * (PER_BYTE_OF_LONG_WORD + PER_WORD + PER_TOKEN)
 }

@@ -2,7 +2,7 @@
 
 use gavel_protocol::Error;
 
-use super::cost::{self, Verdict};
+use super::cost::{self, Fit};
 use super::words::WordCache;
 use super::{Element, Tokenizer, unquote};
 use crate::layout::{Allowance, PromptError};
@@ -34,7 +34,7 @@ impl<'a> Encoder<'a> {
         }
     }
 
-    /// For a layout's own text.
+    /// Makes an encoder with no limits, for a layout's own text.
     pub fn unlimited(tokenizer: &'a Tokenizer) -> Self {
         Self::new(tokenizer, &Allowance::UNLIMITED)
     }
@@ -47,12 +47,12 @@ impl<'a> Encoder<'a> {
         self.max_tokens
     }
 
-    /// The bytes that the next step may use, if it frees them again.
+    /// Gives the bytes that the next step may use, provided that it frees them again.
     pub fn room(&self) -> u64 {
         self.unclaimed.saturating_sub(LIST_BYTES_PER_TOKEN * self.longest_list as u64)
     }
 
-    /// Claims memory until the request is written.
+    /// Reserves memory until the request's prompts are written.
     pub fn set_aside(&mut self, bytes: u64) -> Result<(), PromptError> {
         if bytes > self.room() {
             return Err(PromptError::NeedsMemory);
@@ -61,7 +61,7 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    /// The tokens of `text` on its own.
+    /// Tokenizes `text` on its own.
     pub fn text(&mut self, text: &str) -> Result<Vec<u32>, PromptError> {
         let mut tokens = Vec::new();
         self.append_text(&mut tokens, text)?;
@@ -88,7 +88,7 @@ impl<'a> Encoder<'a> {
         Ok(())
     }
 
-    /// As `append_text`. It also tells how many tokens the list has before the first that ends past byte
+    /// Appends the tokens of `text`, and gives the index in `tokens` of the first that ends past byte
     /// `boundary` of `text`.
     pub fn append_text_with_boundary(
         &mut self,
@@ -108,12 +108,12 @@ impl<'a> Encoder<'a> {
         Ok(first_past.unwrap_or(tokens.len()))
     }
 
-    /// The tokens of markup that opens a prompt.
+    /// Tokenizes markup that opens a prompt.
     pub fn markup(&mut self, markup: &str) -> Result<Vec<u32>, PromptError> {
         self.markup_at(markup, true)
     }
 
-    /// The tokens of markup that follows other tokens.
+    /// Tokenizes markup that follows other tokens.
     pub fn later_markup(&mut self, markup: &str) -> Result<Vec<u32>, PromptError> {
         self.markup_at(markup, false)
     }
@@ -132,7 +132,8 @@ impl<'a> Encoder<'a> {
         Ok(tokens)
     }
 
-    /// Passes if `text` may be tokenized now, to follow `tokens_before` tokens of its prompt.
+    /// Fails if `text` is too long to follow `tokens_before` tokens, or if tokenizing it would take too much
+    /// memory.
     fn admit(&mut self, text: &str, tokens_before: usize) -> Result<(), PromptError> {
         if text.len() > self.tokenizer.max_stretch_bytes {
             return Err(PromptError::Refused(Error::too_many_tokens(&format!(
@@ -144,22 +145,20 @@ impl<'a> Encoder<'a> {
         let tokens_left = self.max_tokens.saturating_sub(tokens_before);
         let room = self.room();
         let pipeline = &self.tokenizer.pipeline;
-        let verdict =
-            if self.stops_early && cost::clearly_exceeds(pipeline, &mut self.cache, text, tokens_left)? {
-                Verdict::TooLong
-            } else {
-                cost::check(pipeline, &mut self.cache, text, room, tokens_left)?
-            };
-        match verdict {
-            Verdict::Fits => Ok(()),
-            Verdict::NeedsMemory if tokens_before <= self.max_tokens => Err(PromptError::NeedsMemory),
-            Verdict::NeedsMemory | Verdict::TooLong => {
-                Err(PromptError::Refused(Error::too_many_tokens(&format!(
-                    "a prompt of this request has more tokens than the maximum context length of {}; \
+        let fit = if self.stops_early && cost::clearly_exceeds(pipeline, &mut self.cache, text, tokens_left)?
+        {
+            Fit::TooLong
+        } else {
+            cost::check(pipeline, &mut self.cache, text, room, tokens_left)?
+        };
+        match fit {
+            Fit::Fits => Ok(()),
+            Fit::NeedsMemory if tokens_before <= self.max_tokens => Err(PromptError::NeedsMemory),
+            Fit::NeedsMemory | Fit::TooLong => Err(PromptError::Refused(Error::too_many_tokens(&format!(
+                "a prompt of this request has more tokens than the maximum context length of {}; \
                  shorten the state or the question, or raise --max-tokens",
-                    self.max_tokens
-                ))))
-            }
+                self.max_tokens
+            )))),
         }
     }
 }

@@ -52,11 +52,11 @@ pub struct AddedToken {
     pub special: bool,
     pub lstrip: bool,
     pub rstrip: bool,
-    /// It is looked for in the normalised text.
+    /// Whether it is matched after the text is normalised.
     pub normalized: bool,
 }
 
-/// The added tokens of all three files, by spelling. Where they disagree, `tokenizer.json` wins.
+/// Reads the added tokens of all three files, by spelling. Where they disagree, `tokenizer.json` wins.
 pub fn added_tokens(
     folder: &Folder,
     config: &Config,

@@ -15,8 +15,8 @@ pub struct Label {
 }
 
 impl Tokenizer {
-    /// The first 255 of `A`..`Z`, `AA`..`ZZ` that add one token of their own to the markup `context`, after
-    /// `gap`. This follows `find_labels` in llm2jev's prompt.py, and `label_table` in Decider's.
+    /// Finds the first 255 of `A`..`Z`, `AA`..`ZZ` that are one token when they follow the markup `context`
+    /// and `gap`. This follows `find_labels` in llm2jev's prompt.py, and `label_table` in Decider's.
     pub fn labels(&self, context: &str, gap: &str) -> Result<Vec<Label>, PromptError> {
         let letters = || ('A'..='Z').map(String::from);
         let pairs = letters().flat_map(|first| letters().map(move |second| first.clone() + &second));
@@ -41,7 +41,7 @@ impl Tokenizer {
     }
 }
 
-/// The tokens of the first `count` labels.
+/// Gives the tokens of the first `count` labels.
 pub fn label_ids(labels: &[Label], count: usize) -> Vec<u32> {
     debug_assert!(count <= labels.len(), "the surface limits the options to the labels that exist");
     labels[..count].iter().map(|label| label.id).collect()

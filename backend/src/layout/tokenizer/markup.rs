@@ -14,14 +14,15 @@ use super::file::AddedToken;
 pub const GUARD: char = '\u{fdd0}';
 /// Stands for text that is filled in later.
 pub const SLOT: char = '\u{fdd1}';
-/// With the digit after it, stands for the character at that index of [`RESERVED`] in a user's own text.
+/// Escapes a reserved character in a user's own text. The digit after it is the character's index in
+/// [`RESERVED`].
 const ESCAPE: char = '\u{fdd2}';
 pub const RESERVED: [char; 3] = [GUARD, SLOT, ESCAPE];
 
 /// What markup is made of.
 pub enum Element<'a> {
     Marker(u32),
-    /// A stretch, still quoted.
+    /// The text between two markers, still quoted.
     Text(&'a str),
 }
 
@@ -46,13 +47,13 @@ impl Markers {
         self.added.get(spelling).map(|token| token.id)
     }
 
-    /// The added tokens that are only white space. They are ordinary text.
+    /// Gives the added tokens that are only white space. They are ordinary text.
     pub fn blank_tokens(&self) -> HashMap<String, u32> {
         let blanks = self.added.iter().filter(|(text, _)| text.trim().is_empty());
         blanks.map(|(text, token)| (text.clone(), token.id)).collect()
     }
 
-    /// The added tokens that are not marked special.
+    /// Gives the added tokens that are not marked special.
     pub fn unmarked_tokens(&self) -> impl Iterator<Item = (&String, &AddedToken)> {
         self.added.iter().filter(|(_, token)| !token.special)
     }
@@ -65,7 +66,7 @@ impl Markers {
         self.added.get(spelling).is_some_and(|token| token.special)
     }
 
-    /// `markup` from its last marker on, or all of it if it has none.
+    /// Gives `markup` from its last marker on, or all of it if it has none.
     pub fn last_marker_onwards<'a>(&self, markup: &'a str) -> &'a str {
         match self.pattern.find_iter(markup).last() {
             Some(found) => &markup[found.start()..],
@@ -73,8 +74,8 @@ impl Markers {
         }
     }
 
-    /// A marker swallows the white space beside it if it has `lstrip` or `rstrip`, as in the tokenizers
-    /// crate.
+    /// Splits markup at its markers. A marker swallows the white space beside it if it has `lstrip` or
+    /// `rstrip`, as in the tokenizers crate.
     pub fn elements<'a>(&'a self, markup: &'a str) -> impl Iterator<Item = Element<'a>> {
         let mut unread = Some(markup);
         let mut next_marker = None;
@@ -127,7 +128,7 @@ pub fn unquote(quoted: &str) -> Cow<'_, str> {
     text.into()
 }
 
-/// A pattern that finds the longest of `texts` at the first place that has one.
+/// Builds a pattern that finds the longest of `texts` at the first place that has one.
 pub fn any_of(mut texts: Vec<&str>) -> Result<Regex> {
     const MATCHES_NOTHING: &str = r"[^\s\S]";
     texts.sort_unstable_by_key(|text| std::cmp::Reverse(text.len()));

@@ -81,7 +81,8 @@ impl Tokenizer {
         self.pipeline.set_whole_tokens(words)
     }
 
-    /// The tokens that `tokenizer.json` puts before and after a single text, such as `[CLS]` and `[SEP]`.
+    /// Gives the tokens that `tokenizer.json` puts before and after a single text, such as `[CLS]` and
+    /// `[SEP]`.
     pub fn frame(&self) -> Result<(Vec<u32>, Vec<u32>)> {
         const TEXT: u32 = u32::MAX;
         let processor = Option::<PostProcessorWrapper>::deserialize(&self.post_processor);
@@ -97,7 +98,7 @@ impl Tokenizer {
         Ok((parts[0].into(), parts[1].into()))
     }
 
-    /// The id of an added token.
+    /// Gives the id of an added token.
     pub fn marker(&self, marker: &str) -> Option<u32> {
         self.markers.id(marker)
     }
@@ -111,12 +112,12 @@ impl Tokenizer {
         Ok(())
     }
 
-    /// Markup cut at its markers. It begins and ends with text, which may be empty.
+    /// Splits markup at its markers. The first and last elements are text, which may be empty.
     pub fn elements<'a>(&'a self, markup: &'a str) -> impl Iterator<Item = Element<'a>> {
         self.markers.elements(markup)
     }
 
-    /// Markup that reads as `text`. No marker can begin inside it, whatever is joined to it.
+    /// Escapes `text` for use in markup. No marker can begin inside the result, whatever is joined to it.
     pub fn quote(&self, text: &str) -> String {
         self.markers.quote(text)
     }

@@ -30,9 +30,9 @@ pub struct Pipeline {
     normalizer: Option<NormalizerWrapper>,
     pre_tokenizer: Option<PreTokenizerWrapper>,
     model: ModelWrapper,
-    /// Cut out of the text before any other step.
+    /// These tokens are split off before any other step.
     whole: WholeTokens,
-    /// Cut out of the text once it is normalised.
+    /// These tokens are split off after normalising.
     normalized_whole: WholeTokens,
     /// The most bytes of words that one byte of text becomes.
     growth: usize,
@@ -51,7 +51,7 @@ pub struct Token {
     pub end: usize,
 }
 
-/// How much each step made of some text.
+/// The size of some text after each step.
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
     pub normalized_bytes: usize,
@@ -114,7 +114,7 @@ impl Pipeline {
         self.growth
     }
 
-    /// A token as the vocabulary spells it.
+    /// Gives a token as the vocabulary spells it.
     pub fn spelling(&self, id: u32) -> Option<String> {
         self.model.id_to_token(id)
     }

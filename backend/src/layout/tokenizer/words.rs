@@ -1,14 +1,14 @@
-//! The tokens of the words that one request has met. Most of a text is a few common words, over and over.
+//! Caches the tokens of the words in one request, since most of a text is a few common words.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 use tokenizers::{Model, ModelWrapper};
 
-/// As many as a hash table of 2,048 slots holds.
+/// A hash table of 2,048 slots holds this many without growing.
 const MAX_WORDS: usize = 1792;
-/// A short text repeats too few words to repay keeping them.
-const UNKEPT_WORDS: usize = 32;
+/// The first words are not cached, because a short text repeats too few for caching to pay.
+const WORDS_BEFORE_CACHING: usize = 32;
 const MAX_WORD_BYTES: usize = 32;
 const MAX_WORD_TOKENS: usize = 4;
 
@@ -39,7 +39,7 @@ impl WordCache {
         let placed = tokens.iter().map(|token| (token.id, token.offsets.0..token.offsets.1));
         self.misses += 1;
         let is_small = word.len() <= MAX_WORD_BYTES && tokens.len() <= MAX_WORD_TOKENS;
-        if is_small && self.misses > UNKEPT_WORDS && self.known.len() < MAX_WORDS {
+        if is_small && self.misses > WORDS_BEFORE_CACHING && self.known.len() < MAX_WORDS {
             self.known.insert(word.to_owned(), placed.clone().collect());
         }
         for (id, bytes) in placed {

@@ -18,10 +18,10 @@ use serde::{Deserialize, Serialize};
 const TREE_VERSION: u32 = 1;
 
 /// The files of one commit, by path.
-pub type Tree = BTreeMap<String, Listed>;
+pub type Tree = BTreeMap<String, ListedFile>;
 
 #[derive(Clone, Deserialize, Serialize)]
-pub struct Listed {
+pub struct ListedFile {
     pub size: u64,
     /// Git's hash. For a large file it is that of a pointer, and not of the contents.
     pub blob_id: String,
@@ -45,8 +45,8 @@ pub struct Cache {
     locks: PathBuf,
 }
 
-impl Listed {
-    /// The hash of its contents, which names its blob.
+impl ListedFile {
+    /// Gives the hash of its contents, which names its blob.
     pub fn hash(&self) -> &str {
         self.lfs_sha256.as_ref().unwrap_or(&self.blob_id)
     }
@@ -66,7 +66,7 @@ impl Cache {
         self.folder.join("blobs").join(hash)
     }
 
-    /// The file that Python's client locks while it downloads this blob.
+    /// Opens the file that Python's client locks while it downloads this blob.
     pub fn open_lock(&self, hash: &str) -> io::Result<File> {
         fs::create_dir_all(&self.locks)?;
         fs::create_dir_all(self.folder.join("blobs"))?;
@@ -90,7 +90,8 @@ impl Cache {
         replace(&self.folder.join("refs").join(revision), commit.as_bytes())
     }
 
-    /// A file that is damaged or of a later version counts as absent, since the hub can list the commit again.
+    /// Reads a commit's list of files. A file that is damaged or of a later version counts as absent, since
+    /// the hub can list the commit again.
     pub fn tree(&self, commit: &str) -> Option<Tree> {
         let file: TreeFile = serde_json::from_slice(&fs::read(self.tree_path(commit)).ok()?).ok()?;
         (file.format_version == TREE_VERSION).then_some(file.files)
@@ -98,7 +99,7 @@ impl Cache {
 
     pub fn add_tree(&self, commit: &str, tree: &Tree) -> io::Result<()> {
         let path = self.tree_path(commit);
-        // A whole file stays, even of a later version, which a later client needs.
+        // A valid file is kept even if its version is later than ours, because a newer client needs it.
         if fs::read(&path).is_ok_and(|text| serde_json::from_slice::<IgnoredAny>(&text).is_ok()) {
             return Ok(());
         }
@@ -110,7 +111,7 @@ impl Cache {
     }
 }
 
-/// Replicas share a cache, so none may see a file half written.
+/// Writes a file atomically. Replicas share a cache, so none may see a file half written.
 fn replace(path: &Path, contents: &[u8]) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)?;

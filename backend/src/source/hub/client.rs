@@ -1,4 +1,4 @@
-//! Requests to the hub: its token, its limit on requests, its passing faults, and what its refusals mean.
+//! Sends requests to the hub. It handles the token, rate limits and retries, and explains refusals.
 
 use std::cell::Cell;
 use std::io::{self, Read};
@@ -12,31 +12,32 @@ use ureq::Response;
 
 use super::Repository;
 use super::environment::Token;
-use super::http::{self, Unreachable, Wanted};
+use super::http::{self, Resource, Unreachable};
 use super::waiting::Waiting;
 
-/// How often one request waits for the hub to lift a limit, and for how long at most each time.
-const WAITS: usize = 5;
+/// How many times one request waits for a rate limit to end, and the longest that it waits each time.
+const MAX_WAITS: usize = 5;
 const LONGEST_WAIT: Duration = Duration::from_secs(600);
 const UNSTATED_WAIT: Duration = Duration::from_secs(1);
-/// How many tries in a row may fail. They outlast a gateway's hiccup, and still report an outage in seconds.
+/// How many tries in a row may fail. This outlasts a brief gateway error, and still reports an outage within
+/// seconds.
 pub const ATTEMPTS: u32 = 4;
 /// The pause before another try is this, times the number of failures so far.
 pub const PAUSE_PER_FAILURE: Duration = Duration::from_millis(250);
 
 pub struct Client<'a> {
     repository: &'a Repository<'a>,
-    on_trouble: OnTrouble,
-    /// Cleared once the hub has refused the token and answered without it.
+    retry_policy: RetryPolicy,
+    /// This becomes false once the hub has refused the token and answered without it.
     sends_token: Cell<bool>,
     waiting: Waiting,
 }
 
 /// What to do when the hub is busy or its API fails.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum OnTrouble {
+pub enum RetryPolicy {
     Retry,
-    /// For when a cached copy can be served instead.
+    /// Fail at once, because a cached copy can be served instead.
     GiveUp,
 }
 
@@ -48,14 +49,14 @@ pub struct Busy {
 }
 
 impl<'a> Client<'a> {
-    pub fn new(repository: &'a Repository, on_trouble: OnTrouble) -> Result<Self> {
+    pub fn new(repository: &'a Repository, retry_policy: RetryPolicy) -> Result<Self> {
         let waiting = Waiting::new(repository.reporter.progress.clone())?;
-        Ok(Self { repository, on_trouble, sends_token: Cell::new(true), waiting })
+        Ok(Self { repository, retry_policy, sends_token: Cell::new(true), waiting })
     }
 
     /// Gives one page of an answer, and the query that leads to the next.
     pub fn ask<T: DeserializeOwned>(&self, url: &str) -> Result<(T, Option<String>)> {
-        let attempts = if self.on_trouble == OnTrouble::Retry { ATTEMPTS } else { 1 };
+        let attempts = if self.retry_policy == RetryPolicy::Retry { ATTEMPTS } else { 1 };
         for failures in 1..attempts {
             match self.ask_once(url) {
                 Err(error) if error.is::<Unreachable>() => {
@@ -69,7 +70,7 @@ impl<'a> Client<'a> {
 
     /// Begins a download. The response has the status 206 if it does begin at `first_byte`.
     pub fn download(&self, url: &str, first_byte: u64) -> Result<Response> {
-        self.get(url, Wanted::File { first_byte })
+        self.get(url, Resource::File { first_byte })
     }
 
     pub fn read(&self, body: &mut impl Read, buffer: &mut [u8]) -> Result<usize> {
@@ -77,7 +78,7 @@ impl<'a> Client<'a> {
     }
 
     fn ask_once<T: DeserializeOwned>(&self, url: &str) -> Result<(T, Option<String>)> {
-        let response = self.get(url, Wanted::Answer)?;
+        let response = self.get(url, Resource::Answer)?;
         let links = response.header("link").unwrap_or_default();
         let next = links.split(',').find(|link| link.contains("rel=\"next\""));
         // The link could lead anywhere, so only the cursor is taken from it.
@@ -87,10 +88,10 @@ impl<'a> Client<'a> {
         Ok((serde_json::from_str(&body).map_err(not_the_hub)?, query))
     }
 
-    fn get(&self, url: &str, wanted: Wanted) -> Result<Response> {
-        let mut waits_left = if self.on_trouble == OnTrouble::Retry { WAITS } else { 0 };
+    fn get(&self, url: &str, resource: Resource) -> Result<Response> {
+        let mut waits_left = if self.retry_policy == RetryPolicy::Retry { MAX_WAITS } else { 0 };
         loop {
-            let response = self.send_with_or_without_token(url, wanted)?;
+            let response = self.send_with_or_without_token(url, resource)?;
             if is_success(&response) {
                 return Ok(response);
             }
@@ -105,10 +106,11 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// The hub refuses an expired token even for a public repository.
-    fn send_with_or_without_token(&self, url: &str, wanted: Wanted) -> Result<Response> {
+    /// Sends a request, and sends it again without the token if that is refused. The hub refuses an expired
+    /// token even for a public repository.
+    fn send_with_or_without_token(&self, url: &str, resource: Resource) -> Result<Response> {
         let send =
-            |token| self.waiting.during(|| http::get(url, wanted, token, &self.repository.environment));
+            |token| self.waiting.during(|| http::get(url, resource, token, &self.repository.environment));
         let response = send(self.token())?;
         let refused = self.token().filter(|_| response.status() == 401);
         let Some(Token { origin, .. }) = refused else { return Ok(response) };
@@ -156,7 +158,7 @@ impl<'a> Client<'a> {
     }
 }
 
-/// `None` unless the hub is limiting requests, or says when it will be back.
+/// Gives the time to wait, if the hub is limiting requests or says when it will be back.
 fn wait_asked_for(response: &Response) -> Option<Duration> {
     let seconds = |text: &str| text.trim().parse().ok().map(Duration::from_secs);
     let until = |date| httpdate::parse_http_date(date).ok()?.duration_since(SystemTime::now()).ok();

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use regex::{Captures, Regex};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(15);
-/// Python's client then sends only a token that its caller passes in code, so here none is sent.
+/// With this set, Python's client sends only a token that its caller passes in code. So Gavel sends none.
 const WITHHOLD_TOKEN: &str = "HF_HUB_DISABLE_IMPLICIT_TOKEN";
 
 pub struct Environment {
@@ -21,7 +21,7 @@ pub struct Environment {
     pub offline_variable: Option<&'static str>,
     /// How long the hub may take to answer a question about a repository.
     pub answer_timeout: Duration,
-    /// How long a download may bring nothing.
+    /// How long a download may go without receiving a byte.
     pub download_timeout: Duration,
 }
 

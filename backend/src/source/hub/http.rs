@@ -13,7 +13,7 @@ use super::proxy::Proxy;
 const MAX_REDIRECTS: usize = 10;
 
 #[derive(Clone, Copy)]
-pub enum Wanted {
+pub enum Resource {
     /// An answer of the API, which must be whole within a time limit.
     Answer,
     /// A file, which may take any time while its bytes keep coming.
@@ -26,11 +26,16 @@ pub enum Wanted {
 pub struct Unreachable(pub String);
 
 /// Follows `url` to a response of any status but a redirect. Only the origin of `url` is sent `token`.
-pub fn get(url: &str, wanted: Wanted, token: Option<&Token>, environment: &Environment) -> Result<Response> {
+pub fn get(
+    url: &str,
+    resource: Resource,
+    token: Option<&Token>,
+    environment: &Environment,
+) -> Result<Response> {
     let mut url = Url::parse(url).context("HF_ENDPOINT is not a URL, such as https://huggingface.co")?;
     let endpoint = url.origin();
     for _ in 0..=MAX_REDIRECTS {
-        let response = send(&url, wanted, token.filter(|_| url.origin() == endpoint), environment)?;
+        let response = send(&url, resource, token.filter(|_| url.origin() == endpoint), environment)?;
         let location = response.header("location").filter(|_| (300..400).contains(&response.status()));
         let Some(location) = location else { return Ok(response) };
         url = url.join(location).map_err(|_| Unreachable("it redirects to what is not a URL".into()))?;
@@ -38,10 +43,10 @@ pub fn get(url: &str, wanted: Wanted, token: Option<&Token>, environment: &Envir
     bail!("the hub redirects more than {MAX_REDIRECTS} times in a row; check HF_ENDPOINT and any proxy")
 }
 
-fn send(url: &Url, wanted: Wanted, token: Option<&Token>, environment: &Environment) -> Result<Response> {
-    let patience = match wanted {
-        Wanted::Answer => environment.answer_timeout,
-        Wanted::File { .. } => environment.download_timeout,
+fn send(url: &Url, resource: Resource, token: Option<&Token>, environment: &Environment) -> Result<Response> {
+    let patience = match resource {
+        Resource::Answer => environment.answer_timeout,
+        Resource::File { .. } => environment.download_timeout,
     };
     let mut agent = AgentBuilder::new()
         .user_agent(concat!("gavel/", env!("CARGO_PKG_VERSION")))
@@ -60,10 +65,10 @@ fn send(url: &Url, wanted: Wanted, token: Option<&Token>, environment: &Environm
     if let Some(token) = token {
         request = request.set("authorization", &format!("Bearer {}", token.secret));
     }
-    request = match wanted {
-        Wanted::Answer => request.timeout(patience),
-        Wanted::File { first_byte: 0 } => request,
-        Wanted::File { first_byte } => request.set("range", &format!("bytes={first_byte}-")),
+    request = match resource {
+        Resource::Answer => request.timeout(patience),
+        Resource::File { first_byte: 0 } => request,
+        Resource::File { first_byte } => request.set("range", &format!("bytes={first_byte}-")),
     };
     // The failure's own text may quote a signed URL or a header, so only its kind or its cause is shown.
     let describe = |failure: ureq::Transport| match failure.source() {

@@ -16,8 +16,8 @@ use serde::Deserialize;
 
 use super::integrity::is_hex;
 use crate::report::Reporter;
-use cache::{Cache, Listed, Tree};
-use client::{Busy, Client, OnTrouble};
+use cache::{Cache, ListedFile, Tree};
+use client::{Busy, Client, RetryPolicy};
 use environment::Environment;
 use http::Unreachable;
 use transfer::NotDownloaded;
@@ -35,7 +35,7 @@ pub struct Snapshot<'a> {
     pub commit: String,
     repository: &'a Repository<'a>,
     tree: Tree,
-    /// `None` for a cached copy, which is used as it is.
+    /// This is `None` for a cached copy, which is used as it is.
     client: Option<Client<'a>>,
 }
 
@@ -87,9 +87,9 @@ impl<'a> Repository<'a> {
             })?;
             return take(&self.cached(commit)?);
         }
-        let Some(commit) = cached_commit else { return take(&self.latest(OnTrouble::Retry)?) };
+        let Some(commit) = cached_commit else { return take(&self.latest(RetryPolicy::Retry)?) };
 
-        let error = match self.latest(OnTrouble::GiveUp) {
+        let error = match self.latest(RetryPolicy::GiveUp) {
             Err(error) => error,
             Ok(latest) => match take(&latest) {
                 Ok(taken) => return Ok(taken),
@@ -108,7 +108,7 @@ impl<'a> Repository<'a> {
         };
         let may_pass = error.is::<Busy>() || error.is::<Unreachable>();
         let retried = if may_pass {
-            self.latest(OnTrouble::Retry).and_then(|latest| take(&latest))
+            self.latest(RetryPolicy::Retry).and_then(|latest| take(&latest))
         } else {
             Err(error)
         };
@@ -124,8 +124,8 @@ impl<'a> Repository<'a> {
         (is_hex(&commit, 40) && self.cache.snapshot(&commit).is_dir()).then_some(commit)
     }
 
-    /// Opens the cached copy of a commit. Other programs fetch only the files that they read, so without the
-    /// commit's list a copy could lack its family's mark or its temperatures, and nothing would show it.
+    /// Opens the cached copy of a commit, which must have the commit's list of files. Other programs fetch
+    /// only the files that they read. Without the list, a missing file of settings would go unnoticed.
     fn cached(&self, commit: String) -> Result<Snapshot<'_>> {
         let tree = self.cache.tree(&commit).with_context(|| {
             format!(
@@ -137,9 +137,10 @@ impl<'a> Repository<'a> {
         Ok(Snapshot { commit, repository: self, tree, client: None })
     }
 
-    /// A pinned commit that has been listed before takes no request.
-    fn latest(&self, on_trouble: OnTrouble) -> Result<Snapshot<'_>> {
-        let client = Client::new(self, on_trouble)?;
+    /// Asks the hub for the commit and its files. A pinned commit that has been listed before takes no
+    /// request.
+    fn latest(&self, retry_policy: RetryPolicy) -> Result<Snapshot<'_>> {
+        let client = Client::new(self, retry_policy)?;
         let known = if self.is_pinned() { self.cache.tree(&self.revision) } else { None };
         let commit = if known.is_some() { self.revision.clone() } else { self.ask_for_commit(&client)? };
         let tree = match known {
@@ -170,7 +171,7 @@ impl<'a> Repository<'a> {
                 if r#type.as_deref() != Some("directory") {
                     let lfs_size = lfs.is_some().then_some(size);
                     let lfs_sha256 = lfs.map(|large| large.oid);
-                    tree.insert(path, Listed { size, blob_id: oid, lfs_sha256, lfs_size, xet_hash });
+                    tree.insert(path, ListedFile { size, blob_id: oid, lfs_sha256, lfs_size, xet_hash });
                 }
             }
         }
@@ -193,10 +194,11 @@ impl Snapshot<'_> {
 
     /// Gives the hub's hash of a file, or `None` if the commit has no such file.
     pub fn hash_of(&self, path: &str) -> Option<&str> {
-        self.tree.get(path).map(Listed::hash)
+        self.tree.get(path).map(ListedFile::hash)
     }
 
-    /// Lets a later start find this commit without the hub. Call it when every file is there and sound.
+    /// Records this commit, so that a later start can find it without the hub. Call it when every file is
+    /// verified.
     pub fn remember(&self) {
         let repository @ Repository { revision, cache, reporter, .. } = self.repository;
         if !self.can_download() {

@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use gavel_protocol::link::Phase;
 
-use super::cache::Listed;
+use super::cache::ListedFile;
 use super::client::{ATTEMPTS, Client, PAUSE_PER_FAILURE};
 use super::http::Unreachable;
 use super::{Repository, Snapshot};
@@ -26,11 +26,11 @@ struct Transfer<'a> {
     client: &'a Client<'a>,
     commit: &'a str,
     path: &'a str,
-    file: &'a Listed,
+    file: &'a ListedFile,
 }
 
 impl Snapshot<'_> {
-    /// Does nothing for a file that is here already, or for a cached copy.
+    /// Downloads a file. It does nothing for a file that is here already, or for a cached copy.
     pub fn download(&self, path: &str) -> Result<()> {
         let Some(client) = &self.client else { return Ok(()) };
         if self.root().join(path).exists() {
@@ -66,7 +66,7 @@ impl Transfer<'_> {
         self.repository.cache.blob(self.file.hash()).with_extension("incomplete")
     }
 
-    /// Waits for another process that has the same download.
+    /// Locks the download, and waits if another process has it.
     fn lock(&self) -> std::io::Result<File> {
         let lock = self.repository.cache.open_lock(self.file.hash())?;
         self.repository.reporter.enter(Phase::Downloading);

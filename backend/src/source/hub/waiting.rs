@@ -1,4 +1,4 @@
-//! Keeps a wait for the hub from being taken for a stall.
+//! Reports progress during a wait for the hub, so that the supervisor does not take the wait for a stall.
 //!
 //! This is the one place where progress comes from a timer. That is safe because each such wait has its own limit.
 
@@ -10,13 +10,13 @@ use std::{io, thread};
 use crate::progress::Progress;
 
 const INTERVAL: Duration = Duration::from_millis(100);
-/// A stack counts against `--memory-cap`.
+/// The thread's stack is small because it counts against `--memory-cap`.
 const STACK_BYTES: usize = 64 << 10;
 
 pub struct Waiting(Arc<AtomicBool>);
 
 impl Waiting {
-    /// Its thread ends soon after it is dropped.
+    /// Starts the thread that reports progress. It ends soon after this value is dropped.
     pub fn new(progress: Progress) -> io::Result<Self> {
         let is_waiting = Arc::new(AtomicBool::new(false));
         let watched = Arc::downgrade(&is_waiting);
@@ -31,7 +31,7 @@ impl Waiting {
         Ok(Self(is_waiting))
     }
 
-    /// `wait` must end by itself.
+    /// Reports progress while `wait` runs. `wait` must end by itself.
     pub fn during<T>(&self, wait: impl FnOnce() -> T) -> T {
         self.0.store(true, Ordering::Relaxed);
         let result = wait();
