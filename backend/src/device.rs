@@ -1,6 +1,6 @@
 //! Where models run: the ops, the memory, and how much work suits it.
 
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::path::PathBuf;
 use std::rc::Rc;
 
@@ -65,6 +65,7 @@ pub struct Device {
     by_precision: Vec<(Precision, Rc<dyn Ops>)>,
     /// The type that `ops` compute in is f16.
     is_f16: bool,
+    has_model_in_f16: Cell<bool>,
     pub profiler: Option<Profiler>,
     cap: Option<u64>,
     store: Store,
@@ -197,6 +198,7 @@ impl Device {
             bf16_ops: if options.bf16 { None } else { Some(ops_in(DType::BF16)?) },
             by_precision: Vec::new(),
             is_f16: !options.bf16 && !options.plain_ops,
+            has_model_in_f16: Cell::new(false),
             profiler: options.times_ops.then_some(Profiler::new(cuda::StreamClock::new(&device)?)),
             cap: options.memory_cap,
             store: Store::Gpu(cuda::Pool::new(&device, &reserve)?),
@@ -221,6 +223,7 @@ impl Device {
             bf16_ops: None,
             by_precision,
             is_f16: false,
+            has_model_in_f16: Cell::new(false),
             profiler: options.times_ops.then(|| Profiler::new(HostClock::default())),
             cap: options.memory_cap,
             store: Store::Host { packed, path: options.weight_store.clone() },
@@ -238,11 +241,17 @@ impl Device {
             (None, Some(bf16_ops)) if blueprint.needs_bf16_range => bf16_ops,
             (None, _) => &self.ops,
         };
+        self.has_model_in_f16.update(|has| has || self.computes_in_f16(blueprint));
         self.profiler.as_ref().map_or(ops.clone(), |profiler| profiler.wrap(ops.clone()))
     }
 
     pub fn computes_in_f16(&self, blueprint: &Blueprint) -> bool {
         self.is_f16 && !blueprint.needs_bf16_range
+    }
+
+    /// Whether any model has been given ops that compute in f16.
+    pub fn has_model_in_f16(&self) -> bool {
+        self.has_model_in_f16.get()
     }
 
     pub fn memory(&self) -> Memory {

@@ -77,6 +77,10 @@ impl Layer {
         } else {
             Up::Plain(mlp.linear("up_proj", hidden, spec.intermediate)?)
         };
+        let mut down = mlp.linear("down_proj", spec.intermediate, hidden)?;
+        if blueprint.is_gated {
+            down.matrix = loader.ops.after_gate(down.matrix);
+        }
 
         let norm = |module| loader.norm(module, hidden);
         let (mlp_norm, other_norms) = match blueprint.norm_place {
@@ -100,7 +104,7 @@ impl Layer {
             mlp_norm: norm(mlp_norm)?,
             up,
             activation: blueprint.activation,
-            down: mlp.linear("down_proj", spec.intermediate, hidden)?,
+            down,
             other_norms,
         })
     }

@@ -8,10 +8,40 @@ use candle_core::Error;
 pub enum Fault {
     #[error("there is no memory left")]
     OutOfMemory,
+    #[error("there is no device memory left")]
+    OutOfDeviceMemory,
+    /// Every later call on the context fails too.
+    #[error("the GPU has stopped with a fault")]
+    DeviceStopped,
     #[error("the CUDA kernels cannot run {0}")]
     Unsupported(String),
     #[error("the kernel `{kernel}` disagrees with its plain form: {difference}")]
     Disagrees { kernel: String, difference: String },
+}
+
+/// Why a GPU's memory ran out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Shortage {
+    Cap {
+        cap: u64,
+    },
+    Card {
+        free: u64,
+    },
+    /// Neither the cap nor the card explains it.
+    Driver {
+        free: u64,
+    },
+}
+
+impl Shortage {
+    /// Call on the thread that drives the device, just after [`Fault::OutOfDeviceMemory`].
+    pub fn latest() -> Option<Self> {
+        #[cfg(feature = "cuda")]
+        return super::cuda::shortage();
+        #[cfg(not(feature = "cuda"))]
+        None
+    }
 }
 
 impl Fault {
@@ -20,7 +50,7 @@ impl Fault {
             Error::WithBacktrace { inner, .. } | Error::Context { inner, .. } => Self::of(inner),
             Error::Io(error) if error.kind() == std::io::ErrorKind::OutOfMemory => Some(Self::OutOfMemory),
             #[cfg(feature = "cuda")]
-            Error::Cuda(error) if super::cuda::is_out_of_memory(&**error) => Some(Self::OutOfMemory),
+            Error::Cuda(error) => super::cuda::fault_of(&**error),
             Error::WrappedContext { wrapped, .. } => Self::of(wrapped.downcast_ref()?),
             Error::Io(error) => error.get_ref()?.downcast_ref().cloned(),
             _ => None,

@@ -24,7 +24,7 @@ use std::rc::Rc;
 
 use candle_core::{DType, Device, Result, Tensor};
 
-pub use fault::Fault;
+pub use fault::{Fault, Shortage};
 pub use history::{History, KeysAndValues, gather};
 pub use pass::{Later, Origin, Pass, Piece, Place, Run};
 pub use plain::Plain;
@@ -47,6 +47,11 @@ pub trait Loading {
     /// Loads the two halves of a matrix for [`Ops::gated_linear`].
     fn gated_matrix(&self, gate: &Stored, value: &Stored) -> Result<Matrix> {
         self.matrix(&[gate.clone(), value.clone()])
+    }
+
+    /// Prepares the matrix that multiplies the result of [`Ops::gated_linear`].
+    fn after_gate(&self, matrix: Matrix) -> Matrix {
+        matrix
     }
 }
 
@@ -73,7 +78,8 @@ pub trait Ops: Loading {
         self.add(&residual, &self.wide_linear(x, matrix)?, 1.0)
     }
 
-    /// The [gate](Self::gate) of the two halves of `x · matrixᵀ`.
+    /// The [gate](Self::gate) of the two halves of `x · matrixᵀ`. A device may scale it to stay in range, so only a
+    /// matrix from [`Loading::after_gate`] may multiply it.
     fn gated_linear(&self, x: &Tensor, matrix: &Matrix, activation: Activation) -> Result<Tensor> {
         let both = self.linear(x, matrix)?;
         let width = both.dim(1)? / 2;
@@ -178,6 +184,9 @@ pub enum Matrix {
     Packed(Vec<cpu::Packed>),
     #[cfg(any(feature = "cuda", test))]
     Compressed(cuda::Compressed),
+    /// Its products undo the scale that the CUDA ops give a gate's output.
+    #[cfg(any(feature = "cuda", test))]
+    AfterGate(Box<Matrix>),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

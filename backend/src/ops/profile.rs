@@ -111,6 +111,10 @@ impl Loading for Timed<Rc<dyn Ops>> {
     fn gated_matrix(&self, gate: &Stored, value: &Stored) -> Result<Matrix> {
         self.inner.gated_matrix(gate, value)
     }
+
+    fn after_gate(&self, matrix: Matrix) -> Matrix {
+        self.inner.after_gate(matrix)
+    }
 }
 
 impl Ops for Timed<Rc<dyn Ops>> {

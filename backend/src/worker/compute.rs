@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use gavel_protocol::link::{
-    Backlog, Effort, FromBackend, JobResult, Memory, Owner, PassReport, Phase, Progress,
+    Backlog, Effort, FromBackend, JobResult, Level, Memory, Owner, PassReport, Phase, Progress,
 };
 use gavel_scheduler::{Job, Pass};
 
@@ -111,11 +111,12 @@ pub struct DeviceLoop<'a> {
     pub activity: &'a Activity,
     /// When the device's memory was last measured, and what it was.
     pub measured: Option<(Instant, Memory)>,
+    pub has_reported_overflow: bool,
 }
 
 impl DeviceLoop<'_> {
     /// Returns only on a fault.
-    pub fn run(mut self, orders: &Receiver<Order>) -> Result<Infallible> {
+    pub fn run(&mut self, orders: &Receiver<Order>) -> Result<Infallible> {
         loop {
             let mut awaited = None;
             if self.engine.is_idle() {
@@ -189,6 +190,7 @@ impl DeviceLoop<'_> {
             job.compute_time += step.took;
             finished.push((job, logits));
         }
+        frames.extend(finished.iter().find_map(|(_, logits)| self.overflow_warning(logits)));
         let count = finished.len();
         if self.engine.is_idle() {
             // No job waits for this thread, and the outbox's would first have to wake.
@@ -200,6 +202,18 @@ impl DeviceLoop<'_> {
         }
         (0..count).for_each(|_| self.activity.settle());
         Ok(())
+    }
+
+    /// The caller is told only that the answer is not finite. The operator is told what to do, once.
+    fn overflow_warning(&mut self, logits: &[Logits]) -> Option<FromBackend> {
+        let is_spoilt = || logits.iter().flatten().flatten().any(|value| value.is_nan());
+        if self.has_reported_overflow || !self.device.has_model_in_f16() || !is_spoilt() {
+            return None;
+        }
+        self.has_reported_overflow = true;
+        let message =
+            "a request failed because the model's activations overflow f16; start with --bf16".into();
+        Some(FromBackend::Log { level: Level::Warn, message })
     }
 
     fn recent_memory(&mut self) -> Memory {

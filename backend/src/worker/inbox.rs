@@ -45,7 +45,7 @@ impl Inbox {
                     router.orders.send(Order::Fail(error));
                 }
             }
-            std::process::exit(0);
+            super::exit_at_once(0);
         })?;
         Ok(Self { first_frame, planners })
     }

@@ -13,14 +13,16 @@ mod inbox;
 mod outbox;
 mod pulse;
 
+use std::mem::ManuallyDrop;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Result;
-use gavel_protocol::link::{Checked, FromBackend, Phase};
+use gavel_protocol::link::{Checked, DeviceId, FromBackend, Phase};
 
+use crate::device::{Options, Profile};
 use crate::host;
 use crate::planner::Pool;
 use crate::report::Reporter;
@@ -59,13 +61,21 @@ pub fn run(build: &str) -> ExitCode {
         };
 
     outbox.send(FromBackend::Hello { build: build.into() });
-    let (last_frame, code) = match serve(socket, writer, &outbox, &activity, &reporter) {
-        Ok(checked) => (FromBackend::Checked(Box::new(checked)), ExitCode::SUCCESS),
-        Err(error) => (advice::last_frame(&error), ExitCode::FAILURE),
+    let mut is_on_gpu = false;
+    let (last_frame, code) = match serve(socket, writer, &outbox, &activity, &reporter, &mut is_on_gpu) {
+        Ok(checked) => (FromBackend::Checked(Box::new(checked)), 0),
+        Err(error) => (advice::last_frame(&error, is_on_gpu), 1),
     };
     outbox.send(last_frame);
     let _ = writing.join();
-    code
+    exit_at_once(code)
+}
+
+/// Skips the libraries' exit handlers. A GPU driver's wait for the device, which after a fault may never answer.
+#[allow(unsafe_code)]
+fn exit_at_once(code: i32) -> ! {
+    // SAFETY: it only ends the process.
+    unsafe { nix::libc::_exit(code) }
 }
 
 /// Returns only after a check, or on a fault. When the link closes, the inbox ends the process.
@@ -75,10 +85,12 @@ fn serve(
     outbox: &Outbox,
     activity: &Activity,
     reporter: &Reporter,
+    is_on_gpu: &mut bool,
 ) -> Result<Checked> {
     let (orders, order_queue) = compute::Orders::new(activity.clone());
     let inbox = Inbox::read_in_background(socket, orders.clone())?;
     let settings = inbox.settings()?;
+    *is_on_gpu = Profile::of(&Options::of(&settings)).id != DeviceId::Cpu;
     if settings.check_only.is_some() {
         return check(&settings, reporter);
     }
@@ -98,7 +110,9 @@ fn serve(
     inbox.open(planners);
     outbox.send(FromBackend::Ready(Box::new(ready)));
     reporter.enter(Phase::Computing);
-    let Err(error) = DeviceLoop {
+    // The fault must reach the front before anything more is asked of the device, even to free its memory.
+    let device = ManuallyDrop::new(device);
+    let Err(error) = ManuallyDrop::new(DeviceLoop {
         device: &device,
         models,
         engine: engine.for_tickets(),
@@ -107,7 +121,8 @@ fn serve(
         writer: &writer,
         activity,
         measured: None,
-    }
+        has_reported_overflow: false,
+    })
     .run(&order_queue);
     Err(error)
 }

@@ -87,7 +87,7 @@ impl Writer {
         let joined = held_back.concat();
         held_back.clear();
         if (&*self.socket).write_all(&joined).is_err() {
-            std::process::exit(0);
+            super::exit_at_once(0);
         }
     }
 }

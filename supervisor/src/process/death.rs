@@ -123,7 +123,11 @@ impl Exit {
             return (Cause::Crash, ended);
         }
         let words = self.last_words.join("\n  ");
-        let advice = if words.contains("libcuda.so") {
+        let advice = if words.contains("undefined symbol: cu") {
+            ": the NVIDIA driver or a CUDA library is too old to load it; compare the CUDA version that nvidia-smi \
+             shows with the toolkit that built it, and upgrade"
+                .into()
+        } else if words.contains("libcuda.so") {
             ": it is built for CUDA and finds no NVIDIA driver; install the driver (in a container, pass the GPU \
              in), or use a build without the `cuda` feature"
                 .into()

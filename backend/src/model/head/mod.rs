@@ -14,7 +14,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use anyhow::Context;
-use candle_core::{DType, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::Model;
 use super::loader::Skipping;
@@ -174,6 +174,9 @@ impl Head {
             if products.is_empty() { Vec::new() } else { Tensor::cat(&products, 0)?.to_vec1::<f32>()? };
         let mut capped =
             logits.into_iter().map(|logit| self.softcap.map_or(logit, |cap| (logit / cap).tanh() * cap));
+        // Reading one row of a tensor on a GPU copies all of it, so that is done once.
+        let wants_states = queries.iter().any(|query| query.labels.is_empty());
+        let states = if wants_states { states.to_device(&Device::Cpu)? } else { states };
         let answer = |query: &Query| match query.labels.len() {
             0 => states.get(query.state)?.to_vec1(),
             count => Ok(capped.by_ref().take(count).collect()),

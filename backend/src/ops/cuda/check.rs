@@ -79,6 +79,13 @@ impl Case<'_> {
             let sum = ops.add_linear(inputs.wide(&[height, outputs])?, &x, &matrix)?;
             Ok(vec![ops.linear(&x, &matrix)?, ops.wide_linear(&x, &matrix)?, sum])
         })?;
+        self.compare("gate, and the product after it", |ops, inputs| {
+            // With these the first product and the gate are exact, so nothing is rounded between the steps.
+            let x = inputs.whole_numbers(height, 2)?;
+            let gated =
+                ops.gated_linear(&x, &Matrix::Dense(inputs.whole_numbers(2 * width, 2)?), Activation::Relu)?;
+            Ok(vec![ops.wide_linear(&gated, &ops.after_gate(Matrix::Dense(matrix(inputs)?)))?])
+        })?;
         let rows: Vec<_> = (0..outputs as u32).rev().collect();
         self.compare("gather", |ops, inputs| Ok(vec![ops.rows(&Matrix::Dense(matrix(inputs)?), &rows)?]))
     }
@@ -240,6 +247,12 @@ fn for_resuming(pass: &Pass, mut make: impl FnMut() -> Result<Tensor>) -> Result
 impl Inputs<'_> {
     fn wide(&mut self, shape: &[usize]) -> Result<Tensor> {
         self.noise.tensor(shape).to_device(self.device)
+    }
+
+    /// From -2 to 2.
+    fn whole_numbers(&mut self, height: usize, width: usize) -> Result<Tensor> {
+        let values = (self.noise.tensor(&[height, width]) * 2.0)?.round()?.clamp(-2f32, 2f32)?;
+        values.to_dtype(self.narrow)?.to_device(self.device)
     }
 
     /// Narrow columns from the middle of a wider matrix, as the models pass them.

@@ -5,13 +5,16 @@ use std::collections::HashMap;
 use std::collections::hash_map::Entry;
 
 use anyhow::{Context, anyhow, ensure};
+use candle_core::cuda::cudarc::cublas::result::CublasError;
 use candle_core::cuda::cudarc::cublas::{self, sys as blas};
-use candle_core::cuda::cudarc::driver::sys::{CUfunction_attribute, CUresult};
+use candle_core::cuda::cudarc::driver::sys::{CUfunction_attribute, CUresult, cuDriverGetVersion};
 use candle_core::cuda::cudarc::driver::{CudaContext, CudaFunction, DevicePtr, DriverError, result};
 use candle_core::cuda::{CudaDevice, CudaError, CudaStorageSlice, WrapErr};
 use candle_core::{DType, Device, Result, Storage, Tensor, bail};
 
+use super::reserve::Failure;
 use super::{Gpu, Launch, Product, SharedReserve, View};
+use crate::ops::Fault;
 
 const F16_PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/f16.ptx"));
 const BF16_PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/bf16.ptx"));
@@ -29,6 +32,7 @@ impl Driver {
     /// Gives a GPU and its name. Its stream belongs to the calling thread.
     pub fn open(ordinal: usize) -> anyhow::Result<(Device, String)> {
         let count = CudaContext::device_count().map_err(explain)?;
+        check_version()?;
         ensure!(
             ordinal < count as usize,
             "there is no GPU {ordinal}: the driver shows {count}, counted from 0"
@@ -40,6 +44,8 @@ impl Driver {
         ensure!(context.has_async_alloc(), "the driver has no memory pools on {name}, and Gavel needs one");
 
         let device = Device::new_cuda(ordinal)?;
+        // After a fault cuBLAS cannot be closed, and cudarc panics over that before the fault is reported.
+        std::mem::forget(device.clone());
         let cuda = device.as_cuda_device()?;
         // SAFETY: all work goes to the one stream, which orders it. Tracking costs two events a tensor.
         unsafe { cuda.disable_event_tracking() };
@@ -48,10 +54,8 @@ impl Driver {
         // SAFETY: the device keeps the handle alive.
         unsafe { blas::cublasSetMathMode(*cuda.cublas_handle().handle(), mode) }.result().w()?;
         // These were compiled for whichever GPU the build named.
-        load_candles_kernels(&device).context(
-            "this build's kernels do not load; the driver must be as new as the toolkit, and a build with \
-             CUDA_COMPUTE_CAP=80 suits every GPU",
-        )?;
+        load_candles_kernels(&device)
+            .context("this build's kernels do not load; a build with CUDA_COMPUTE_CAP=80 suits every GPU")?;
         Ok((device, name))
     }
 
@@ -69,14 +73,13 @@ impl Driver {
 
     /// # Safety
     /// As for [`Gpu::multiply`].
-    unsafe fn call_cublas(&self, product: &Product) -> Result<()> {
-        let Product { out, x, weights, adds } = product;
+    unsafe fn call_cublas(&self, product: &Product) -> std::result::Result<(), CublasError> {
+        let Product { out, x, weights, scale, adds } = product;
         let kind = |view: &View| match self.narrow {
             _ if view.is_f32 == 1 => blas::cudaDataType::CUDA_R_32F,
             DType::BF16 => blas::cudaDataType::CUDA_R_16BF,
             _ => blas::cudaDataType::CUDA_R_16F,
         };
-        let one = 1f32;
         let kept = f32::from(*adds);
         // cuBLAS reads each matrix by columns, and so as its transpose: this is outᵀ = weights · xᵀ.
         // SAFETY: the caller's. The factors are read from the host before it returns.
@@ -88,7 +91,7 @@ impl Driver {
                 out.width as i32,
                 out.height as i32,
                 x.width as i32,
-                (&raw const one).cast(),
+                std::ptr::from_ref(scale).cast(),
                 weights.address as *const _,
                 kind(weights),
                 weights.stride as i32,
@@ -103,7 +106,18 @@ impl Driver {
                 blas::cublasGemmAlgo_t::CUBLAS_GEMM_DEFAULT,
             )
         }
-        .w()
+    }
+
+    fn diagnose(&self, error: CublasError) -> Failure {
+        use blas::cublasStatus_t::*;
+        // After a kernel's fault every product fails, and only the driver says why.
+        if let Err(fault) = self.device.synchronize() {
+            return Failure { error: fault, may_lack_memory: false };
+        }
+        // A kernel that cuBLAS has no room to load is reported as one of these.
+        let may_lack_memory =
+            matches!(error.0, CUBLAS_STATUS_INTERNAL_ERROR | CUBLAS_STATUS_EXECUTION_FAILED);
+        Failure { error: CudaError::Cublas(error).into(), may_lack_memory }
     }
 }
 
@@ -122,15 +136,42 @@ fn load_candles_kernels(device: &Device) -> Result<()> {
     device.synchronize()
 }
 
-/// Whether the driver or cuBLAS refused for lack of memory.
-pub fn is_out_of_memory(error: &(dyn std::error::Error + 'static)) -> bool {
-    match error.downcast_ref() {
-        Some(CudaError::Cuda(cuda) | CudaError::Load { cuda, .. }) => {
-            cuda.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY
+/// What an error of the driver's or cuBLAS's amounts to.
+pub fn fault_of(error: &(dyn std::error::Error + 'static)) -> Option<Fault> {
+    match error.downcast_ref()? {
+        CudaError::Cuda(cuda) | CudaError::Load { cuda, .. } => match cuda.0 {
+            CUresult::CUDA_ERROR_OUT_OF_MEMORY => Some(Fault::OutOfDeviceMemory),
+            CUresult::CUDA_ERROR_ILLEGAL_ADDRESS
+            | CUresult::CUDA_ERROR_MISALIGNED_ADDRESS
+            | CUresult::CUDA_ERROR_ILLEGAL_INSTRUCTION
+            | CUresult::CUDA_ERROR_ASSERT
+            | CUresult::CUDA_ERROR_LAUNCH_FAILED
+            | CUresult::CUDA_ERROR_LAUNCH_TIMEOUT
+            | CUresult::CUDA_ERROR_ECC_UNCORRECTABLE => Some(Fault::DeviceStopped),
+            _ => None,
+        },
+        CudaError::Cublas(CublasError(blas::cublasStatus_t::CUBLAS_STATUS_ALLOC_FAILED)) => {
+            Some(Fault::OutOfDeviceMemory)
         }
-        Some(CudaError::Cublas(cublas)) => cublas.0 == blas::cublasStatus_t::CUBLAS_STATUS_ALLOC_FAILED,
-        _ => false,
+        _ => None,
     }
+}
+
+/// A driver cannot compile the kernels of a later toolkit, and cuBLAS would fail first with no word of why.
+fn check_version() -> anyhow::Result<()> {
+    let needed: i32 = env!("TOOLKIT_VERSION").parse()?;
+    let mut found = 0;
+    // SAFETY: it writes the one integer.
+    unsafe { cuDriverGetVersion(&raw mut found) }.result().map_err(explain)?;
+    let name = |version: i32| format!("{}.{}", version / 1000, version % 1000 / 10);
+    ensure!(
+        found >= needed,
+        "the NVIDIA driver supports CUDA {}, and this build needs {}; upgrade the driver, or build with a toolkit \
+         that it supports (12.2 or later)",
+        name(found),
+        name(needed)
+    );
+    Ok(())
 }
 
 fn explain(DriverError(code): DriverError) -> anyhow::Error {
@@ -211,6 +252,7 @@ impl Gpu for Driver {
 
     unsafe fn multiply(&self, product: &Product) -> Result<()> {
         // SAFETY: the caller's.
-        self.reserve.borrow_mut().call(product, || unsafe { self.call_cublas(product) })
+        let cublas = || unsafe { self.call_cublas(product) }.map_err(|error| self.diagnose(error));
+        self.reserve.borrow_mut().call(product, self.narrow, cublas)
     }
 }

@@ -30,11 +30,12 @@ pub trait Gpu {
     unsafe fn multiply(&self, product: &Product) -> Result<()>;
 }
 
-/// `out = x · weightsᵀ`, summed in f32.
+/// `out = scale · x · weightsᵀ`, summed in f32.
 pub struct Product {
     pub out: View,
     pub x: View,
     pub weights: View,
+    pub scale: f32,
     /// Whether it is added to what `out` holds.
     pub adds: bool,
 }

@@ -1,9 +1,11 @@
 //! The ops as cuBLAS products and the kernels in `kernels/`.
 //!
 //! Activations are f16 or bf16, and so are weights unless they are FP8; the residual stream, what is added to it, recurrent states and
-//! all sums are f32. Nothing here waits for the device. Only `Driver`, `Pool` and `StreamClock` call CUDA, so tests run
+//! all sums are f32. Nothing here waits for the device. Only `Driver`, `Pool`, `StreamClock` and the allocator call CUDA, so tests run
 //! the rest, and the kernels' source, on the host.
 
+#[cfg(feature = "cuda")]
+mod allocator;
 mod attention;
 mod check;
 #[cfg(feature = "cuda")]
@@ -31,9 +33,11 @@ use std::rc::Rc;
 use candle_core::{DType, Device, Result, Tensor, bail};
 
 #[cfg(feature = "cuda")]
+pub use allocator::shortage;
+#[cfg(feature = "cuda")]
 pub use clock::StreamClock;
 #[cfg(feature = "cuda")]
-pub use driver::{Driver, is_out_of_memory};
+pub use driver::{Driver, fault_of};
 pub use launch::{Gpu, Launch, Product, View};
 #[cfg(feature = "cuda")]
 pub use pool::{Pool, SharedReserve};
@@ -46,6 +50,10 @@ use super::{
 use crate::progress::Progress;
 use crate::weights::Stored;
 use tables::Tables;
+
+/// A gate multiplies two activations, and in large models that outgrows f16. So its output is stored this much
+/// smaller. A power of two changes the digits of no value above 2⁻⁸.
+const GATE_HEADROOM: f32 = 64.0;
 
 #[derive(Clone)]
 pub struct Cuda {
@@ -69,6 +77,10 @@ impl Cuda {
     fn product(&self, x: &Tensor, matrix: &Matrix, dtype: DType, residual: Option<Tensor>) -> Result<Tensor> {
         // A launch is not finished work, but the stream holds only so many, so this stops soon after the device.
         self.progress.tick();
+        let (matrix, scale) = match matrix {
+            Matrix::AfterGate(matrix) => (&**matrix, GATE_HEADROOM),
+            _ => (matrix, 1.0),
+        };
         let weights = match matrix {
             Matrix::Compressed(compressed) => compressed.widen(self)?,
             _ => dense(matrix)?.clone(),
@@ -84,6 +96,7 @@ impl Cuda {
             out: self.view(&result, height, outputs)?,
             x: self.narrow_view(x, height, width)?,
             weights: self.narrow_view(&weights, outputs, width)?,
+            scale,
             adds,
         };
         // SAFETY: the inputs are narrow, the shapes agree, and the tensors outlive the call.
@@ -106,6 +119,10 @@ impl Loading for Cuda {
 
     fn table(&self, stored: &Stored) -> Result<Matrix> {
         weights::load_narrow(self, std::slice::from_ref(stored)).map(Matrix::Dense)
+    }
+
+    fn after_gate(&self, matrix: Matrix) -> Matrix {
+        Matrix::AfterGate(Box::new(matrix))
     }
 }
 
@@ -130,16 +147,23 @@ impl Ops for Cuda {
         self.product(x, matrix, DType::F32, Some(residual))
     }
 
+    fn gated_linear(&self, x: &Tensor, matrix: &Matrix, activation: Activation) -> Result<Tensor> {
+        let both = self.linear(x, matrix)?;
+        let width = both.dim(1)? / 2;
+        let (gate, value) = (both.narrow(1, 0, width)?, both.narrow(1, width, width)?);
+        rowwise::gate(self, &gate, Some(&value), activation, GATE_HEADROOM.recip())
+    }
+
     fn add(&self, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {
         rowwise::add(self, residual, update, scale)
     }
 
     fn activate(&self, x: &Tensor, activation: Activation) -> Result<Tensor> {
-        rowwise::gate(self, x, None, activation)
+        rowwise::gate(self, x, None, activation, 1.0)
     }
 
     fn gate(&self, gate: &Tensor, value: &Tensor, activation: Activation) -> Result<Tensor> {
-        rowwise::gate(self, gate, Some(value), activation)
+        rowwise::gate(self, gate, Some(value), activation, 1.0)
     }
 
     fn heads(

@@ -1,7 +1,7 @@
 //! The pool that every tensor comes from, and the cap on it.
 //!
 //! The driver refuses an allocation that would take the pool over its size. The context, kernels and
-//! cuBLAS's reserve lie outside it, so the size is the cap less what they hold.
+//! cuBLAS's reserve lie outside it, so the size is the cap less what they hold, and less room for one more kernel.
 
 use std::cell::RefCell;
 use std::mem::MaybeUninit;
@@ -14,16 +14,17 @@ use candle_core::cuda::cudarc::driver::sys::CUmemPool_attribute::{self, *};
 use candle_core::cuda::cudarc::driver::{CudaContext, sys};
 use candle_core::{DType, Device, Result, Tensor, bail};
 
+use super::allocator::{self, GRANULE};
 use super::reserve::{Card, RESERVE_BYTES, Reserve};
 
 /// The driver gives only the whole GPU's use. More than this is taken to be other processes'.
 const LARGEST_CONTEXT: u64 = 1 << 30;
-/// Pools grow by this much at a time.
-const GRANULE: u64 = 32 << 20;
+/// cuBLAS loads a kernel before anything can be given up for it, so this much of a cap is always left unused.
+const KERNEL_BYTES: u64 = 32 << 20;
 
 pub struct Pool {
     context: Arc<CudaContext>,
-    /// What this process holds on the GPU besides the pool.
+    /// What this process holds on the GPU besides the pool, and besides what cuBLAS takes beyond its reserve.
     outside: u64,
 }
 
@@ -45,6 +46,10 @@ impl Card for Arc<CudaContext> {
         // SAFETY: the memory is never read.
         unsafe { result::malloc_sync(bytes as usize) }.ok().map(Allocation)
     }
+
+    fn charge(&self, bytes: u64) {
+        allocator::add_excess(bytes);
+    }
 }
 
 impl Drop for Allocation {
@@ -56,7 +61,11 @@ impl Drop for Allocation {
 
 impl Pool {
     pub fn empty_reserve(device: &Device) -> Result<SharedReserve> {
-        Ok(Rc::new(RefCell::new(Reserve::new(device.as_cuda_device()?.cuda_stream().context().clone()))))
+        let context = device.as_cuda_device()?.cuda_stream().context().clone();
+        let reserve = Rc::new(RefCell::new(Reserve::new(context)));
+        // Freeing it waits for the device, which after a fault may never answer.
+        std::mem::forget(reserve.clone());
+        Ok(reserve)
     }
 
     /// Call once the kernels have run, and before the weights are loaded.
@@ -74,15 +83,15 @@ impl Pool {
 
     /// Replaces the device's pool with one that keeps what it has taken, and stays under `cap`.
     pub fn limit(&mut self, cap: Option<u64>) -> Result<()> {
-        self.outside = self.used_bytes();
+        self.outside += self.count(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT);
         let total = self.context.total_mem().w()? as u64;
-        let size = cap.unwrap_or(total).min(total).saturating_sub(self.outside);
+        let share = cap.unwrap_or(total).min(total).saturating_sub(self.outside + KERNEL_BYTES);
         // To the driver a size of 0 is no limit.
-        if size < GRANULE {
+        if share < GRANULE {
             bail!("it leaves no room beside the CUDA context");
         }
         let ordinal = self.context.ordinal() as i32;
-        let size = (size / GRANULE * GRANULE) as usize;
+        let size = (share / GRANULE * GRANULE) as usize;
         let mut properties = MaybeUninit::<sys::CUmemPoolProps>::zeroed();
         let mut keep_everything = u64::MAX;
         // SAFETY: zeros are the C struct's defaults, and its other fields vary with the toolkit. In all of
@@ -96,6 +105,9 @@ impl Pool {
             let pool = mem_pool::create(properties).w()?;
             let threshold = (&raw mut keep_everything).cast();
             mem_pool::set_attribute(pool, CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, threshold).w()?;
+            if let Some(cap) = cap {
+                allocator::enforce_cap(pool, cap, share);
+            }
             device::set_mem_pool(self.context.cu_device(), pool).w()
         }
     }
@@ -110,16 +122,16 @@ impl Pool {
     }
 
     pub fn used_bytes(&self) -> u64 {
-        self.outside + self.count(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
+        self.outside + allocator::excess_bytes() + self.count(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)
     }
 
     pub fn peak_bytes(&self) -> u64 {
-        self.outside + self.count(CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)
+        self.outside + allocator::excess_bytes() + self.count(CU_MEMPOOL_ATTR_RESERVED_MEM_HIGH)
     }
 
     /// What is used, and what [`Self::limit`] will hold back.
     pub fn committed_bytes(&self) -> u64 {
-        self.used_bytes() + GRANULE
+        self.used_bytes() + KERNEL_BYTES + GRANULE
     }
 
     pub fn free_bytes(&self) -> u64 {
@@ -131,11 +143,8 @@ impl Pool {
         unsafe { device::get_mem_pool(self.context.cu_device()) }.w()
     }
 
-    /// Gives 0 if the context is spoilt, which the next pass or ping reports.
     fn count(&self, attribute: CUmemPool_attribute) -> u64 {
-        let mut bytes = 0u64;
-        // SAFETY: the pool is the device's own, and each of its counts is a u64.
-        let read = |pool| unsafe { mem_pool::get_attribute(pool, attribute, (&raw mut bytes).cast()) }.w();
-        self.handle().and_then(read).map_or(0, |()| bytes)
+        // SAFETY: the pool is the device's own, and only its counts are asked for.
+        self.handle().map_or(0, |pool| unsafe { allocator::count(pool, attribute) })
     }
 }

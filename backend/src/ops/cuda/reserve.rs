@@ -1,18 +1,20 @@
 //! Memory that is held for cuBLAS, which loads a kernel when a product first needs it, outside the pool.
 //!
 //! A neighbour cannot take what is held. On a full card it is handed back for the length of a product whose shape is
-//! new. What cuBLAS keeps is held no longer, so the two together stay within the same share of the cap.
+//! new. What cuBLAS keeps is held no longer, so the two together stay within the same share of the cap. What it
+//! takes beyond that is charged to the pool's share.
 
 use std::collections::HashSet;
 
-use candle_core::Result;
+use candle_core::{DType, Error, Result};
 
 use super::Product;
 use crate::ops::Fault;
 
 pub const RESERVE_BYTES: u64 = 128 << 20;
 const BLOCK_BYTES: u64 = 8 << 20;
-/// Products whose heights are this near are taken to use one kernel, since asking the driver takes time.
+/// Products whose heights are this near are taken to use one kernel, since asking the driver takes time. Below
+/// this, cuBLAS has kernels for single heights.
 const HEIGHT_STEP: u32 = 32;
 
 /// A GPU's memory outside the pool.
@@ -24,14 +26,26 @@ pub trait Card {
     fn free_bytes(&self) -> Option<u64>;
 
     fn allocate(&self, bytes: u64) -> Option<Self::Block>;
+
+    /// Counts what cuBLAS has taken beyond the reserve against the cap.
+    fn charge(&self, bytes: u64);
 }
+
+/// Why a product failed.
+pub struct Failure {
+    pub error: Error,
+    /// Whether cuBLAS fails in this way when it has no room.
+    pub may_lack_memory: bool,
+}
+
+type Outcome = std::result::Result<(), Failure>;
 
 pub struct Reserve<C: Card> {
     card: C,
     blocks: Vec<C::Block>,
     /// What cuBLAS has not taken yet.
     unspent_bytes: u64,
-    known_shapes: HashSet<[u32; 5]>,
+    known_shapes: HashSet<(DType, [u32; 5])>,
 }
 
 impl<C: Card> Reserve<C> {
@@ -43,19 +57,22 @@ impl<C: Card> Reserve<C> {
     pub fn hold(&mut self) -> Result<()> {
         self.unspent_bytes = RESERVE_BYTES;
         self.refill();
-        if self.held_bytes() < RESERVE_BYTES { Err(Fault::OutOfMemory.into()) } else { Ok(()) }
+        if self.held_bytes() < RESERVE_BYTES { Err(Fault::OutOfDeviceMemory.into()) } else { Ok(()) }
     }
 
     /// Makes a call to cuBLAS for `product`.
-    pub fn call(&mut self, product: &Product, cublas: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub fn call(&mut self, product: &Product, narrow: DType, cublas: impl FnOnce() -> Outcome) -> Result<()> {
         let Product { out, x, adds, .. } = product;
-        let shape = [out.height / HEIGHT_STEP, out.width, x.width, out.is_f32, u32::from(*adds)];
+        let height =
+            if out.height < HEIGHT_STEP { out.height } else { out.height.next_multiple_of(HEIGHT_STEP) };
+        let shape = (narrow, [height, out.width, x.width, out.is_f32, u32::from(*adds)]);
         let result = if self.known_shapes.insert(shape) { self.lend(cublas) } else { cublas() };
-        // A kernel that cuBLAS has no room to load is reported as an internal error, or a failed execution.
-        result.map_err(|error| if self.is_card_full() { Fault::OutOfMemory.into() } else { error })
+        result.map_err(|Failure { error, may_lack_memory }| {
+            if may_lack_memory && self.is_card_full() { Fault::OutOfDeviceMemory.into() } else { error }
+        })
     }
 
-    fn lend(&mut self, cublas: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn lend(&mut self, cublas: impl FnOnce() -> Outcome) -> Outcome {
         let Some(mut before) = self.card.free_bytes() else { return cublas() };
         if before < RESERVE_BYTES {
             before += self.held_bytes();
@@ -63,6 +80,9 @@ impl<C: Card> Reserve<C> {
         }
         let result = cublas();
         let taken = before.saturating_sub(self.card.free_bytes().unwrap_or(before));
+        // The driver gives only the whole card's use. No kernel is this large, so a neighbour took it meanwhile.
+        let taken = if taken > RESERVE_BYTES { 0 } else { taken };
+        self.card.charge(taken.saturating_sub(self.unspent_bytes));
         self.unspent_bytes = self.unspent_bytes.saturating_sub(taken);
         self.refill();
         result
@@ -89,16 +109,14 @@ mod tests {
     use std::cell::Cell;
     use std::rc::Rc;
 
-    use candle_core::bail;
-
     use super::*;
     use crate::ops::cuda::View;
 
     const MIB: u64 = 1 << 20;
 
-    /// A card's free bytes.
+    /// A card's free bytes, and those that were charged.
     #[derive(Clone)]
-    struct Free(Rc<Cell<u64>>);
+    struct Free(Rc<Cell<u64>>, Rc<Cell<u64>>);
     struct Taken(Free, u64);
 
     impl Card for Free {
@@ -112,6 +130,10 @@ mod tests {
             self.0.set(self.0.get().checked_sub(bytes)?);
             Some(Taken(self.clone(), bytes))
         }
+
+        fn charge(&self, bytes: u64) {
+            self.1.update(|charged| charged + bytes);
+        }
     }
 
     impl Drop for Taken {
@@ -121,7 +143,7 @@ mod tests {
     }
 
     fn held_on(free_bytes: u64) -> (Reserve<Free>, Free) {
-        let card = Free(Rc::new(Cell::new(free_bytes)));
+        let card = Free(Rc::new(Cell::new(free_bytes)), Rc::default());
         let mut reserve = Reserve::new(card.clone());
         reserve.hold().unwrap();
         (reserve, card)
@@ -129,13 +151,39 @@ mod tests {
 
     /// A product of this height, for which cuBLAS loads a kernel of this size.
     fn multiply(reserve: &mut Reserve<Free>, height: u32, kernel_bytes: u64) -> Result<()> {
-        let view = View { height, ..View::default() };
+        multiply_in(DType::F16, reserve, height, kernel_bytes)
+    }
+
+    fn multiply_in(narrow: DType, reserve: &mut Reserve<Free>, height: u32, kernel_bytes: u64) -> Result<()> {
         let card = reserve.card.clone();
-        reserve.call(&Product { out: view, x: view, weights: view, adds: false }, || {
-            let Some(kernel) = card.allocate(kernel_bytes) else { bail!("CUBLAS_STATUS_EXECUTION_FAILED") };
-            std::mem::forget(kernel);
-            Ok(())
+        reserve.call(&product(height), narrow, || {
+            card.allocate(kernel_bytes).map(std::mem::forget).ok_or_else(|| failure(true))
         })
+    }
+
+    fn product(height: u32) -> Product {
+        let view = View { height, ..View::default() };
+        Product { out: view, x: view, weights: view, scale: 1.0, adds: false }
+    }
+
+    fn failure(may_lack_memory: bool) -> Failure {
+        Failure { error: Error::msg("a status of cuBLAS's"), may_lack_memory }
+    }
+
+    #[test]
+    fn the_kernels_of_each_small_height_and_each_type_are_counted_beyond_the_reserve() {
+        let (mut reserve, card) = held_on(1024 * MIB);
+        for (narrow, height) in [(DType::F16, 1), (DType::F16, 2), (DType::F16, 31), (DType::BF16, 31)] {
+            multiply_in(narrow, &mut reserve, height, 40 * MIB).unwrap();
+        }
+        assert_eq!((reserve.held_bytes(), card.1.get()), (0, 160 * MIB - RESERVE_BYTES));
+    }
+
+    #[test]
+    fn what_a_neighbour_takes_during_a_product_is_not_counted() {
+        let (mut reserve, card) = held_on(1024 * MIB);
+        multiply(&mut reserve, 100, 512 * MIB).unwrap();
+        assert_eq!((reserve.held_bytes(), card.1.get()), (RESERVE_BYTES, 0));
     }
 
     #[test]
@@ -162,13 +210,15 @@ mod tests {
         card.0.set(0);
         for height in [100, 200] {
             let error = multiply(&mut reserve, height, 200 * MIB).unwrap_err();
-            assert_eq!(Fault::of(&error), Some(Fault::OutOfMemory));
+            assert_eq!(Fault::of(&error), Some(Fault::OutOfDeviceMemory));
         }
+        let refused = reserve.call(&product(100), DType::F16, || Err(failure(false)));
+        assert_eq!(Fault::of(&refused.unwrap_err()), None);
     }
 
     #[test]
     fn a_card_with_no_room_for_the_reserve_stops_the_start() {
-        let error = Reserve::new(Free(Rc::new(Cell::new(100 * MIB)))).hold().unwrap_err();
-        assert_eq!(Fault::of(&error), Some(Fault::OutOfMemory));
+        let error = Reserve::new(Free(Rc::new(Cell::new(100 * MIB)), Rc::default())).hold().unwrap_err();
+        assert_eq!(Fault::of(&error), Some(Fault::OutOfDeviceMemory));
     }
 }

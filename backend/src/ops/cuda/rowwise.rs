@@ -14,14 +14,14 @@ struct Gather {
     rows: u64,
 }
 
-/// Both `Add` and `Gate`: the setting is the scale's bits or the activation.
+/// Both `Gate` and `Add`, which has padding in place of the activation.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Combine {
     out: View,
     inputs: [View; 2],
-    setting: u32,
-    padding: u32,
+    scale: f32,
+    activation: u32,
 }
 
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -54,10 +54,16 @@ pub fn gather(cuda: &Cuda, matrix: &Tensor, rows: &[u32]) -> Result<Tensor> {
 }
 
 pub fn add(cuda: &Cuda, residual: &Tensor, update: &Tensor, scale: f32) -> Result<Tensor> {
-    combine(cuda, "add", residual, Some(update), scale.to_bits(), DType::F32)
+    combine(cuda, "add", residual, Some(update), scale, 0, DType::F32)
 }
 
-pub fn gate(cuda: &Cuda, gate: &Tensor, value: Option<&Tensor>, activation: Activation) -> Result<Tensor> {
+pub fn gate(
+    cuda: &Cuda,
+    gate: &Tensor,
+    value: Option<&Tensor>,
+    activation: Activation,
+    scale: f32,
+) -> Result<Tensor> {
     let activation = match activation {
         Activation::Silu => 0,
         Activation::Gelu => 1,
@@ -65,7 +71,7 @@ pub fn gate(cuda: &Cuda, gate: &Tensor, value: Option<&Tensor>, activation: Acti
         Activation::ExactGelu => 3,
         Activation::Relu => 4,
     };
-    combine(cuda, "gate", gate, value, activation, cuda.gpu.narrow())
+    combine(cuda, "gate", gate, value, scale, activation, cuda.gpu.narrow())
 }
 
 fn combine(
@@ -73,14 +79,15 @@ fn combine(
     kernel: &'static str,
     left: &Tensor,
     right: Option<&Tensor>,
-    setting: u32,
+    scale: f32,
+    activation: u32,
     dtype: DType,
 ) -> Result<Tensor> {
     let (height, width) = left.dims2()?;
     let (result, out) = cuda.output(height, width, dtype)?;
     let right = right.map(|right| cuda.view(right, height, width)).transpose()?;
     let inputs = [cuda.view(left, height, width)?, right.unwrap_or_default()];
-    let arguments = Combine { out, inputs, setting, padding: 0 };
+    let arguments = Combine { out, inputs, scale, activation };
     // SAFETY: the inputs have the output's shape.
     unsafe { cuda.gpu.launch(kernel, Launch::covering(&out), bytes_of(&arguments)) }?;
     Ok(result)

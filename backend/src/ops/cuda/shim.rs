@@ -100,7 +100,7 @@ impl Gpu for Shim {
     /// Each output is one chain of sums, so unlike cuBLAS's it does not depend on the other rows.
     unsafe fn multiply(&self, product: &Product) -> Result<()> {
         self.launches.update(|count| count + 1);
-        let Product { out, x, weights, adds } = product;
+        let Product { out, x, weights, scale, adds } = product;
         let dtype = |view: &View| if view.is_f32 == 1 { DType::F32 } else { self.narrow };
         let read = |view: &View| {
             let value_bytes = dtype(view).size_in_bytes();
@@ -116,7 +116,9 @@ impl Gpu for Shim {
         let weights = read(weights)?.to_vec2::<f32>()?;
         let mut sums = Vec::new();
         for inputs in read(x)?.to_vec2::<f32>()? {
-            sums.extend(weights.iter().map(|row| row.iter().zip(&inputs).map(|(w, x)| w * x).sum::<f32>()));
+            sums.extend(
+                weights.iter().map(|row| scale * row.iter().zip(&inputs).map(|(w, x)| w * x).sum::<f32>()),
+            );
         }
         let mut sums = Tensor::from_vec(sums, (out.height as usize, out.width as usize), &Device::Cpu)?;
         if *adds {

@@ -31,9 +31,10 @@ KERNEL(add, Place::THREADS, Add) {
 
 enum Activation : int { SILU, GELU, SIGMOID, EXACT_GELU, RELU };
 
-// Without `value`, it gives the activation alone.
+// Without `value`, it gives the activation alone, unscaled.
 struct Gate {
     View out, gate, value;
+    float scale;
     Activation activation;
 };
 
@@ -54,7 +55,7 @@ KERNEL(gate, Place::THREADS, Gate) {
     if (arguments.value.data) {
         const Span value = place.read(arguments.value);
 #pragma unroll
-        for (int i = 0; i < SPAN; i++) result[i] *= value[i];
+        for (int i = 0; i < SPAN; i++) result[i] *= value[i] * arguments.scale;
     }
     place.write(arguments.out, result);
 }

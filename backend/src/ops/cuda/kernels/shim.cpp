@@ -55,6 +55,8 @@ struct Thread {
 static Thread threads[MOST_THREADS];
 // Two sets take turns, so that one barrier is enough for an exchange.
 static Offer offers[2][MOST_THREADS];
+// Between launches, this many threads wait for the next kernel.
+static unsigned started_count;
 static unsigned thread_count, block_arrivals, warp_arrivals[MOST_THREADS / 32];
 static std::vector<uint4> shared_memory;
 static std::function<void()> kernel;
@@ -158,11 +160,12 @@ const char* run(void (*body)(Arguments), unsigned threads_wanted, const Launch& 
     shared_memory.resize(launch.shared_bytes / sizeof(uint4));
     kernel = [=] { body(*(const Arguments*)arguments); };
     failure = nullptr;
-    for (threadIdx.x = 0; threadIdx.x < thread_count; threadIdx.x++) start(current());
+    for (threadIdx.x = started_count; threadIdx.x < thread_count; threadIdx.x++) start(current());
     for (unsigned block = blocks; block-- > 0 && !failure;) {
         blockIdx = {block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y};
         run_block(block % 2);
     }
+    started_count = failure ? 0 : max(started_count, thread_count);
     return failure;
 }
 
