@@ -10,7 +10,8 @@ recovery     a kill, and running out of memory
 sanitizers   memcheck, racecheck and synccheck
 
 It needs nvidia-smi, compute-sanitizer and GPU 0 to itself, and no network. `--device cpu` rehearses a step
-with a small model, and judges no speed. It exits with 1 if a check fails, and with 3 if no server starts.
+with a small model, and `--tiny` with a fixture and a few short requests, as suits the test double of the
+driver. Neither judges speed. It exits with 1 if a check fails, and with 3 if no server starts.
 """
 
 import argparse
@@ -39,10 +40,11 @@ def main() -> int:
     parser.add_argument("step", choices=STEPS)
     parser.add_argument("--gavel", type=Path, required=True, help="with gavel-backend beside it")
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda")
+    parser.add_argument("--tiny", action="store_true", help="rehearse with as little work as can be")
     parser.add_argument("--work", type=Path, required=True, help="where the stand-in is written and kept")
     parser.add_argument("--log", type=Path, required=True, help="the file that servers' output is added to")
     args = parser.parse_args()
-    rig = Rig(args.gavel.absolute(), args.device, args.work.absolute(), args.log.absolute())
+    rig = Rig(args.gavel.absolute(), args.device, args.work.absolute(), args.log.absolute(), args.tiny)
     failures = 0
 
     def report(finding: Finding) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from compare import probabilities
 from servers import Server
-from workload import Request, access_log, cases
+from workload import Request, access_log
 
 from .rig import FIXTURES, Finding, Findings, Rig
 
@@ -40,7 +40,7 @@ STATES = ["It is late.", *(access_log(lines, 0)["state"] for lines in (1, 3, 8, 
 
 def answers(rig: Rig) -> Findings:
     # The last request takes more than one pass on a GPU.
-    requests = [*cases()[:12], access_log(230, 4)]
+    requests = [*rig.cases()[:12], rig.access_log(230, 4)]
     with rig.serve(device="cpu") as server:
         expected = in_turn(server, requests)
     with rig.serve() as server:
@@ -51,9 +51,9 @@ def answers(rig: Rig) -> Findings:
     )
 
     marks = ("config.json", "head.pt", "rl_agent_config.json")
-    fixtures = sorted(
-        folder for folder in FIXTURES.iterdir() if any((folder / mark).exists() for mark in marks)
-    )
+    fixtures = sorted(folder for folder in FIXTURES.iterdir() if any((folder / mark).exists() for mark in marks))
+    if rig.is_tiny:
+        fixtures = [FIXTURES / "mistral"]
     with ThreadPoolExecutor(SERVERS_AT_ONCE) as pool:
         for findings in pool.map(lambda fixture: of_fixture(rig, fixture), fixtures):
             yield from findings
@@ -64,7 +64,7 @@ def of_fixture(rig: Rig, fixture: Path) -> list[Finding]:
     for name, flags, cpu_flags, bound in MODES:
         try:
             with rig.serve(*cpu_flags, "--prefix-cache", "0", model=fixture, device="cpu") as server:
-                expected = alone(server)
+                expected = alone(rig, server)
             passed, text = compare(rig, fixture, flags, expected, bound)
         except (Exception, SystemExit) as failure:
             # One family's failure must not cost the others' results.
@@ -75,10 +75,10 @@ def of_fixture(rig: Rig, fixture: Path) -> list[Finding]:
 
 def compare(rig: Rig, fixture: Path, flags: list[str], expected: list[float], bound: float) -> Finding:
     with rig.serve(*flags, *SHORT_TRIAL, "--prefix-cache", "0", model=fixture) as server:
-        results = {"alone": alone(server), "batched": batched(server)}
+        results = {"alone": alone(rig, server), "batched": batched(rig, server)}
     with rig.serve(*flags, *SHORT_TRIAL, model=fixture) as server:
-        alone(server)
-        results["cached"] = alone(server)
+        alone(rig, server)
+        results["cached"] = alone(rig, server)
         health, cached_tokens = server.http.get("/health").json(), server.metric(CACHED_TOKENS)
     if health["parts"][0]["architecture"].startswith("gemma4"):
         bound = BF16_BOUND
@@ -93,12 +93,16 @@ def in_turn(server: Server, requests: list[Request]) -> list[float]:
     return [p for request in requests for p in probabilities(server.ask(request)[1])]
 
 
-def alone(server: Server) -> list[float]:
-    return in_turn(server, [{"state": state, "questions": QUESTIONS} for state in STATES])
+def states(rig: Rig) -> list[str]:
+    return STATES[:2] if rig.is_tiny else STATES
 
 
-def batched(server: Server) -> list[float]:
-    response = server.http.post("/v1/systemone/batch", json={"states": STATES, "questions": QUESTIONS})
+def alone(rig: Rig, server: Server) -> list[float]:
+    return in_turn(server, [{"state": state, "questions": QUESTIONS} for state in states(rig)])
+
+
+def batched(rig: Rig, server: Server) -> list[float]:
+    response = server.http.post("/v1/systemone/batch", json={"states": states(rig), "questions": QUESTIONS})
     results: list[Any] = response.raise_for_status().json()["results"]
     return [p for result in results for p in probabilities(result)]
 

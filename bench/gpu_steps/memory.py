@@ -13,7 +13,6 @@ from typing import Any
 
 from compare import ONE_QUESTION, seconds_to_recover
 from servers import Server
-from workload import access_log, cases
 
 from .rig import CLIENTS, Findings, Rig, eventually
 
@@ -26,13 +25,13 @@ STATES_TO_FILL = 300
 
 def cap(rig: Rig) -> Findings:
     command = rig.command("--memory-cap", "64MiB", "--port", "0")
-    refusal = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    refusal = subprocess.run(command, capture_output=True, text=True, timeout=300)
     refused = refusal.returncode != 0 and "--memory-cap" in refusal.stderr
     yield refused, f"a cap that is too low stops the start: {refusal.stderr.strip().splitlines()[-1]}"
 
     idle = rig.used_mib()
     with rig.serve("--memory-cap", f"{CAP_MIB}MiB") as server, ThreadPoolExecutor(CLIENTS) as clients:
-        load = [*(access_log(lines, 64) for lines in (1650, 1200, 800, 400)), *cases()]
+        load = [*(rig.access_log(lines, 64) for lines in (1650, 1200, 800, 400)), *rig.cases()]
         sent, peak = [clients.submit(server.ask, request) for request in load], 0
         while not eventually(lambda: all(request.done() for request in sent), seconds=0.1):
             peak = max(peak, rig.used_mib() - idle)
@@ -65,7 +64,7 @@ def recovery(rig: Rig) -> Findings:
         # A backend holds its requests' memory from the start, but its prefix cache has yet to grow.
         with gpu_filled() if rig.is_gpu else heap_frozen(server):
             for number in range(STATES_TO_FILL):
-                request = access_log(150, 1)
+                request = rig.access_log(150, 1)
                 response = server.http.post(
                     "/v1/systemone", json=request | {"state": f"{number} {request['state']}"}
                 )
@@ -75,7 +74,9 @@ def recovery(rig: Rig) -> Findings:
             response.status_code == 503,
             f"with no memory left, request {number + 1} got {response.status_code}",
         )
-        cause = status(server)["history"][0]["cause"]
+        # The oldest record is the kill's. On the full card, starts may have failed since the next.
+        eventually(lambda: len(status(server)["history"]) >= 2)
+        cause = status(server)["history"][-2]["cause"]
         yield cause == "oom", f"the backend's end was recorded as `{cause}`"
         yield is_as_new(), "it answers again once there is room, and no memory is left over"
     yield eventually(lambda: rig.used_mib() <= idle + NOISE_MIB), "after the server stops, its memory is free"
@@ -93,7 +94,7 @@ def gpu_filled() -> Iterator[None]:
         raise RuntimeError("no second CUDA context can be made")
     try:
         driver.cuCtxSetCurrent(context)
-        for size in 1 << 30, 16 << 20, 1 << 20:
+        for size in 1 << 30, 16 << 20, 1 << 20, 4 << 10:
             while driver.cuMemAlloc_v2(ctypes.byref(block), ctypes.c_size_t(size)) == 0:
                 pass
         yield

@@ -12,10 +12,12 @@ from pathlib import Path
 
 import servers
 from servers import Server
+from workload import Request, access_log, cases
 
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"
 CLIENTS = 32
+TINY_FLAGS = {"--max-tokens": "192", "--max-rows": "8", "--stall-timeout": "300s"}
 
 # Whether a check passed, or None for a figure that is not judged, and what was measured.
 Finding = tuple[bool | None, str]
@@ -28,6 +30,7 @@ class Rig:
     device: str
     work: Path
     log: Path
+    is_tiny: bool = False
 
     def __post_init__(self) -> None:
         # This makes CUDA number the GPUs as nvidia-smi does.
@@ -37,8 +40,20 @@ class Rig:
     def is_gpu(self) -> bool:
         return self.device == "cuda"
 
+    @property
+    def is_rehearsal(self) -> bool:
+        return self.is_tiny or not self.is_gpu
+
+    def cases(self) -> list[Request]:
+        return [access_log(0, 1)] * 2 if self.is_tiny else cases()
+
+    def access_log(self, lines: int, questions: int) -> Request:
+        return access_log(3, 1) if self.is_tiny else access_log(lines, questions)
+
     @cached_property
     def standin(self) -> Path:
+        if self.is_tiny:
+            return FIXTURES / "decider"
         size = "2b" if self.is_gpu else "small"
         folder = self.work / f"standin-{size}"
         # This file is written last.
@@ -49,7 +64,13 @@ class Rig:
         return folder
 
     def command(self, *flags: str, model: Path | None = None, device: str | None = None) -> list[str]:
-        return servers.gavel(self.gavel, model or self.standin, "--device", device or self.device, *flags)
+        command = servers.gavel(self.gavel, model or self.standin, "--device", device or self.device, *flags)
+        for flag, value in TINY_FLAGS.items() if self.is_tiny else ():
+            if flag in command:
+                command[command.index(flag) + 1] = value
+            else:
+                command += [flag, value]
+        return command
 
     def serve(
         self, *flags: str, model: Path | None = None, device: str | None = None

@@ -5,7 +5,6 @@ import tempfile
 from pathlib import Path
 
 from compare import ONE_QUESTION
-from workload import cases
 
 from .rig import FIXTURES, Finding, Findings, Rig, eventually
 
@@ -43,7 +42,7 @@ def under(rig: Rig, tool: list[str], model: Path, max_tokens: int) -> Finding:
         wrapper.chmod(0o755)
         flags = ["--backend", str(wrapper), "--max-tokens", str(max_tokens), "--max-rows", "64"]
         with rig.serve(*flags, "--stall-timeout", "120s", model=model) as server:
-            server.ask(cases()[0] if model == rig.standin else ONE_QUESTION)
+            server.ask(rig.cases()[0] if model == rig.standin else ONE_QUESTION)
         if not rig.is_gpu:
             return None, f"{tool[0]}: the wrapped backend answered; the tool itself needs a GPU"
         eventually(lambda: "SUMMARY" in log.read_text())

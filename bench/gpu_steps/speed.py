@@ -13,7 +13,6 @@ import httpx
 
 import servers
 from servers import Server
-from workload import cases
 
 from .rig import CLIENTS, Findings, Rig
 
@@ -30,7 +29,7 @@ PEER_BUCKETS = "192,256,320,384,512,640"
 
 def speed(rig: Rig) -> Findings:
     with rig.serve(*UNCACHED) as server:
-        latency, rate = one_client(rig, server), many_clients(server)
+        latency, rate = one_client(rig, server), many_clients(rig, server)
     yield judged(rig, latency <= MOST_MILLISECONDS), f"a median of {latency:.1f} ms for one client"
     yield judged(rig, rate >= LEAST_RATE), f"{rate:.0f} requests/s for {CLIENTS} clients"
 
@@ -41,7 +40,7 @@ def profile(rig: Rig) -> Findings:
             if who == "one client":
                 one_client(rig, server)
             else:
-                many_clients(server)
+                many_clients(rig, server)
             metrics = server.http.get("/metrics").text
             requests = server.metric("gavel_request_compute_seconds_count")
         ops = re.findall(r'^gavel_op_seconds_total\{op="(\w+)"\} (\S+)', metrics, re.MULTILINE)
@@ -56,14 +55,14 @@ def peer(rig: Rig) -> Findings:
     if rig.is_gpu:
         subprocess.run([sys.executable, "-c", "import fla.ops.gated_delta_rule"], check=True)
     with rig.serve(*UNCACHED) as server:
-        latency, rate = one_client(rig, server), many_clients(server)
+        latency, rate = one_client(rig, server), many_clients(rig, server)
     settings = {
         "DECIDER_MODEL": str(rig.standin),
         "DECIDER_DEVICE": rig.device,
         "DECIDER_T_BUCKETS": PEER_BUCKETS,
     }
     with servers.running(servers.decider_serve(), log_file=rig.log, **settings) as server:
-        peer_latency, peer_rate = one_client(rig, server), many_clients(server)
+        peer_latency, peer_rate = one_client(rig, server), many_clients(rig, server)
     fell_back = "gated_delta_rule` is falling back" in rig.log.read_text(errors="replace")
     yield judged(rig, not fell_back), f"the peer {'did not use' if fell_back else 'used'} {FAST_KERNELS}"
     slower, fewer = peer_latency / latency, rate / peer_rate
@@ -74,19 +73,20 @@ def peer(rig: Rig) -> Findings:
 
 
 def judged(rig: Rig, holds: bool) -> bool | None:
-    return holds if rig.is_gpu else None
+    return None if rig.is_rehearsal else holds
 
 
 def one_client(rig: Rig, server: Server) -> float:
     """The median milliseconds, after one round of warming."""
-    requests = cases() if rig.is_gpu else cases()[:12]
+    requests = rig.cases()[:12] if rig.is_rehearsal else rig.cases()
     rounds = [[server.ask(request)[0] for request in requests] for _ in range(2)]
     return 1000 * median(rounds[-1])
 
 
-def many_clients(server: Server, seconds: float = 10) -> float:
+def many_clients(rig: Rig, server: Server) -> float:
     """Requests a second."""
-    requests = cases()
+    requests = rig.cases()
+    seconds = 0.1 if rig.is_tiny else 10
     started = time.perf_counter()
 
     def client(index: int) -> int:

@@ -4,12 +4,14 @@ KERNELS := $(HERE)../../../backend/src/ops/cuda/kernels
 # A fortified `longjmp` refuses to move between stacks.
 COMPILE := $(CXX) -std=c++20 -fPIC -fno-strict-aliasing -U_FORTIFY_SOURCE
 STRICT := $(COMPILE) -Wall -Werror -isystem $(TOOLKIT)
+# Much of the kernels' time is otherwise spent calling `fmaf`.
+VECTORS := $(if $(shell grep -lw fma /proc/cpuinfo),-mfma)
 SOURCES := affine binary cast fill indexing ternary unary
 
 all: $(addprefix $(OUT)/,gavel-f16.so gavel-bf16.so libcuda.so.1 libcublas.so.13 libcurand.so.10)
 
 $(OUT)/gavel-%.so: $(wildcard $(KERNELS)/*)
-	$(COMPILE) -O2 -shared -fvisibility=hidden $(if $(filter bf16,$*),-DBF16) $(KERNELS)/shim.cpp -o $@
+	$(COMPILE) -O3 $(VECTORS) -shared -fvisibility=hidden $(if $(filter bf16,$*),-DBF16) $(KERNELS)/shim.cpp -o $@
 
 $(OUT)/libcuda.so.1: $(addprefix $(OUT)/,candle.o card.o memory.o modules.o stream.o)
 	$(CXX) -shared -Wl,-soname,$(@F),-Bsymbolic-functions,-rpath,'$$ORIGIN',--no-undefined $^ -ldl -o $@
@@ -32,6 +34,6 @@ $(OUT)/candle_sources.cu: $(addprefix $(CANDLE)/,compatibility.cuh cuda_utils.cu
 	sed '/^ *#include/d' $^ >$@
 
 # Every kernel for the types that Gavel has.
-$(OUT)/candle_kernels.inc: $(OUT)/candle_sources.cu
+$(OUT)/candle_kernels.inc: $(OUT)/candle_sources.cu $(HERE)Makefile
 	$(CXX) -E -P -w -x c++ -D__CUDA_ARCH__=800 $< | grep -oP '__global__\s+void \K\w+' | \
-		grep -vE 'f64|i64|i32|i16|f8|fp8|^(ia|sa)_' | sed 's/.*/KERNEL(&)/' >$@
+		grep -vE 'f64|i64|i32|i16|f8|fp8' | sed 's/.*/KERNEL(&)/' >$@

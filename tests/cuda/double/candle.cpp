@@ -104,7 +104,8 @@ Kernel kernel(void (*body)(Parameters...)) {
 
 enum Reduction { SUM, MAXIMUM, MINIMUM };
 
-float reduce(Reduction reduction, size_t first, size_t end, size_t rank, const size_t* layout, const float* from) {
+template <typename T>
+float reduce(Reduction reduction, size_t first, size_t end, size_t rank, const size_t* layout, const T* from) {
     float result = reduction == SUM ? 0 : reduction == MAXIMUM ? -INFINITY : INFINITY;
     for (size_t index = first; index < end; index++) {
         const float value = from[get_strided_index(index, rank, layout, layout + rank)];
@@ -113,8 +114,8 @@ float reduce(Reduction reduction, size_t first, size_t end, size_t rank, const s
     return result;
 }
 
-template <Reduction REDUCTION>
-void reduce_by_block(size_t inputs, size_t run, size_t rank, const size_t* layout, const float* from, float* to) {
+template <Reduction REDUCTION, typename T = float>
+void reduce_by_block(size_t inputs, size_t run, size_t rank, const size_t* layout, const T* from, T* to) {
     const size_t first = blockIdx.x * run;
     if (threadIdx.x == 0) to[blockIdx.x] = reduce(REDUCTION, first, min(first + run, inputs), rank, layout, from);
 }
@@ -129,6 +130,8 @@ void sum_by_thread(size_t outputs, size_t run, size_t rank, const size_t* layout
 Kernel candles_kernel(const std::string& name) {
     if (name == "fast_sum_f32") return kernel(reduce_by_block<SUM>);
     if (name == "fast_max_f32") return kernel(reduce_by_block<MAXIMUM>);
+    if (name == "fast_max_f16") return kernel(reduce_by_block<MAXIMUM, Half>);
+    if (name == "fast_max_bf16") return kernel(reduce_by_block<MAXIMUM, BrainFloat>);
     if (name == "fast_min_f32") return kernel(reduce_by_block<MINIMUM>);
     if (name == "fast_sum_small_f32") return kernel(sum_by_thread);
 #define KERNEL(body) \

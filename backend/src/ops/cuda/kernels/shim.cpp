@@ -41,7 +41,6 @@ constexpr int MOST_THREADS = 256, STACK_BYTES = 64 << 10;
 struct Offer {
     float value;
     const uint16_t* row;
-    float a[4][2], b[2][2];
 };
 
 struct Thread {
@@ -133,7 +132,7 @@ static void run_block(bool backwards) {
 }
 
 // Gives the offers of this thread's warp, by lane.
-static const Offer* exchange(const Offer& offer) {
+static const Offer* exchange(Offer offer) {
     Offer* set = offers[current().warp_barriers++ % 2];
     set[threadIdx.x] = offer;
     warp_arrivals[threadIdx.x / 32]++;
@@ -210,11 +209,19 @@ static float from_narrow(uint16_t bits) { return bit_cast<float>((uint32_t)bits 
 static uint32_t to_narrow(float x) { return isnan(x) ? 0x7fff : drop_bits(bit_cast<uint32_t>(x), 16); }
 #else
 // The exponents' biases differ by 112.
-static float from_narrow(uint16_t bits) {
+static float decode(uint16_t bits) {
     const uint32_t size = bits & 0x7fff;
     const float finite = size < 0x400 ? size * 0x1p-24f : bit_cast<float>((size << 13) + (112 << 23));
     return (bits >> 15 ? -1 : 1) * (size < 0x7c00 ? finite : size == 0x7c00 ? INFINITY : NAN);
 }
+
+static const std::vector<float> DECODED = [] {
+    std::vector<float> values;
+    for (uint32_t bits = 0; bits <= UINT16_MAX; bits++) values.push_back(decode(bits));
+    return values;
+}();
+
+static float from_narrow(uint16_t bits) { return DECODED[bits]; }
 
 static uint32_t to_narrow(float x) {
     const uint32_t sign = signbit(x) ? 0x8000 : 0;
@@ -233,7 +240,7 @@ static void* dynamic_shared_memory(size_t bytes) {
 }
 
 static float shuffle_xor(float value, int lanes) {
-    return shim::exchange({value, nullptr, {}, {}})[threadIdx.x % 32 ^ lanes].value;
+    return shim::exchange({value, nullptr})[threadIdx.x % 32 ^ lanes].value;
 }
 
 static float fast_exp2(float x) { return exp2f(x); }
@@ -258,7 +265,7 @@ static void await_copies() {
 
 static void load_tiles(uint32_t (&tiles)[4], const void* row, bool transposed = false) {
     EXPECT((uintptr_t)row % 16 == 0);
-    const shim::Offer* lanes = shim::exchange({0, (const uint16_t*)row, {}, {}});
+    const shim::Offer* lanes = shim::exchange({0, (const uint16_t*)row});
     const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     for (int tile = 0; tile < 4; tile++) {
         const shim::Offer* rows = lanes + 8 * tile;
@@ -272,20 +279,23 @@ static void load_tiles(uint32_t (&tiles)[4], const void* row, bool transposed = 
 static void load_transposed_tiles(uint32_t (&tiles)[4], const void* row) { load_tiles(tiles, row, true); }
 
 static void multiply_tiles(float (&sum)[4], const uint32_t (&a)[4], uint32_t b_left, uint32_t b_right) {
-    shim::Offer offer = {};
-    for (int side = 0; side < 2; side++) {
-        const auto half = [&](uint32_t pair) { return from_narrow(pair >> 16 * side); };
-        for (int tile = 0; tile < 4; tile++) offer.a[tile][side] = half(a[tile]);
-        offer.b[0][side] = half(b_left);
-        offer.b[1][side] = half(b_right);
+    // By warp, in two sets as the offers are.
+    static struct {
+        float a[16][16], b[8][16];
+    } shown[2][shim::MOST_THREADS / 32];
+    auto& whole = shown[shim::current().warp_barriers % 2][threadIdx.x / 32];
+    const int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    const auto show = [](float* place, uint32_t pair) { *(float2*)place = unpack_pair(pair); };
+    for (int tile = 0; tile < 4; tile++) show(&whole.a[g + tile % 2 * 8][2 * t + tile / 2 * 8], a[tile]);
+    show(&whole.b[g][2 * t], b_left);
+    show(&whole.b[g][2 * t + 8], b_right);
+    __syncwarp();
+    float sums[4] = {sum[0], sum[1], sum[2], sum[3]};
+    for (int k = 0; k < 16; k++) {
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; i++) sums[i] += whole.a[g + i / 2 * 8][k] * whole.b[2 * t + i % 2][k];
     }
-    const shim::Offer* lanes = shim::exchange(offer);
-    for (int i = 0; i < 4; i++) {
-        const int row = threadIdx.x % 32 / 4 + i / 2 * 8, column = threadIdx.x % 4 * 2 + i % 2;
-        for (int k = 0; k < 16; k++)
-            sum[i] += lanes[row % 8 * 4 + k % 8 / 2].a[row / 8 + k / 8 * 2][k % 2] *
-                      lanes[column * 4 + k % 8 / 2].b[k / 8][k % 2];
-    }
+    std::copy(sums, sums + 4, sum);
 }
 
 #include "all.cu"
