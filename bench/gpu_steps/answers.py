@@ -51,7 +51,9 @@ def answers(rig: Rig) -> Findings:
     )
 
     marks = ("config.json", "head.pt", "rl_agent_config.json")
-    fixtures = sorted(folder for folder in FIXTURES.iterdir() if any((folder / mark).exists() for mark in marks))
+    fixtures = sorted(
+        folder for folder in FIXTURES.iterdir() if any((folder / mark).exists() for mark in marks)
+    )
     if rig.is_tiny:
         fixtures = [FIXTURES / "mistral"]
     with ThreadPoolExecutor(SERVERS_AT_ONCE) as pool:

@@ -72,7 +72,9 @@ class Card(ctypes.Structure):
 
             def is_locked(slot):
                 query = struct.pack("hhqqi4x", fcntl.F_WRLCK, 0, slot, 1, 0)
-                return struct.unpack_from("h", fcntl.fcntl(file, fcntl.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK
+                return (
+                    struct.unpack_from("h", fcntl.fcntl(file, fcntl.F_OFD_GETLK, query))[0] != fcntl.F_UNLCK
+                )
 
             return [holder for slot, holder in enumerate(self.slots) if is_locked(slot)]
 

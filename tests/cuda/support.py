@@ -1,4 +1,4 @@
-"""Starts the CUDA build on the double, which `scripts/check-cuda` names in GAVEL_BIN and CUDA_DOUBLE_LIBRARIES."""
+"""Starts the CUDA build on the double. `scripts/check-cuda` sets GAVEL_BIN and CUDA_DOUBLE_LIBRARIES."""
 
 import os
 import re
@@ -38,7 +38,17 @@ def command(card: Card, model: Path, *flags, device="cuda") -> list:
     patience = ["--request-timeout", f"{PATIENCE_S}s"]
     if "--stall-timeout" not in flags:
         patience += ["--stall-timeout", f"{PATIENCE_S}s"]
-    return [os.environ["GAVEL_BIN"], "serve", "--model", model, "--device", device, *places, *patience, *flags]
+    return [
+        os.environ["GAVEL_BIN"],
+        "serve",
+        "--model",
+        model,
+        "--device",
+        device,
+        *places,
+        *patience,
+        *flags,
+    ]
 
 
 def wait_for(condition, what: str):
@@ -102,7 +112,9 @@ def serve(card: Card, model: Path, *flags, device="cuda"):
 def refusal(card: Card, *flags) -> str:
     """The one error of a start that must fail."""
     arguments = command(card, FIXTURES / "llama3", *SMALL, *flags)
-    ended = subprocess.run(arguments, env=environment(card), capture_output=True, text=True, timeout=PATIENCE_S)
+    ended = subprocess.run(
+        arguments, env=environment(card), capture_output=True, text=True, timeout=PATIENCE_S
+    )
     errors = [line for line in ended.stderr.splitlines() if line.startswith("error:")]
     assert (ended.returncode, len(errors)) == (1, 1), ended.stderr
-    return errors[0]
+    return ended.stderr[ended.stderr.index(errors[0]) :]

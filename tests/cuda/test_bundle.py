@@ -1,4 +1,4 @@
-"""The GPU bundle's own steps run to their end on the double. `peer` cannot, since it needs PyTorch on a GPU."""
+"""The GPU bundle's own steps run to their end on the double. `peer` cannot: it needs PyTorch on a GPU."""
 
 import os
 import shutil

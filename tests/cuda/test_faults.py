@@ -18,7 +18,9 @@ def server(tmp_path_factory):
     card = Card.create(tmp_path_factory.mktemp("card"))
     # A tiny model would never outgrow the pool's first step, and then no neighbour could hurt it.
     card.pool_step_bytes = 4096
-    with serve(card, FIXTURES / "decider", "--max-tokens", "160", "--max-rows", "4", "--stall-timeout", "15s") as it:
+    with serve(
+        card, FIXTURES / "decider", "--max-tokens", "160", "--max-rows", "4", "--stall-timeout", "15s"
+    ) as it:
         yield it
 
 

@@ -68,10 +68,11 @@ struct __nv_fp8_e4m3 {
 enum { __NV_E4M3 };
 Half __nv_cvt_fp8_to_halfraw(uint8_t, int);
 int atomicCAS(...), atomicMin(...), atomicMax(...), __half_as_ushort(...), __ushort_as_half(...), __uint_as_float(...),
-    __float_as_uint(...), __int_as_float(...), __float_as_int(...), __longlong_as_double(...), __double_as_longlong(...);
+    __float_as_uint(...), __int_as_float(...), __float_as_int(...), __longlong_as_double(...),
+    __double_as_longlong(...);
 void __syncthreads();
 
-// This is those of its files that need no barrier, as `build` joins them.
+// This is those of its files that need no barrier, as the Makefile joins them.
 #include "candle_sources.cu"
 
 namespace gpu {
@@ -86,7 +87,8 @@ T parameter(const Launch& launch, size_t index) {
 
 template <typename... Parameters, size_t... INDICES>
 const char* run(void (*body)(Parameters...), const Launch& launch, std::index_sequence<INDICES...>) {
-    if (launch.parameters.size() != sizeof...(Parameters) || ((launch.parameters[INDICES].size() != sizeof(Parameters)) || ...))
+    if (launch.parameters.size() != sizeof...(Parameters) ||
+        ((launch.parameters[INDICES].size() != sizeof(Parameters)) || ...))
         return "the PTX and the source have different parameters";
     gridDim = launch.grid;
     blockDim = launch.block;

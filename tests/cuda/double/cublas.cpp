@@ -132,7 +132,8 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
                                           const void* a_data, cudaDataType a_type, int a_leading, long long a_stride,
                                           const void* b_data, cudaDataType b_type, int b_leading, long long b_stride,
                                           const void* beta, void* c_data, cudaDataType c_type, int c_leading,
-                                          long long c_stride, int batches, cublasComputeType_t compute, cublasGemmAlgo_t) {
+                                          long long c_stride, int batches, cublasComputeType_t compute,
+                                          cublasGemmAlgo_t) {
     if (!handle) return CUBLAS_STATUS_NOT_INITIALIZED;
     const Matrix a = {a_data, a_type, m, k, a_leading, a_stride, a_operation != CUBLAS_OP_N},
                  b = {b_data, b_type, k, n, b_leading, b_stride, b_operation != CUBLAS_OP_N},
@@ -158,9 +159,10 @@ cublasStatus_t cublasGemmStridedBatchedEx(cublasHandle_t handle, cublasOperation
 cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t a_operation, cublasOperation_t b_operation, int m,
                             int n, int k, const void* alpha, const void* a, cudaDataType a_type, int a_leading,
                             const void* b, cudaDataType b_type, int b_leading, const void* beta, void* c,
-                            cudaDataType c_type, int c_leading, cublasComputeType_t compute, cublasGemmAlgo_t algorithm) {
-    return cublasGemmStridedBatchedEx(handle, a_operation, b_operation, m, n, k, alpha, a, a_type, a_leading, 0, b, b_type,
-                                      b_leading, 0, beta, c, c_type, c_leading, 0, 1, compute, algorithm);
+                            cudaDataType c_type, int c_leading, cublasComputeType_t compute,
+                            cublasGemmAlgo_t algorithm) {
+    return cublasGemmStridedBatchedEx(handle, a_operation, b_operation, m, n, k, alpha, a, a_type, a_leading, 0, b,
+                                      b_type, b_leading, 0, beta, c, c_type, c_leading, 0, 1, compute, algorithm);
 }
 
 cublasStatus_t cublasDgemmStridedBatched(cublasHandle_t, cublasOperation_t, cublasOperation_t, int, int, int,

@@ -103,7 +103,8 @@ CUresult release(CUdeviceptr address) {
 
 void trim(CUmemoryPool pool, uint64_t kept_bytes) {
     if (kept_bytes >= pool->reserved) return;
-    const uint64_t reserved = std::min(pool->reserved, round_up(std::max(pool->used, kept_bytes), card().pool_step_bytes));
+    const uint64_t needed = round_up(std::max(pool->used, kept_bytes), card().pool_step_bytes);
+    const uint64_t reserved = std::min(pool->reserved, needed);
     return_bytes(pool->reserved - reserved);
     pool->reserved = reserved;
 }

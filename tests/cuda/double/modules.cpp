@@ -146,7 +146,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                         void** extra) {
     REQUIRE(stream_state(stream));
     Launch launch = {{grid_x, grid_y, grid_z}, {block_x, block_y, block_z}, shared_bytes};
-    const bool is_valid = is_within(launch.grid, {0x7fffffff, 65535, 65535}) && is_within(launch.block, {1024, 1024, 64}) &&
+    const bool is_valid = is_within(launch.grid, {0x7fffffff, 65535, 65535}) &&
+                          is_within(launch.block, {1024, 1024, 64}) &&
                           block_x * block_y * block_z <= function->most_threads &&
                           shared_bytes <= function->most_shared_bytes && parameters && !extra;
     if (!is_valid) {
@@ -156,7 +157,8 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
     for (const size_t bytes : function->parameter_bytes)
         launch.parameters.emplace_back(static_cast<const char*>(*parameters++), bytes);
     for (const std::string& parameter : launch.parameters)
-        if (holds_host_address(parameter)) enqueue([function] { trap(function->name + " was given the host's memory"); });
+        if (holds_host_address(parameter))
+            enqueue([function] { trap(function->name + " was given the host's memory"); });
     count_launch();
     enqueue([function, launch = std::move(launch)] {
         if (const char* failure = function->kernel(launch)) trap(function->name + " failed: " + failure);
