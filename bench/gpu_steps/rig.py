@@ -17,7 +17,7 @@ from workload import Request, access_log, cases
 ROOT = Path(__file__).parents[2]
 FIXTURES = ROOT / "tests/fixtures"
 CLIENTS = 32
-TINY_FLAGS = {"--max-tokens": "192", "--max-rows": "8", "--stall-timeout": "300s"}
+TINY_FLAGS = {"--max-tokens": "192", "--max-rows": "16", "--stall-timeout": "300s"}
 
 # Whether a check passed, or None for a figure that is not judged, and what was measured.
 Finding = tuple[bool | None, str]

@@ -7,13 +7,15 @@ from card import MIB, Card
 from support import FIXTURES, serve, wait_for
 
 CAP = 640 * MIB
+# With this, a prompt is short enough for each of its heights to have a kernel of its own.
+BRIEF = {"q": {"type": "noul", "instructions": "Late?"}}
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     card = Card.create(tmp_path_factory.mktemp("card"))
-    flags = ["--memory-cap", f"{CAP // MIB}MiB", "--max-rows", "4", "--prefix-cache", "0"]
-    with serve(card, FIXTURES / "embedding/bert", *flags) as it:
+    flags = ["--memory-cap", f"{CAP // MIB}MiB", "--max-tokens", "64", "--max-rows", "4", "--prefix-cache", "0"]
+    with serve(card, FIXTURES / "kev-full", *flags) as it:
         yield it
     assert card.peak_bytes <= CAP
 
@@ -24,10 +26,10 @@ def held(server):
 
 
 def test_memory_is_flat_over_a_thousand_requests(server):
-    server.ask()
+    server.ask(questions=BRIEF)
     before, copies = held(server), server.card.copies_to_host
     with ThreadPoolExecutor(4) as callers:
-        list(callers.map(lambda number: server.ask(f"{number} late"), range(1000)))
+        list(callers.map(lambda number: server.ask(str(number), BRIEF), range(1000)))
     # No pass holds more than the four callers' requests, and each ends in a copy.
     assert server.card.copies_to_host >= copies + 250
     assert held(server) == before
@@ -40,12 +42,14 @@ def test_what_cublas_takes_beyond_its_reserve_counts_against_the_cap(server):
     server.card.cublas_kernel_bytes = 12 * MIB
     most_reported = 0
     # Each new height makes cuBLAS load kernels, until they leave no room for the pool.
-    for words in range(1, 32):
-        server.post("a " * words)
+    for digits in range(1, 32):
+        response = server.post("7" * digits, BRIEF)
         status = server.status()
-        if status["history"]:
+        if status["history"] or not response.is_success:
             break
         most_reported = status["backend"]["memory"]["peak"]
+    else:
+        pytest.fail("the cap was never reached")
     server.card.cublas_kernel_bytes = 0
     record = wait_for(lambda: server.status()["history"], "the record")[-1]
     assert record["cause"] == "oom" and "--memory-cap is 640.0 MiB, so raise the cap" in record["message"]
