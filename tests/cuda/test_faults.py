@@ -63,7 +63,7 @@ def incident(server, strike, relent=lambda: None, state="are late"):
     assert server.card.most_holders == 1
     assert gap(server.ask(), expected) <= F16_BOUND
     # The newest come first, and a start may have failed since.
-    return history[len(history) - len(before["history"]) - 1]
+    return next(record for record in history if record["cause"] != "failed_start")
 
 
 # The next call is a different one each time: an allocation, a launch, a product or a copy.

@@ -14,7 +14,16 @@ BRIEF = {"q": {"type": "noul", "instructions": "Late?"}}
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     card = Card.create(tmp_path_factory.mktemp("card"))
-    flags = ["--memory-cap", f"{CAP // MIB}MiB", "--max-tokens", "64", "--max-rows", "4", "--prefix-cache", "0"]
+    flags = [
+        "--memory-cap",
+        f"{CAP // MIB}MiB",
+        "--max-tokens",
+        "64",
+        "--max-rows",
+        "4",
+        "--prefix-cache",
+        "0",
+    ]
     with serve(card, FIXTURES / "kev-full", *flags) as it:
         yield it
     assert card.peak_bytes <= CAP
@@ -39,7 +48,7 @@ def test_memory_is_flat_over_a_thousand_requests(server):
 
 def test_what_cublas_takes_beyond_its_reserve_counts_against_the_cap(server):
     start, _ = held(server)
-    server.card.cublas_kernel_bytes = 12 * MIB
+    server.card.cublas_kernel_bytes = 28 * MIB
     most_reported = 0
     # Each new height makes cuBLAS load kernels, until they leave no room for the pool.
     for digits in range(1, 32):
