@@ -23,9 +23,9 @@ impl Cuda {
         for (margin, shortfall) in [(8, 0), (3, 3)] {
             let case = Case { cuda: self, seed: 1, margin };
             let width = 264 - shortfall;
+            case.sums_and_gates(19, width)?;
             case.products(19, width, 40)?;
             case.dequantization(19, width)?;
-            case.sums_and_gates(19, width)?;
             case.heads(19, 3, width, 32 - shortfall)?;
             let key_size = 128 - shortfall;
             let value_size = 64 - shortfall;

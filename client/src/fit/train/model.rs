@@ -123,6 +123,11 @@ impl Model {
         }
     }
 
+    /// Gives each option's share of the labels.
+    pub fn shares(&self) -> Vec<f64> {
+        self.log_priors.iter().map(|&log_prior| f64::from(log_prior).exp()).collect()
+    }
+
     /// Gives the biases and the weights of a head, with the sharpness and the priors folded in.
     pub fn logit_terms(&self, sharpness: f64) -> (Floats, Floats) {
         let width = self.weights.ncols() - 1;

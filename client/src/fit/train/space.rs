@@ -15,8 +15,9 @@ const MAX_SAMPLES: usize = 6000;
 const TOLERANCE: f32 = 3.0;
 /// Few samples show the axes poorly, so this many divided by their number is added to the tolerance.
 const DOUBTFUL_SAMPLES: f32 = 1000.0;
-/// A feature's variance is taken to be this many samples' worth of the usual one, beside what the samples show.
-const PRIOR_SAMPLES: f32 = 5.0;
+/// Each feature's variance is raised by this many samples' worth of a low one, since a few samples can agree by
+/// chance. A higher one would drown the features whose scale is truly small.
+const PRIOR_SAMPLES: f32 = 7.0;
 /// What is left of an axis after the earlier ones are taken out is rounding error, if it is under this share.
 const NEGLIGIBLE: f32 = 1e-5;
 
@@ -57,7 +58,8 @@ pub fn find(samples: &[Sample], options: usize) -> Space {
 fn scales(variances: &Array1<f32>, samples: f32) -> Array1<f32> {
     let mut sorted = variances.to_vec();
     sorted.sort_by(f32::total_cmp);
-    let prior = sorted[(sorted.len() - 1) / 2] * PRIOR_SAMPLES / samples;
+    let lower_quartile = sorted[sorted.len() / 4];
+    let prior = lower_quartile * PRIOR_SAMPLES / samples;
     variances.mapv(
         |variance| if variance + prior > f32::MIN_POSITIVE { (variance + prior).sqrt().recip() } else { 0.0 },
     )

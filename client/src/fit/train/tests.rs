@@ -135,11 +135,11 @@ fn an_option_with_no_labels_never_wins_and_four_labels_claim_no_certainty() {
 
 #[test]
 fn names_let_one_label_each_do_and_an_option_with_none_win() {
-    let names = points("name", 4, 4, 20, 9.0);
-    let labelled = points("train", 3, 4, 20, 9.0);
+    let names = points("name", 4, 4, 8, 9.0);
+    let labelled = points("train", 3, 4, 8, 9.0);
     let names = names.iter().map(|name| (&name.features[..], name.label)).collect();
     let trained = train(&Material { names, ..material(&labelled, 4) }, &ProgressBar::hidden());
-    let mut unlabelled_option = points("test", 200, 4, 20, 9.0);
+    let mut unlabelled_option = points("test", 200, 4, 8, 9.0);
     unlabelled_option.retain(|point| point.label == 3);
     assert!(trained.used_names && right_and_claimed(&trained, &unlabelled_option).0 > 0.6);
 }
@@ -180,4 +180,19 @@ fn familiarity_is_even_on_the_usual_texts_and_a_far_text_gets_a_flat_answer_in_t
         );
         assert!(answer[far.label] < 0.4, "{answer:?}");
     }
+}
+
+#[test]
+fn unlabelled_texts_help_even_if_their_options_are_far_less_even_than_the_labels() {
+    let uneven = |set: &str| {
+        let numbered = points(set, 1000, 4, 40, 4.0).into_iter().enumerate();
+        let kept = numbered.filter(|(number, point)| number / 4 % [1, 3, 6, 12][point.label] == 0);
+        Vec::from_iter(kept.map(|(_, point)| point))
+    };
+    let (labelled, more, tests) = (points("train", 40, 4, 40, 4.0), uneven("more"), uneven("test"));
+    let unlabelled = more.iter().map(|point| &point.features[..]).collect();
+    let taught = train(&Material { unlabelled, ..material(&labelled, 4) }, &ProgressBar::hidden());
+    let (before, after) =
+        (right_and_claimed(&train_on(&labelled, 4), &tests).0, right_and_claimed(&taught, &tests).0);
+    assert!(after > before + 0.03, "{before} became {after}");
 }

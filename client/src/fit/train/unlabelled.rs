@@ -70,6 +70,7 @@ impl<'a> Teacher<'a> {
             };
             answers = self.neighbours.iter().map(sum).collect();
         }
+        rebalance(&mut answers, &model.shares());
         let mut by_option = vec![Vec::new(); options];
         for ((&features, answer), _) in
             self.texts.iter().zip(answers).zip(is_familiar).filter(|(_, is_familiar)| *is_familiar)
@@ -85,5 +86,18 @@ impl<'a> Teacher<'a> {
         }
         let weight = GUESS_WEIGHT.min(MOST_RELATIVE_WEIGHT * samples as f32 / kept.len() as f32);
         kept.into_iter().map(|(features, option)| Sample::guessed(features, option, weight)).collect()
+    }
+}
+
+/// Scales each option's values so that its total moves towards its share of the labels.
+///
+/// A head with few labels favours some options by chance, and learning its guesses would add to that. It moves only
+/// half of the way, because people often label as many texts of a rare option as of a common one.
+fn rebalance(answers: &mut [Vec<f64>], shares: &[f64]) {
+    for (option, share) in shares.iter().enumerate() {
+        let total: f64 = answers.iter().map(|answer| answer[option]).sum();
+        for answer in answers.iter_mut() {
+            answer[option] *= (share / total.max(f64::MIN_POSITIVE)).sqrt();
+        }
     }
 }
