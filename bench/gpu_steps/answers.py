@@ -55,7 +55,7 @@ def answers(rig: Rig) -> Findings:
         folder for folder in FIXTURES.iterdir() if any((folder / mark).exists() for mark in marks)
     )
     if rig.is_tiny:
-        fixtures = [FIXTURES / "mistral"]
+        fixtures = [FIXTURES / "qwen3"]
     with ThreadPoolExecutor(SERVERS_AT_ONCE) as pool:
         for findings in pool.map(lambda fixture: of_fixture(rig, fixture), fixtures):
             yield from findings
