@@ -160,6 +160,7 @@ fn quantize_tile(
 
 impl Prepared<'_> {
     /// How many groups each tile has in a block.
+    #[inline]
     pub fn groups(&self, block: usize) -> usize {
         group_count(self.weights.encoding, self.weights.columns(block).len())
     }
@@ -174,6 +175,7 @@ impl Prepared<'_> {
     }
 }
 
+#[inline]
 fn group_count(weights: Encoding, columns: usize) -> usize {
     let columns_per_word = if weights.is_integer() { weights.columns_per_word() } else { 1 };
     columns.next_multiple_of(COLUMN_STEP) / (columns_per_word * STEP_WORDS)

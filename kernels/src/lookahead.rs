@@ -27,6 +27,7 @@ pub struct Lookahead<'a> {
 
 impl<'a> Lookahead<'a> {
     /// Divides the prefetching of `block` among `tiles` tiles, of `groups` groups each.
+    #[inline]
     pub fn new(block: Block<'a>, tiles: usize, groups: usize) -> Self {
         let turns = tiles / block.panels;
         let takes_turns = turns > 0 && turns * groups >= block.panel_lines;

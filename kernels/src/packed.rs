@@ -31,6 +31,7 @@ impl Shape {
         self.height.div_ceil(PANEL_ROWS).next_multiple_of(MAX_STRIP_PANELS)
     }
 
+    #[inline]
     pub fn panel_lines(&self) -> usize {
         let scale_lines = self.block_count() * self.encoding.scale_lines();
         self.width.next_multiple_of(COLUMN_STEP) / self.encoding.columns_per_word() + scale_lines
@@ -105,15 +106,18 @@ impl Shape {
         words
     }
 
+    #[inline]
     pub(crate) fn block_count(&self) -> usize {
         self.width.div_ceil(BLOCK_COLUMNS)
     }
 
+    #[inline]
     pub(crate) fn columns(&self, block: usize) -> Range<usize> {
         block * BLOCK_COLUMNS..self.width.min((block + 1) * BLOCK_COLUMNS)
     }
 
     /// Gives the lines that a block takes in a panel.
+    #[inline]
     pub(crate) fn lines(&self, block: usize) -> Range<usize> {
         let whole = BLOCK_COLUMNS / self.encoding.columns_per_word() + self.encoding.scale_lines();
         block * whole..self.panel_lines().min((block + 1) * whole)
@@ -150,6 +154,7 @@ impl<'a> Packed<'a> {
     }
 
     /// Gives the lines of this panel and all later ones.
+    #[inline]
     pub(crate) fn panels_from(&self, panel: usize) -> &'a [Line] {
         &self.lines[panel * self.shape.panel_lines()..]
     }

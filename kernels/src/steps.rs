@@ -7,6 +7,8 @@ use crate::tiles::TILE_TOKENS;
 
 /// Panels that share one fetch of a block of inputs. Their sums must fit the second-level cache too.
 pub const MAX_TASK_PANELS: usize = 8;
+/// Claiming a task waits for the thread's earlier writes, which costs too much for one panel of a short pass.
+const MIN_TASK_PANELS: usize = 2;
 /// A strip's tiles are not split into parts smaller than this, since each part fetches the strip's weights
 /// again.
 const MIN_HALF_TILES: usize = 8;
@@ -55,11 +57,12 @@ impl Work {
         }
         // Each thread has tokens of its own if there are enough, and otherwise strips of its own.
         let token_shares = if tiles >= threads * MIN_HALF_TILES { threads } else { 1 };
-        let mut tasks = Vec::new();
+        let task_panels = self.strip_panels.max(MIN_TASK_PANELS);
+        let mut tasks = Vec::with_capacity(token_shares * self.panels / task_panels);
         for tiles in even_parts(tiles, token_shares) {
-            let strips = (0..self.panels).step_by(self.strip_panels);
+            let firsts = (0..self.panels).step_by(task_panels);
             tasks.extend(
-                strips.map(|first| Task { panels: first..first + self.strip_panels, tiles: tiles.clone() }),
+                firsts.map(|first| Task { panels: first..first + task_panels, tiles: tiles.clone() }),
             );
         }
         (tasks, threads)

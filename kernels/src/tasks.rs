@@ -52,6 +52,7 @@ impl Share {
         Self { next: tasks.start.into(), end: tasks.end }
     }
 
+    #[inline]
     fn claim(&self) -> Option<usize> {
         Some(self.next.fetch_add(1, Ordering::Relaxed)).filter(|&index| index < self.end)
     }

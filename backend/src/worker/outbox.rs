@@ -11,7 +11,7 @@ use gavel_protocol::link::{FromBackend, JobResult};
 
 use super::LINK_STACK_BYTES;
 use super::compute::Running;
-use super::pulse::{Activity, Pulse};
+use super::pulse::Activity;
 use crate::engine::Logits;
 use crate::report::Reporter;
 
@@ -100,7 +100,6 @@ pub fn write_in_background(
     reporter: Arc<Reporter>,
 ) -> io::Result<JoinHandle<()>> {
     thread::Builder::new().name("outbox".into()).stack_size(LINK_STACK_BYTES).spawn(move || {
-        let mut pulse = Pulse::new(activity);
         let mut next_look = Instant::now() + INTERVAL;
         loop {
             match messages.recv_deadline(next_look) {
@@ -112,7 +111,7 @@ pub fn write_in_background(
                 Err(_) => {}
             }
             if Instant::now() >= next_look {
-                if pulse.has_moved() {
+                if activity.has_moved() {
                     writer.write(&FromBackend::Progress(reporter.latest()));
                 }
                 next_look = Instant::now() + INTERVAL;

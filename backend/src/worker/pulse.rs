@@ -17,12 +17,6 @@ pub struct Activity {
     is_waiting_for_planners: Arc<AtomicBool>,
 }
 
-pub struct Pulse {
-    activity: Activity,
-    device_count: u64,
-    planner_count: u64,
-}
-
 impl Activity {
     pub fn new(device: Progress) -> Self {
         Self {
@@ -55,23 +49,13 @@ impl Activity {
         debug_assert!(owed > 0);
         self.device.tick();
     }
-}
 
-impl Pulse {
-    pub fn new(activity: Activity) -> Self {
-        Self { activity, device_count: 0, planner_count: 0 }
-    }
-
-    pub fn has_moved(&mut self) -> bool {
-        let device_count = self.activity.device.count();
-        let planner_count = self.activity.planners.count();
-        let is_device_idle =
-            self.activity.is_device_idle() || self.activity.is_waiting_for_planners.load(Ordering::Relaxed);
-        let has_moved =
-            device_count != self.device_count || is_device_idle && planner_count != self.planner_count;
-        self.device_count = device_count;
-        self.planner_count = planner_count;
-        has_moved
+    /// Tells whether there has been life since the last call.
+    pub fn has_moved(&self) -> bool {
+        let device_has_moved = self.device.take();
+        let planners_have_moved = self.planners.take();
+        let planners_count = self.is_device_idle() || self.is_waiting_for_planners.load(Ordering::Relaxed);
+        device_has_moved || planners_count && planners_have_moved
     }
 }
 
@@ -83,16 +67,15 @@ mod tests {
     fn planners_count_only_while_the_device_owes_nothing() {
         let device = Progress::default();
         let activity = Activity::new(device.clone());
-        let mut pulse = Pulse::new(activity.clone());
-        assert!(!pulse.has_moved());
+        assert!(!activity.has_moved());
         activity.planners.tick();
-        assert!(pulse.has_moved());
+        assert!(activity.has_moved());
 
         activity.owe();
         activity.planners.tick();
-        assert!(!pulse.has_moved());
+        assert!(!activity.has_moved());
         device.tick();
-        assert!(pulse.has_moved());
-        assert!(!pulse.has_moved());
+        assert!(activity.has_moved());
+        assert!(!activity.has_moved());
     }
 }

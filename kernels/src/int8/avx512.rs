@@ -8,7 +8,7 @@ use std::arch::x86_64::{__m512, __m512i};
 use pulp::cast;
 use pulp::x86::V4;
 
-use super::{EncodedInputs, INPUT_LIMITS, MAX_RUNS, RUN_NORM, RUN_VALUES, WEIGHT_BIAS};
+use super::{EncodedInputs, INPUT_LIMITS, MAX_RUNS, RUN_VALUES, WEIGHT_BIAS};
 use crate::quantize::{ROUNDER, degenerate_scale};
 use crate::rotate::SIGNS;
 use crate::tiles::{Group, STEP_WORDS};
@@ -138,9 +138,9 @@ fn factor<const LINES: usize, const PLANE_LINES: usize>(simd: V4, lines: &[__m51
         }
         runs = with_magnitudes(simd, runs, squares);
     }
-    let for_pairs = INPUT_LIMITS.pair / f32::from_bits(f._mm512_reduce_max_epu32(pairs));
-    let for_runs = RUN_NORM / f32::from_bits(f._mm512_reduce_max_epu32(runs)).sqrt();
-    Some(INPUT_LIMITS.value.min(for_pairs).min(for_runs) * shrink)
+    let largest_pair = f32::from_bits(f._mm512_reduce_max_epu32(pairs));
+    let largest_square = f32::from_bits(f._mm512_reduce_max_epu32(runs));
+    Some(INPUT_LIMITS.factor(largest_pair, largest_square) * shrink)
 }
 
 /// Raises each lane of `largest` to the bits of that lane's magnitude in `line`.

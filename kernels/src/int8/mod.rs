@@ -8,6 +8,8 @@
 //! A block's values are taken as eight planes, each with one value of every run. That keeps these loops vectorised.
 
 #[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
 mod avx512;
 
 use crate::encoding::BLOCK_COLUMNS;
@@ -33,6 +35,14 @@ const WEIGHT_LIMITS: Limits = Limits { value: WEIGHT_BIAS as f32, pair: f32::INF
 const INPUT_LIMITS: Limits = Limits { value: 127.0, pair: 147.0 };
 /// Rounding makes a run's norm at most 181. By Cauchy-Schwarz, its sum of products is then at most 32,761.
 const RUN_NORM: f32 = 179.5;
+
+impl Limits {
+    /// Gives the most that values of up to 1 may be multiplied by, from their largest pair and largest squared run.
+    #[inline(always)]
+    fn factor(&self, largest_pair: f32, largest_square: f32) -> f32 {
+        self.value.min(self.pair / largest_pair).min(RUN_NORM / largest_square.sqrt())
+    }
+}
 
 pub struct EncodedInputs {
     pub scale: f32,
@@ -70,6 +80,16 @@ pub fn encode_in_registers(
         (pulp::Arch::V4(simd), crate::encoding::HALF_BLOCK) => simd.vectorize(crate::once(
             #[inline(always)]
             || avx512::encode_inputs::<8, 1>(simd, row, slot, groups),
+        )),
+        #[cfg(target_arch = "x86_64")]
+        (pulp::Arch::V3(simd), BLOCK_COLUMNS) => simd.vectorize(crate::once(
+            #[inline(always)]
+            || avx2::encode_inputs::<4>(simd, row, slot, groups),
+        )),
+        #[cfg(target_arch = "x86_64")]
+        (pulp::Arch::V3(simd), crate::encoding::HALF_BLOCK) => simd.vectorize(crate::once(
+            #[inline(always)]
+            || avx2::encode_inputs::<2>(simd, row, slot, groups),
         )),
         _ => None,
     }
@@ -140,9 +160,7 @@ fn quantize(values: &mut [f32], limits: &Limits, integers: &mut [i16]) -> f32 {
             largest_pair = largest_pair.max((left + right).abs().to_bits());
         }
     }
-    let for_pairs = limits.pair / f32::from_bits(largest_pair);
-    let for_runs = RUN_NORM / largest_magnitude(&squares).sqrt();
-    let factor = limits.value.min(for_pairs).min(for_runs) * shrink;
+    let factor = limits.factor(f32::from_bits(largest_pair), largest_magnitude(&squares)) * shrink;
     for (integer, value) in integers.iter_mut().zip(&*values) {
         *integer = round(value * factor) as i16;
     }

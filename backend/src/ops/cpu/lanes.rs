@@ -170,8 +170,48 @@ pub fn transpose(set: InstructionSet, square: &mut [Line; LANES]) {
             }
             *square = pulp::cast(lines);
         }
+        // Each quarter is transposed by itself, and two of them change places.
+        #[cfg(target_arch = "x86_64")]
+        pulp::Arch::V3(simd) => {
+            let before: [[std::arch::x86_64::__m256; 2]; LANES] = pulp::cast(*square);
+            let after: &mut [[[f32; LANES / 2]; 2]; LANES] = bytemuck::cast_mut(square);
+            for (half, lines) in before.as_chunks::<{ LANES / 2 }>().0.iter().enumerate() {
+                for (other_half, targets) in after.chunks_exact_mut(LANES / 2).enumerate() {
+                    let mut quarter = [lines[0][0]; LANES / 2];
+                    for (vector, line) in quarter.iter_mut().zip(lines) {
+                        *vector = line[other_half];
+                    }
+                    for (target, vector) in targets.iter_mut().zip(transpose_eight(simd, quarter)) {
+                        target[half] = pulp::cast(vector);
+                    }
+                }
+            }
+        }
         _ => *square = from_fn(|line| Line(from_fn(|lane| square[lane][line]))),
     }
+}
+
+/// Two rounds transpose the four squares of four, and a third puts each in its place.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn transpose_eight(
+    simd: pulp::x86::V3,
+    mut rows: [std::arch::x86_64::__m256; 8],
+) -> [std::arch::x86_64::__m256; 8] {
+    let avx = simd.avx;
+    for _ in 0..2 {
+        for four in rows.as_chunks_mut().0 {
+            let [a, b, c, d] = *four;
+            let (low, high) = (avx._mm256_unpacklo_ps(a, c), avx._mm256_unpackhi_ps(a, c));
+            *four = [low, high, avx._mm256_unpacklo_ps(b, d), avx._mm256_unpackhi_ps(b, d)];
+        }
+    }
+    for row in 0..4 {
+        let (upper, lower) = (rows[row], rows[row + 4]);
+        rows[row] = avx._mm256_permute2f128_ps::<0x20>(upper, lower);
+        rows[row + 4] = avx._mm256_permute2f128_ps::<0x31>(upper, lower);
+    }
+    rows
 }
 
 /// `eˣ` to about an ulp, without branches so that loops over it vectorise. It is exactly 1 at 0, keeps
