@@ -3,6 +3,7 @@
 use std::io::{self, BufRead, ErrorKind};
 
 use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
+use memchr::memchr_iter;
 
 /// Twice the server's own default limit on a request.
 pub const MAX_ROW_BYTES: usize = 32 << 20;
@@ -146,9 +147,28 @@ impl Text {
 }
 
 pub fn with_line_feeds(text: &str) -> String {
-    text.replace("\r\n", "\n").replace('\r', "\n")
+    let mut changed = String::with_capacity(text.len());
+    let mut start = 0;
+    for end in memchr_iter(b'\r', text.as_bytes()) {
+        changed.push_str(&text[start..end]);
+        start = end + 1;
+        if !text[start..].starts_with('\n') {
+            changed.push('\n');
+        }
+    }
+    changed + &text[start..]
 }
 
 pub fn count_lines(text: &str) -> usize {
-    text.bytes().filter(|&byte| byte == b'\n').count()
+    memchr_iter(b'\n', text.as_bytes()).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_kind_of_line_end_becomes_one_line_feed() {
+        assert_eq!(with_line_feeds("\ré\r\nb\r\r\nc\n\rd\r"), "\né\nb\n\nc\n\nd\n");
+    }
 }
