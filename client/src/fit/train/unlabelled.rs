@@ -1,7 +1,7 @@
 //! Learns from texts without labels, by taking the head's own surest answers about them as weak labels.
 //!
 //! Each text's answer is first averaged with those of the texts most like it. That mends many of the head's
-//! mistakes, which it would otherwise learn again. On BANKING77 it nearly doubles the gain.
+//! mistakes, which it would otherwise learn again.
 
 use gavel_protocol::first_maximum;
 use ndarray::{Array2, ArrayView2, Axis};
