@@ -97,7 +97,7 @@ fn decision(fields: &mut Fields) -> Result<Question, Error> {
             return Err(repeated_id(&option, &name));
         }
         let description = option.optional("description").unwrap_or(Content::Null);
-        options.push((name, content_or_null(&option.path("description"), description)?));
+        options.push((name, content_or_null(|| option.path("description"), description)?));
     }
     Ok(Question { id, instructions, criteria: Criteria::Choice(options) })
 }

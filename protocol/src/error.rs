@@ -75,7 +75,7 @@ impl Code {
 /// A caller's text as it may appear in a message: short, on one line, without control characters.
 pub fn excerpt(text: &str) -> String {
     const MAX_CHARS: usize = 64;
-    let mut shown = String::new();
+    let mut shown = String::with_capacity(text.len().min(MAX_CHARS));
     for (count, c) in text.chars().enumerate() {
         match c {
             _ if count == MAX_CHARS => return shown + "…",

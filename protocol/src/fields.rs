@@ -161,11 +161,11 @@ pub(crate) fn content(path: &str, value: Content) -> Result<Content, Error> {
     }
 }
 
-/// Passes a string, an object, an array or null.
-pub(crate) fn content_or_null(path: &str, value: Content) -> Result<Content, Error> {
+/// Passes a string, an object, an array or null. The path is written only for an error, since options are many.
+pub(crate) fn content_or_null(path: impl FnOnce() -> String, value: Content) -> Result<Content, Error> {
     match value {
         Content::Bool(_) | Content::Number(_) => {
-            Err(wrong_kind(path, "a string, an object, an array or null", &value))
+            Err(wrong_kind(&path(), "a string, an object, an array or null", &value))
         }
         _ => Ok(value),
     }

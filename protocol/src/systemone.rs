@@ -44,7 +44,7 @@ pub(crate) fn question(id: String, value: Content, rules: &Rules) -> Result<Ques
     let mut fields = Fields::from_object(&path, value, &["type", "instructions", "criteria"])?;
     let instructions = fields.optional("instructions");
     let instructions =
-        instructions.map(|value| content_or_null(&fields.path("instructions"), value)).transpose()?;
+        instructions.map(|value| content_or_null(|| fields.path("instructions"), value)).transpose()?;
     let criteria_path = fields.path("criteria");
     let criteria = match question_type(&mut fields)? {
         QuestionType::Choice => choice(&criteria_path, fields.required("criteria")?, rules)?,
@@ -80,7 +80,7 @@ fn choice(path: &str, value: Content, rules: &Rules) -> Result<Criteria, Error> 
     };
     check_option_count(path, options.len(), MAX_OPTIONS, "options per choice", rules)?;
     let described = options.into_iter().map(|(name, description)| {
-        let description = content_or_null(&format!("{path}.{}", excerpt(&name)), description)?;
+        let description = content_or_null(|| format!("{path}.{}", excerpt(&name)), description)?;
         Ok((name, description))
     });
     described.collect::<Result<_, _>>().map(Criteria::Choice)
@@ -93,7 +93,7 @@ fn score(path: &str, value: Content, rules: &Rules) -> Result<Criteria, Error> {
     check_option_count(path, levels.len(), MAX_LEVELS, "levels", rules)?;
     let levels = levels.into_iter().enumerate().map(|(index, level)| match level {
         Content::Null => Ok("".into()),
-        level => content_or_null(&format!("{path}[{index}]"), level),
+        level => content_or_null(|| format!("{path}[{index}]"), level),
     });
     levels.collect::<Result<_, _>>().map(Criteria::Score)
 }
@@ -119,6 +119,6 @@ fn noul(path: &str, value: Option<Content>) -> Result<Criteria, Error> {
     };
     let mut sides = Fields::from_object(path, value, &["true", "false"])?;
     let mut side =
-        |name| sides.optional(name).map(|value| content_or_null(&sides.path(name), value)).transpose();
+        |name| sides.optional(name).map(|value| content_or_null(|| sides.path(name), value)).transpose();
     Ok(Criteria::Noul { no: side("false")?, yes: side("true")? })
 }
