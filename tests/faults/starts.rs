@@ -22,12 +22,11 @@ fn weights_that_go_bad_under_traffic_mean_one_start_at_a_time_backoff_and_an_exi
         fs::remove_file(&file).and_then(|()| fs::write(&file, "bad")).unwrap();
     }
     signal(server.backend_pid(), Signal::SIGKILL);
+    // A request that came before the front saw the death would be held for a replay.
+    server.wait_for_status("the death to be seen", |status| status["history"] != json!([]));
 
-    let mut history = json!([]);
     wait_until("the port to close", || {
         assert!(process::children(server.pid()).len() <= 1);
-        let Ok(status) = server.try_call(&Call::get("/status")) else { return true };
-        history = status.ok()["history"].take();
         server.try_call(&Call::ask(&example())).map(|reply| reply.error(503, "engine_unavailable")).is_err()
     });
     assert_eq!(server.wait_for_exit().code(), Some(1));
@@ -36,12 +35,12 @@ fn weights_that_go_bad_under_traffic_mean_one_start_at_a_time_backoff_and_an_exi
     assert!(message.contains("safetensors") || message.contains("changed"), "{message}");
 
     // A wait is never shorter than asked for, however loaded the machine is.
-    let failures = history.as_array().unwrap().iter().rev().filter(|entry| entry["cause"] == "failed_start");
+    let failures = log.lines().filter(|line| line.contains(r#"cause="failed_start""#));
     let times: Vec<_> =
-        failures.map(|entry| humantime::parse_rfc3339(entry["time"].as_str().unwrap()).unwrap()).collect();
-    assert!(times.len() >= 4, "{history}");
-    for (pair, backoff) in times.windows(2).zip([500, 1000, 2000]) {
-        assert!(pair[1].duration_since(pair[0]).unwrap().as_millis() + 10 >= backoff, "{history}");
+        failures.map(|line| humantime::parse_rfc3339(line.split_once(' ').unwrap().0).unwrap()).collect();
+    assert_eq!(times.len(), 5, "{log}");
+    for (pair, backoff) in times.windows(2).zip([500, 1000, 2000, 4000]) {
+        assert!(pair[1].duration_since(pair[0]).unwrap().as_millis() + 10 >= backoff, "{log}");
     }
 }
 
