@@ -34,7 +34,8 @@ def blocks(page, language=r"\w+"):
 
 
 def serve_commands(text):
-    return [shlex.split(line) for line in text.splitlines() if line.startswith("gavel serve")]
+    commands = text.replace(" && ", "\n").splitlines()
+    return [shlex.split(command) for command in commands if command.startswith("gavel serve")]
 
 
 def words_and_numbers(line):
