@@ -256,7 +256,7 @@ impl Device {
 
     pub fn memory(&self) -> Memory {
         let (used, peak) = match &self.store {
-            Store::Host { .. } => (host::resident_bytes(), host::peak_resident_bytes()),
+            Store::Host { .. } => host::resident_bytes(),
             #[cfg(feature = "cuda")]
             Store::Gpu(pool) => (pool.used_bytes(), pool.peak_bytes()),
         };

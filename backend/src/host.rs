@@ -1,30 +1,32 @@
 //! This process's memory and processor, as Linux reports and limits them.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::{Read, Seek};
+use std::sync::{LazyLock, Mutex, PoisonError};
 
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 
 use crate::limit::{Kind, Limit};
 
 pub fn processor_name() -> String {
-    field("/proc/cpuinfo", "model name").unwrap_or_else(|| format!("{} CPU", std::env::consts::ARCH))
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    field(&cpuinfo, "model name").map_or_else(|| format!("{} CPU", std::env::consts::ARCH), String::from)
 }
 
 pub fn cores() -> usize {
     std::thread::available_parallelism().map_or(1, usize::from)
 }
 
-pub fn resident_bytes() -> u64 {
-    kibibytes("/proc/self/status", "VmRSS").unwrap_or(0)
-}
-
-pub fn peak_resident_bytes() -> u64 {
-    kibibytes("/proc/self/status", "VmHWM").unwrap_or(0)
+/// Gives what is resident now, and the most that has been.
+pub fn resident_bytes() -> (u64, u64) {
+    let [now, peak] = own_memory(["VmRSS", "VmHWM"]);
+    (now, peak)
 }
 
 /// What counts against [`cap_memory`].
 pub fn allocated_bytes() -> u64 {
-    kibibytes("/proc/self/status", "VmData").unwrap_or(0)
+    let [allocated] = own_memory(["VmData"]);
+    allocated
 }
 
 /// Makes any allocation past `bytes` fail, which aborts this process and no other. A lower limit stays.
@@ -35,15 +37,18 @@ pub fn cap_memory(bytes: u64) -> nix::Result<()> {
 
 /// The address space that is taken and that [`allocated_bytes`] leaves out: code, and what is only reserved.
 pub fn reserved_bytes() -> u64 {
-    kibibytes("/proc/self/status", "VmSize").unwrap_or(0).saturating_sub(allocated_bytes())
+    let [all, allocated] = own_memory(["VmSize", "VmData"]);
+    all.saturating_sub(allocated)
 }
 
 /// Finds the limits that Linux puts on this process's memory.
 ///
 /// `committed` is what the process has already. `waiting` is memory that is taken, and that it is about to make its own.
 pub fn memory_limits(committed: u64, waiting: u64) -> Vec<Limit> {
-    let machine = kibibytes("/proc/meminfo", "MemAvailable").map(|free| committed + waiting + free);
-    let group = gavel_cgroup::memory_limit().map(|limit| committed + limit.saturating_sub(resident_bytes()));
+    let meminfo = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let machine = kibibytes(&meminfo, "MemAvailable").map(|free| committed + waiting + free);
+    let (resident, _) = resident_bytes();
+    let group = gavel_cgroup::memory_limit().map(|limit| committed + limit.saturating_sub(resident));
     let limits = [
         (Kind::Machine, machine),
         (Kind::ControlGroup, group),
@@ -67,12 +72,22 @@ pub fn volunteer_for_the_oom_killer() {
     let _ = fs::write("/proc/self/oom_score_adj", "1000");
 }
 
-fn kibibytes(file: &str, name: &str) -> Option<u64> {
-    Some(field(file, name)?.strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
+/// Gives these counts of bytes from the process's status, and 0 for any that Linux does not report.
+fn own_memory<const N: usize>(names: [&str; N]) -> [u64; N] {
+    /// It stays open, since it is read after every pass and opening it takes longer than reading it.
+    static STATUS: LazyLock<Mutex<Option<File>>> =
+        LazyLock::new(|| Mutex::new(File::open("/proc/self/status").ok()));
+    let mut status = String::with_capacity(4 << 10);
+    if let Some(file) = &mut *STATUS.lock().unwrap_or_else(PoisonError::into_inner) {
+        let _ = file.rewind().and_then(|()| file.take(u64::MAX).read_to_string(&mut status));
+    }
+    names.map(|name| kibibytes(&status, name).unwrap_or(0))
 }
 
-fn field(file: &str, name: &str) -> Option<String> {
-    let text = fs::read_to_string(file).ok()?;
-    let mut fields = text.lines().filter_map(|line| line.split_once(':'));
-    fields.find(|(key, _)| key.trim() == name).map(|(_, value)| value.trim().to_owned())
+fn kibibytes(text: &str, name: &str) -> Option<u64> {
+    Some(field(text, name)?.strip_suffix(" kB")?.parse::<u64>().ok()? << 10)
+}
+
+fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
+    text.lines().find_map(|line| line.strip_prefix(name)?.trim_start().strip_prefix(':')).map(str::trim)
 }

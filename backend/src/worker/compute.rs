@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use gavel_protocol::link::{
-    Backlog, Effort, FromBackend, JobResult, Level, Memory, Owner, PassReport, Phase, Progress,
+    Backlog, Effort, FromBackend, JobResult, Level, Owner, PassReport, Phase, Progress,
 };
 use gavel_scheduler::{Job, Pass};
 
@@ -18,9 +18,6 @@ use crate::device::Device;
 use crate::engine::{Engine, Logits, Step};
 use crate::planner::{AnswerKey, Lease, PlanResult, Ticket};
 use crate::tree::Tree;
-
-/// Measuring memory takes a tenth of the shortest passes' time, so those share a measurement.
-const MEMORY_INTERVAL: Duration = Duration::from_millis(20);
 
 /// The way to the device thread. It holds no more than the front's window of jobs, their hang-ups and a ping.
 #[derive(Clone)]
@@ -109,8 +106,6 @@ pub struct DeviceLoop<'a> {
     pub outbox: &'a Outbox,
     pub writer: &'a Writer,
     pub activity: &'a Activity,
-    /// When the device's memory was last measured, and what it was.
-    pub measured: Option<(Instant, Memory)>,
     pub has_reported_overflow: bool,
 }
 
@@ -182,7 +177,7 @@ impl DeviceLoop<'_> {
         if let Some(profiler) = &self.device.profiler {
             frames.push(FromBackend::Profile(profiler.take()?));
         }
-        let pass = Some(PassReport { tokens: step.tokens, jobs: step.jobs, memory: self.recent_memory() });
+        let pass = Some(PassReport { tokens: step.tokens, jobs: step.jobs, memory: self.device.memory() });
         frames.push(FromBackend::Progress(Progress { phase: Phase::Computing, file: None, pass }));
         let mut finished = Vec::new();
         for ((mut job, logits), cached_tokens) in step.finished.into_iter().zip(step.cached_tokens) {
@@ -214,11 +209,6 @@ impl DeviceLoop<'_> {
         let message =
             "a request failed because the model's activations overflow f16; start with --bf16".into();
         Some(FromBackend::Log { level: Level::Warn, message })
-    }
-
-    fn recent_memory(&mut self) -> Memory {
-        let recent = self.measured.filter(|(when, _)| when.elapsed() < MEMORY_INTERVAL);
-        self.measured.insert(recent.unwrap_or_else(|| (Instant::now(), self.device.memory()))).1
     }
 
     fn backlog(&mut self, jobs: &[Job]) -> Backlog {
