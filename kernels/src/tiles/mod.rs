@@ -72,11 +72,33 @@ pub struct Trickle {
     pub panel_stride: usize,
 }
 
+impl Trickle {
+    /// Prefetches the share of one group, for a loop that multiplies `panels` panels from `first_panel` on.
+    #[inline(always)]
+    fn prefetch(&self, group: usize, first_panel: usize, panels: usize) {
+        let wanted = self.first.wrapping_add(group * self.bytes_per_group).cast::<Line>();
+        if self.lines_of_each_panel == 0 {
+            return prefetch(wanted);
+        }
+        // A group uses this many lines of a panel, and a constant bound spares the loop its counting.
+        for line in 0..STEP_WORDS {
+            for panel in first_panel..first_panel + panels {
+                prefetch(wanted.wrapping_add(panel * self.panel_stride + line));
+            }
+            if line + 1 == self.lines_of_each_panel {
+                break;
+            }
+        }
+    }
+}
+
 type TileFunction = unsafe fn(&Tile);
 
 /// The tile functions of one instruction set.
 struct Tiles {
     strip_panels: usize,
+    /// The same for int8, whose weights are so small that more of them fit the first-level cache.
+    int8_strip_panels: usize,
     f32: TileFunction,
     int16: TileFunction,
     int8: TileFunction,
@@ -115,12 +137,12 @@ impl Kernel {
     }
 
     fn among(tiles: Tiles, encoding: Encoding) -> Self {
-        let function = match encoding {
-            Encoding::Exact(_) | Encoding::Fp8 => tiles.f32,
-            Encoding::Int16 => tiles.int16,
-            Encoding::Int8 => tiles.int8,
+        let (function, strip_panels) = match encoding {
+            Encoding::Exact(_) | Encoding::Fp8 => (tiles.f32, tiles.strip_panels),
+            Encoding::Int16 => (tiles.int16, tiles.strip_panels),
+            Encoding::Int8 => (tiles.int8, tiles.int8_strip_panels),
         };
-        Self { strip_panels: tiles.strip_panels, is_integer: encoding.is_integer(), function }
+        Self { strip_panels, is_integer: encoding.is_integer(), function }
     }
 
     /// # Safety

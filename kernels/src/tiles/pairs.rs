@@ -3,21 +3,19 @@
 //! The `int8` module says why that is exact. The 16-bit sums fill the registers, so the 32-bit ones stay in
 //! memory.
 
-use std::arch::asm;
-use std::arch::x86_64::{__m256, __m512};
+use std::arch::x86_64::*;
 
 use super::register::{Dot, Register, add_words, multiply};
 use super::x86::pairs_then_add;
 use super::{Tile, Words};
-
-#[repr(align(64))]
-struct Ones([i16; 32]);
-
-/// Multiplying by these adds each two 16-bit neighbours into 32 bits.
-static ONES: Ones = Ones([1; 32]);
+use crate::encoding::PANEL_ROWS;
+use crate::packed::MAX_STRIP_PANELS;
 
 macro_rules! pairs_function {
-    ($name:ident, $features:literal, [$register:ty; $registers:literal], $class:ident) => {
+    (
+        $name:ident, $features:literal, [$register:ty; $registers:literal], $class:ident,
+        $multiply_pairs:ident, $add:ident
+    ) => {
         #[target_feature(enable = $features)]
         pub unsafe fn $name(tile: &Tile) {
             struct Pairs;
@@ -25,18 +23,11 @@ macro_rules! pairs_function {
             #[inline]
             #[target_feature(enable = $features)]
             fn add_widened(sum: &mut $register, runs: $register) {
-                // SAFETY: it reads `ONES`, which is as long as any register, and updates `sum`.
-                unsafe {
-                    asm!(
-                        "vpmaddwd {runs}, {runs}, [{ones}]",
-                        "vpaddd {runs}, {runs}, [{sum}]",
-                        "vmovups [{sum}], {runs}",
-                        runs = inout($class) runs => _,
-                        ones = in(reg) ONES.0.as_ptr(),
-                        sum = in(reg) sum,
-                        options(nostack, preserves_flags),
-                    );
-                }
+                let ones = pulp::cast([1_i16; size_of::<$register>() / 2]);
+                let widened = $multiply_pairs(pulp::cast(runs), ones);
+                let sum = std::ptr::from_mut(sum);
+                // SAFETY: it comes from a reference. Volatile access keeps the sum out of the registers.
+                unsafe { sum.write_volatile(pulp::cast($add(widened, pulp::cast(sum.read_volatile())))) }
             }
 
             impl Dot for Pairs {
@@ -85,11 +76,14 @@ macro_rules! pairs_function {
                     }
                 }
             }
-            // SAFETY: this function's caller makes the same promises.
-            unsafe { multiply::<Pairs, $registers>(tile, 0) }
+            // The registers of AVX2 hold one panel's sums, which is too little work for a call of its own.
+            for first_row in (0..MAX_STRIP_PANELS * PANEL_ROWS).step_by($registers * <$register>::LANES) {
+                // SAFETY: this function's caller makes the same promises.
+                unsafe { multiply::<Pairs, $registers>(tile, first_row) }
+            }
         }
     };
 }
 
-pairs_function!(avx2_int8, "avx2,fma", [__m256; 2], ymm_reg);
-pairs_function!(avx512_int8, "avx512f,avx512bw", [__m512; 4], zmm_reg);
+pairs_function!(avx2_int8, "avx2,fma", [__m256; 2], ymm_reg, _mm256_madd_epi16, _mm256_add_epi32);
+pairs_function!(avx512_int8, "avx512f,avx512bw", [__m512; 4], zmm_reg, _mm512_madd_epi16, _mm512_add_epi32);

@@ -1,6 +1,6 @@
 //! A tile, written once over any kind of register and any multiplying instruction.
 
-use super::{Group, STEP_WORDS, TILE_TOKENS, Tile, TileInputs, Words, prefetch, prefetch_near};
+use super::{Group, STEP_WORDS, TILE_TOKENS, Tile, TileInputs, Words, prefetch_near};
 use crate::encoding::{Line, PANEL_ROWS};
 
 /// How far ahead inputs are prefetched, in groups. At a tile's end this reaches into the next tile.
@@ -187,7 +187,8 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
 
     // Left to itself the compiler works each of these out again for every group.
     let rows: [*const u32; TOKENS] = std::array::from_fn(|token| {
-        std::hint::black_box(inputs.words.as_ptr().wrapping_add(token * inputs.token_stride))
+        let row = inputs.words.as_ptr().wrapping_add(token * inputs.token_stride);
+        if D::IS_INTEGER { row } else { std::hint::black_box(row) }
     });
 
     // SAFETY: `lines` stay inside the block and its line of scales, and the other addresses inside the tile's own.
@@ -205,13 +206,11 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
             } else {
                 read_rows(inputs, rows, index, groups)
             };
-            let wanted = trickle.first.wrapping_add(index * trickle.bytes_per_group).cast::<Line>();
-            prefetch(wanted);
-            for line in 0..trickle.lines_of_each_panel {
-                for panel in 0..(REGISTERS * D::Register::LANES).div_ceil(PANEL_ROWS) {
-                    prefetch(wanted.wrapping_add(panel * trickle.panel_stride + line));
-                }
-            }
+            trickle.prefetch(
+                index,
+                first_row / PANEL_ROWS,
+                (REGISTERS * D::Register::LANES).div_ceil(PANEL_ROWS),
+            );
             let run_offsets = |token: usize| scales.run_offsets[token][index % scales.run_offsets[0].len()];
             D::add_group(&mut sums, lines, group, run_offsets);
             for line in &mut lines {

@@ -10,8 +10,10 @@ use super::pairs::{avx2_int8, avx512_int8};
 use super::register::{register, tile_function};
 use crate::encoding::Line;
 
-pub const AVX2: Tiles = Tiles { strip_panels: 1, f32: avx2_f32, int16: avx2_int16, int8: avx2_int8 };
-pub const AVX512: Tiles = Tiles { strip_panels: 4, f32: avx512_f32, int16: avx512_int16, int8: avx512_int8 };
+pub const AVX2: Tiles =
+    Tiles { strip_panels: 1, int8_strip_panels: 4, f32: avx2_f32, int16: avx2_int16, int8: avx2_int8 };
+pub const AVX512: Tiles =
+    Tiles { strip_panels: 4, int8_strip_panels: 4, f32: avx512_f32, int16: avx512_int16, int8: avx512_int8 };
 pub const AVX512_VNNI: Tiles = Tiles { int16: vnni_int16, int8: vnni_int8, ..AVX512 };
 
 /// One instruction that multiplies and adds.
@@ -35,13 +37,14 @@ macro_rules! fused {
 /// One instruction that multiplies and adds neighbours, and another that adds the result to the sum.
 macro_rules! pairs_then_add {
     ($multiply:literal, $add:literal, $class:ident, $sum:ident, $weights:ident, $inputs:ident) => {{
-        let mut sum = $sum;
+        let sum;
         // SAFETY: it touches only these registers.
         unsafe {
             std::arch::asm!(
                 concat!($multiply, " {pairs}, {weights}, {inputs}"),
-                concat!($add, " {sum}, {sum}, {pairs}"),
-                sum = inout($class) sum,
+                concat!($add, " {sum}, {before}, {pairs}"),
+                sum = lateout($class) sum,
+                before = in($class) $sum,
                 weights = in($class) $weights,
                 inputs = in($class) $inputs,
                 pairs = out($class) _,

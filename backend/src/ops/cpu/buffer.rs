@@ -150,11 +150,17 @@ impl Output {
     /// # Safety
     /// Every element must have been written.
     pub unsafe fn finish(mut self) -> Result<Tensor> {
-        let count = self.height * self.stride;
+        let Self { offset, height, width, stride, .. } = self;
+        let count = height * stride;
         // SAFETY: within the capacity. The caller promises every row's end, with which its padding was zeroed.
-        unsafe { self.values.set_len(self.offset + count) };
-        let all = Tensor::from_vec(self.values, self.offset + count, &Device::Cpu)?;
-        all.narrow(0, self.offset, count)?.reshape((self.height, self.stride))?.narrow(1, 0, self.width)
+        unsafe { self.values.set_len(offset + count) };
+        // Each view costs three allocations, and one is enough if the padding has room for the offset.
+        if offset + width <= stride {
+            self.values.truncate(count);
+            return Tensor::from_vec(self.values, (height, stride), &Device::Cpu)?.narrow(1, offset, width);
+        }
+        let all = Tensor::from_vec(self.values, offset + count, &Device::Cpu)?;
+        all.narrow(0, offset, count)?.reshape((height, stride))?.narrow(1, 0, width)
     }
 
     /// Fills it on all threads. `fill` gets a row's number and the row, which is zeroed.

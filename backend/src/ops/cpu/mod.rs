@@ -38,6 +38,7 @@ use super::{
 use crate::progress::Progress;
 use crate::weights::Stored;
 use buffer::{Borrowed, borrow_rows};
+use packed::Terms;
 
 #[derive(Default)]
 pub struct Cpu {
@@ -79,7 +80,7 @@ impl Cpu {
     }
 
     fn multiply(&self, x: &Tensor, matrix: &Packed) -> Result<Tensor> {
-        Packed::multiply(self.set, x, [matrix], None, &self.progress, |_| ())
+        Packed::multiply(self.set, x, [matrix], Terms::default(), &self.progress, |_| ())
     }
 }
 
@@ -123,7 +124,14 @@ impl Ops for Cpu {
     fn add_linear(&self, residual: Tensor, x: &Tensor, matrix: &Matrix) -> Result<Tensor> {
         let [whole] = packed(matrix)? else { return self.add(&residual, &self.linear(x, matrix)?, 1.0) };
         borrow_rows!(residual = &residual);
-        Packed::multiply(self.set, x, [whole], Some(residual), &self.progress, |_| ())
+        Packed::multiply(
+            self.set,
+            x,
+            [whole],
+            Terms { bias: None, residual: Some(residual) },
+            &self.progress,
+            |_| (),
+        )
     }
 
     fn gated_linear(&self, x: &Tensor, matrix: &Matrix, activation: Activation) -> Result<Tensor> {
@@ -132,7 +140,7 @@ impl Ops for Cpu {
             return self.gate(&self.multiply(x, gate)?, &self.multiply(x, value)?, activation);
         }
         let set = self.set;
-        Packed::multiply(set, x, [gate, value], None, &self.progress, |outputs| {
+        Packed::multiply(set, x, [gate, value], Terms::default(), &self.progress, |outputs| {
             let [gate, value] = &mut outputs.values;
             rowwise::gate_in_place(set, gate, value, activation);
         })
@@ -148,13 +156,18 @@ impl Ops for Cpu {
         let residual = residual.as_ref().map(Borrowed::rows).transpose()?;
         borrow_rows!(bias = bias);
         let set = self.set;
-        Packed::multiply(set, x, [whole], residual, &self.progress, |outputs| {
-            let [values] = &mut outputs.values;
-            rowwise::add_to_each(set, values, outputs.stride, &bias.row(0)[outputs.columns.clone()]);
-            if let Some(activation) = activation {
-                rowwise::activate_in_place(set, values, activation);
-            }
-        })
+        Packed::multiply(
+            set,
+            x,
+            [whole],
+            Terms { bias: Some(bias.row(0)), residual },
+            &self.progress,
+            |outputs| {
+                if let Some(activation) = activation {
+                    rowwise::activate_in_place(set, outputs.values[0], activation);
+                }
+            },
+        )
     }
 
     fn activate(&self, x: &Tensor, activation: Activation) -> Result<Tensor> {

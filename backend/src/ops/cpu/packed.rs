@@ -25,11 +25,20 @@ pub struct Packed {
     bytes: Mmap,
 }
 
+/// What is added to a product.
+#[derive(Clone, Copy, Default)]
+pub struct Terms<'a> {
+    /// It is added to each row before the matrices' outputs are combined.
+    pub bias: Option<&'a [f32]>,
+    /// It is added last.
+    pub residual: Option<Rows<'a>>,
+}
+
 /// Makes one result of the matrices' outputs, in the place of the first's, and stores it.
 struct Finishing<'a, F> {
     set: InstructionSet,
+    terms: Terms<'a>,
     combine: F,
-    residual: Option<Rows<'a>>,
     output: Output,
     progress: &'a Progress,
 }
@@ -51,13 +60,12 @@ impl Packed {
         self.shape
     }
 
-    /// `x · matrixᵀ` for matrices of one shape. `combine` leaves the result in the first one's outputs, and
-    /// any `residual` is added to that.
+    /// `x · matrixᵀ` for matrices of one shape. `combine` leaves the result in the first one's outputs.
     pub fn multiply<const MATRICES: usize>(
         set: InstructionSet,
         x: &Tensor,
         matrices: [&Self; MATRICES],
-        residual: Option<Rows>,
+        terms: Terms,
         progress: &Progress,
         combine: impl Fn(&mut Outputs<MATRICES>) + Sync,
     ) -> Result<Tensor> {
@@ -68,7 +76,7 @@ impl Packed {
         }
         borrow_rows!(x = x);
         let inputs = Inputs { values: x.values, stride: x.stride, tokens };
-        let output = match residual {
+        let output = match terms.residual {
             None => Output::padded(tokens, shape.height),
             Some(rows) if (rows.height, rows.width) == (tokens, shape.height) => {
                 Output::new(tokens, shape.height)
@@ -77,7 +85,7 @@ impl Packed {
                 bail!("cannot add a product with {shape:?} to {} rows of {}", rows.height, rows.width)
             }
         };
-        let sink = Finishing { set, combine, residual, output, progress };
+        let sink = Finishing { set, terms, combine, output, progress };
         gavel_kernels::multiply(set, inputs, matrices.map(Self::weights), &sink);
         // SAFETY: a product gives its sink every output.
         unsafe { sink.output.finish() }
@@ -99,10 +107,13 @@ impl Packed {
 
 impl<const MATRICES: usize, F: Fn(&mut Outputs<MATRICES>) + Sync> Sink<MATRICES> for Finishing<'_, F> {
     fn expect(&self, tokens: Range<usize>, columns: Range<usize>) {
-        for token in tokens {
-            for column in columns.clone().step_by(LANES) {
+        for column in columns.step_by(LANES) {
+            if let Some(bias) = self.terms.bias {
+                prefetch(bias.as_ptr().wrapping_add(column));
+            }
+            for token in tokens.clone() {
                 prefetch_to_write(self.output.address(token, column));
-                if let Some(residual) = self.residual {
+                if let Some(residual) = self.terms.residual {
                     prefetch(residual.values.as_ptr().wrapping_add(token * residual.stride + column));
                 }
             }
@@ -110,12 +121,23 @@ impl<const MATRICES: usize, F: Fn(&mut Outputs<MATRICES>) + Sync> Sink<MATRICES>
     }
 
     fn take(&self, mut outputs: Outputs<MATRICES>) {
-        (self.combine)(&mut outputs);
-        let Outputs { tokens, columns, values, stride } = outputs;
+        let (tokens, columns, stride) = (outputs.tokens.clone(), outputs.columns.clone(), outputs.stride);
+        let in_values = |token: usize| {
+            let first = (token - tokens.start) * stride;
+            first..first + columns.len()
+        };
         vectorize!(self.set, |_| {
-            for (token, row) in tokens.zip(values[0].chunks_exact_mut(stride)) {
-                let row = &mut row[..columns.len()];
-                if let Some(residual) = self.residual {
+            if let Some(bias) = self.terms.bias {
+                for token in tokens.clone() {
+                    update(&mut outputs.values[0][in_values(token)], &bias[columns.start..], |sum, term| {
+                        sum + term
+                    });
+                }
+            }
+            (self.combine)(&mut outputs);
+            for token in tokens.clone() {
+                let row = &mut outputs.values[0][in_values(token)];
+                if let Some(residual) = self.terms.residual {
                     update(row, &residual.row(token)[columns.start..], |sum, term| sum + term);
                 }
                 // SAFETY: a product gives its sink each output once.

@@ -85,15 +85,6 @@ fn relu(x: f32) -> f32 {
     if x < 0.0 { 0.0 } else { x }
 }
 
-/// Adds `terms` to the start of each row. Rows begin `stride` values apart.
-pub fn add_to_each(set: InstructionSet, rows: &mut [f32], stride: usize, terms: &[f32]) {
-    vectorize!(set, |_| {
-        for row in rows.chunks_exact_mut(stride) {
-            update(&mut row[..terms.len()], terms, |sum, term| sum + term);
-        }
-    });
-}
-
 pub fn sum_rows(set: InstructionSet, x: &Tensor, spans: &[Range<usize>]) -> Result<Tensor> {
     borrow_rows!(x = x);
     Output::new(spans.len(), x.width).by_rows(|index, sums| {
