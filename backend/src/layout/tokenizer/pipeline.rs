@@ -14,6 +14,7 @@ use tokenizers::{
 };
 use tokenizers::{PreTokenizedString, PreTokenizer, PreTokenizerWrapper, SplitDelimiterBehavior};
 
+use super::ascii;
 use super::file::AddedToken;
 use super::markup::any_of;
 use super::words::WordCache;
@@ -159,6 +160,11 @@ impl Pipeline {
         counts: &mut Counts,
         emit: &mut dyn FnMut(Token),
     ) -> tokenizers::Result<()> {
+        if self.normalized_whole.ids.is_empty()
+            && let Some(text) = ascii::normalized(self.normalizer.as_ref(), self.pre_tokenizer.as_ref(), text)
+        {
+            return self.tokenize_ascii(&text, cache, counts, emit);
+        }
         // The library knows the opening of a prompt by its offset of zero, so other text is shifted by one.
         let shift = usize::from(!opens_prompt);
         let mut text = NormalizedString::from(" ".repeat(shift) + text);
@@ -189,6 +195,24 @@ impl Pipeline {
                 self.tokenize_words(rest, cache, counts, &mut emit)
             }
         }
+    }
+
+    fn tokenize_ascii(
+        &self,
+        normalized: &str,
+        cache: &mut WordCache,
+        counts: &mut Counts,
+        emit: &mut dyn FnMut(Token),
+    ) -> tokenizers::Result<()> {
+        counts.normalized_bytes += normalized.len();
+        ascii::words(normalized).try_for_each(|(start, word)| {
+            counts.words += 1;
+            counts.word_bytes += word.len();
+            cache.tokenize(&self.model, word, |id, bytes| {
+                counts.tokens += 1;
+                emit(Token { id, end: start + bytes.end });
+            })
+        })
     }
 
     fn tokenize_words(
