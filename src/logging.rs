@@ -1,11 +1,19 @@
 //! The server's log, on stderr. If nothing drains stderr, log lines are lost and no request is held up.
 
-use std::io::IsTerminal;
+use std::io::{self, BufWriter, IsTerminal, Stderr, Write};
+use std::time::Duration;
 
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::LevelFilter;
 
 const BUFFERED_LINES: usize = 8192;
+/// A pipe takes this much in one piece, so no other process's output can come between the halves of a line.
+const WRITE_BYTES: usize = 4096;
+/// Waking the log's thread for every line would add to the time of every request.
+const REST: Duration = Duration::from_millis(20);
+
+/// Stderr, for the log's thread. It rests whenever it has caught up, and lines gather meanwhile.
+struct Batched(BufWriter<Stderr>);
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -15,9 +23,9 @@ pub enum Format {
 
 /// The log begins with `warnings`. Dropping the guard writes out what is still buffered.
 pub fn start(format: Format, level: LevelFilter, warnings: &[String]) -> WorkerGuard {
-    let (writer, guard) =
-        NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES).finish(std::io::stderr());
-    let colour = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
+    let stderr = Batched(BufWriter::with_capacity(WRITE_BYTES, io::stderr()));
+    let (writer, guard) = NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES).finish(stderr);
+    let colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let log = tracing_subscriber::fmt().with_writer(writer).with_target(false).with_max_level(level);
     match format {
         Format::Text => log.with_ansi(colour).init(),
@@ -27,4 +35,16 @@ pub fn start(format: Format, level: LevelFilter, warnings: &[String]) -> WorkerG
         tracing::warn!("{warning}");
     }
     guard
+}
+
+impl Write for Batched {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.0.write(bytes)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.0.flush()?;
+        std::thread::sleep(REST);
+        Ok(())
+    }
 }

@@ -1,7 +1,8 @@
 //! The thread that reads every frame. It ends the process when the link closes, whatever the others are doing.
 
 use std::collections::HashMap;
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
@@ -12,6 +13,7 @@ use anyhow::{Context, Result, bail};
 use crossbeam_channel::{Receiver, bounded};
 use gavel_protocol::link::{Settings, ToBackend};
 use gavel_scheduler::Terms;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::LINK_STACK_BYTES;
 use super::compute::{Order, Orders};
@@ -30,13 +32,16 @@ struct Router {
     cancellations: HashMap<u64, Weak<AtomicBool>>,
 }
 
+/// Waits in `poll`. A thread that waits in `read` is also woken each time that the front takes a frame.
+struct Polled<'a>(&'a UnixStream);
+
 impl Inbox {
     pub fn read_in_background(socket: Arc<UnixStream>, orders: Orders) -> io::Result<Self> {
         let (first_sender, first_frame) = bounded(1);
         let planners = Arc::<OnceLock<Pool>>::default();
         let mut router = Router { planners: planners.clone(), orders, cancellations: HashMap::new() };
         thread::Builder::new().name("inbox".into()).stack_size(LINK_STACK_BYTES).spawn(move || {
-            let mut lines = BufReader::new(&*socket).lines().map_while(Result::ok);
+            let mut lines = BufReader::new(Polled(&socket)).lines().map_while(Result::ok);
             if let Some(line) = lines.next() {
                 let _ = first_sender.send(settings(&line));
             }
@@ -58,6 +63,13 @@ impl Inbox {
     /// Lets jobs in. Call it before saying that the backend is ready.
     pub fn open(self, planners: Pool) {
         self.planners.get_or_init(|| planners);
+    }
+}
+
+impl Read for Polled<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        poll(&mut [PollFd::new(self.0.as_fd(), PollFlags::POLLIN)], PollTimeout::NONE)?;
+        self.0.read(buffer)
     }
 }
 

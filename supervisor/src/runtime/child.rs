@@ -2,9 +2,8 @@
 //!
 //! The frames that it wrote before it died come before its `Exited`, so no finished answer is lost.
 
-use std::collections::VecDeque;
 use std::ffi::OsString;
-use std::io::{self, IoSlice};
+use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -12,25 +11,20 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use axum::body::Bytes;
-use gavel_protocol::excerpt;
-use gavel_protocol::link::{FromBackend, MAX_BACKEND_LINE};
+use gavel_protocol::link::FromBackend;
 use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
-use tokio::net::UnixStream;
-use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 
 use super::console::Console;
+use super::link::{self, Incoming, Outgoing};
 use super::log_relay::LogRelay;
 use super::oom::{self, OomWatch};
 use super::output::Output;
 use crate::process::{Exit, Instruction, ProcessEvent};
 
 const TUNABLES: &str = "GLIBC_TUNABLES";
-/// Enough to fill the socket's buffer with typical requests, and well within the kernel's limit of 1,024.
-const MAX_LINES_IN_A_WRITE: usize = 128;
 /// How long to wait for the end of a dead backend's link and output, which a stray descendant may hold open.
 const DRAIN_TIMEOUT: Duration = Duration::from_secs(1);
 
@@ -39,12 +33,9 @@ pub(super) struct Child {
     pub spawned: Instant,
     pub output: Output,
     relay: LogRelay,
-    incoming: BufReader<OwnedReadHalf>,
+    incoming: Incoming,
     reading: bool,
-    line: Vec<u8>,
-    outgoing: OwnedWriteHalf,
-    /// Frames wait here so that a frozen backend cannot block the front. The window bounds their size.
-    outbox: VecDeque<Bytes>,
+    outgoing: Outgoing,
     oom: OomWatch,
     is_stopped: bool,
     reaped: Option<(Exit, Instant)>,
@@ -59,8 +50,7 @@ pub(super) struct SpawnOptions {
 impl Child {
     pub fn spawn(program: &Path, SpawnOptions { hold_output, huge_pages }: SpawnOptions) -> io::Result<Self> {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        ours.set_nonblocking(true)?;
-        let (incoming, outgoing) = UnixStream::from_std(ours)?.into_split();
+        let (incoming, outgoing) = link::split(ours)?;
         let (printed, stdout) = io::pipe()?;
         let output = Output::collect(printed.into(), hold_output)?;
         let oom = OomWatch::new();
@@ -80,11 +70,9 @@ impl Child {
             spawned: Instant::now(),
             output,
             relay: LogRelay::new(Instant::now()),
-            incoming: BufReader::new(incoming),
+            incoming,
             reading: true,
-            line: Vec::new(),
             outgoing,
-            outbox: VecDeque::new(),
             oom,
             is_stopped: false,
             reaped: None,
@@ -96,7 +84,7 @@ impl Child {
     }
 
     pub fn send(&mut self, line: impl Into<Bytes>) {
-        self.outbox.push_back(line.into());
+        self.outgoing.push(line.into());
     }
 
     pub fn obey(&mut self, instruction: Instruction) {
@@ -135,8 +123,8 @@ impl Child {
             };
             tokio::select! {
                 biased;
-                () = write_some(&mut self.outgoing, &mut self.outbox), if !self.outbox.is_empty() => {}
-                event = read_frame(&mut self.incoming, &mut self.line), if self.reading => {
+                () = self.outgoing.write_some(), if !self.outgoing.is_empty() => {}
+                event = self.incoming.read_frame(), if self.reading => {
                     self.reading = matches!(event, ProcessEvent::Frame(_));
                     if self.reaped.is_none() {
                         self.oom.refresh(Instant::now());
@@ -203,38 +191,6 @@ fn exit_of(child: Pid, status: nix::Result<WaitStatus>) -> Option<Exit> {
         Err(Errno::EINVAL) if kill(child, None).is_err() => Some(Exit::default()),
         _ => None,
     }
-}
-
-/// Writes as many of the lines as one system call takes. Cancelling it loses nothing.
-async fn write_some(outgoing: &mut OwnedWriteHalf, outbox: &mut VecDeque<Bytes>) {
-    let lines: Vec<_> = outbox.iter().take(MAX_LINES_IN_A_WRITE).map(|line| IoSlice::new(line)).collect();
-    // After an error the reading side tells what happened.
-    let Ok(mut written) = outgoing.write_vectored(&lines).await else { return outbox.clear() };
-    while let Some(line) = outbox.pop_front_if(|line| line.len() <= written) {
-        written -= line.len();
-    }
-    if let Some(line) = outbox.front_mut() {
-        *line = line.slice(written..);
-    }
-}
-
-async fn read_frame(incoming: &mut BufReader<OwnedReadHalf>, line: &mut Vec<u8>) -> ProcessEvent {
-    let room = (MAX_BACKEND_LINE + 1).saturating_sub(line.len());
-    let _ = incoming.take(room as u64).read_until(b'\n', line).await;
-    let event = match line.last() {
-        Some(b'\n') => serde_json::from_slice(line).map(ProcessEvent::Frame).unwrap_or_else(|error| {
-            ProcessEvent::Garbled(format!(
-                "the backend sent a line that is not a frame: {}",
-                excerpt(&error.to_string())
-            ))
-        }),
-        _ if line.len() > MAX_BACKEND_LINE => {
-            ProcessEvent::Garbled(format!("the backend sent a line of over {MAX_BACKEND_LINE} bytes"))
-        }
-        _ => ProcessEvent::LinkClosed,
-    };
-    line.clear();
-    event
 }
 
 /// A pass sweeps megabytes of activations, and is faster if the heap has huge pages. A short one is mostly small

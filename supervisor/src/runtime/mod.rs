@@ -7,6 +7,7 @@ mod child;
 mod console;
 mod driver;
 mod handle;
+mod link;
 mod log_relay;
 mod oom;
 mod output;
