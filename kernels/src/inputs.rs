@@ -8,7 +8,7 @@ use crate::int8;
 use crate::packed::Shape;
 use crate::quantize::{self, COLUMN_STEP};
 use crate::tasks::for_each_task;
-use crate::tiles::{Group, STEP_WORDS, Scales, TILE_TOKENS, TileInputs, prefetch};
+use crate::tiles::{Group, STEP_WORDS, Scales, TILE_TOKENS, TileInputs, prefetch, prefetch_to_write};
 
 /// An f32 matrix with a row for each token. Rows begin `stride` values apart.
 ///
@@ -133,12 +133,23 @@ fn quantize_tile(
     groups: &mut [Group],
     scales: &mut Scales,
 ) {
-    for (slot, token) in (tile * TILE_TOKENS..inputs.tokens).take(TILE_TOKENS).enumerate() {
+    // The rows are too far apart for the processor's own prefetcher to follow.
+    let prefetch_row = |token: usize| {
+        let first = inputs.values.as_ptr().wrapping_add(token * inputs.stride);
+        columns.clone().step_by(COLUMN_STEP).for_each(|column| prefetch(first.wrapping_add(column)));
+    };
+    let tokens = tile * TILE_TOKENS..inputs.tokens.min((tile + 1) * TILE_TOKENS);
+    prefetch_row(tokens.start);
+    for (slot, token) in tokens.clone().enumerate() {
         let row = &inputs.values[token * inputs.stride..][columns.clone()];
-        // The rows are too far apart for the processor's own prefetcher to follow.
-        let below = row.as_ptr().wrapping_add(2 * inputs.stride);
-        for line in (0..row.len()).step_by(COLUMN_STEP) {
-            prefetch(below.wrapping_add(line));
+        if token + 1 < tokens.end {
+            prefetch_row(token + 1);
+        }
+        if slot == 0 {
+            // Every core has read these places for the last product.
+            let places: &[u32] = bytemuck::cast_slice(&groups[..group_count(encoding, row.len())]);
+            places.chunks(COLUMN_STEP).for_each(|line| prefetch_to_write(line.as_ptr()));
+            scales.run_offsets.iter().for_each(|offsets| prefetch_to_write(offsets));
         }
         if encoding == Encoding::Int8
             && let Some(encoded) = int8::encode_in_registers(set, row, slot, groups)
@@ -170,7 +181,7 @@ impl Prepared<'_> {
         TileInputs {
             words: &self.words[block * self.block_stride + tile * self.tile_stride..],
             token_stride: self.token_stride,
-            scales: &self.scales[block * self.tiles + tile],
+            scales: &self.scales[block * self.tiles + tile..],
         }
     }
 }

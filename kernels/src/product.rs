@@ -169,13 +169,16 @@ impl<const MATRICES: usize> Round<'_, MATRICES> {
             panels: strip_panels,
             panel_lines: next.map_or(0, |next| shape.lines(next.block).len()),
         };
-        let mut lookahead = Lookahead::new(next_block, step.tiles.len(), groups);
-        for index in step.tiles.clone() {
-            let rows = index * TILE_TOKENS..self.tokens.len().min((index + 1) * TILE_TOKENS);
+        let call_tiles = self.kernel.call_tiles;
+        let mut lookahead = Lookahead::new(next_block, step.tiles.len().div_ceil(call_tiles), groups);
+        for index in step.tiles.clone().step_by(call_tiles) {
+            let end = step.tiles.end.min(index + call_tiles);
+            let rows = index * TILE_TOKENS..self.tokens.len().min(end * TILE_TOKENS);
             let tokens = self.tokens.start + rows.start..self.tokens.start + rows.end;
             let values = self.tile_sums(sums, rows);
             let tile = Tile {
                 weights,
+                next_weights: next_block.lines.as_ptr(),
                 panel_stride,
                 inputs: self.inputs.tile(step.block, index),
                 groups,

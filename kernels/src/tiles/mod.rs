@@ -23,6 +23,9 @@ pub const TILE_TOKENS: usize = 6;
 /// The loop is unrolled this many times.
 pub const STEP_WORDS: usize = 4;
 
+/// The groups of integers that a tile has in a whole block of int8.
+const TILE_GROUPS: usize = BLOCK_COLUMNS / COLUMN_STEP;
+
 /// The next few words of each token of a tile.
 pub type Group = [[u32; STEP_WORDS]; TILE_TOKENS];
 /// A [`Group`] whose tokens' words need not be adjacent in memory.
@@ -35,7 +38,7 @@ pub struct Scales {
     /// What cancels the bias of int8 weights over the whole block.
     pub offsets: [i32; TILE_TOKENS],
     /// The same for each group: two 16-bit halves, one for each of its runs.
-    pub run_offsets: [[u32; BLOCK_COLUMNS / COLUMN_STEP]; TILE_TOKENS],
+    pub run_offsets: [[u32; TILE_GROUPS]; TILE_TOKENS],
 }
 
 /// One block of a few tokens.
@@ -44,12 +47,16 @@ pub struct TileInputs<'a> {
     /// Integers are in [`Group`]s, and floats in rows. The next tile's follow.
     pub words: &'a [u32],
     pub token_stride: usize,
-    pub scales: &'a Scales,
+    /// By tile, from this one on.
+    pub scales: &'a [Scales],
 }
 
+/// What one call multiplies. Where a [`Kernel`] takes several tiles a call, it stands for all of them.
 pub struct Tile<'a> {
     /// Begins with the block of the strip's first panel. The other panels' follow, `panel_stride` lines apart.
     pub weights: &'a [Line],
+    /// Where the next strip or block begins. It is only prefetched.
+    pub next_weights: *const Line,
     pub panel_stride: usize,
     pub inputs: TileInputs<'a>,
     pub groups: usize,
@@ -73,16 +80,16 @@ pub struct Trickle {
 }
 
 impl Trickle {
-    /// Prefetches the share of one group, for a loop that multiplies `panels` panels from `first_panel` on.
+    /// Prefetches the share of one group, for a strip of so many panels.
     #[inline(always)]
-    fn prefetch(&self, group: usize, first_panel: usize, panels: usize) {
+    fn prefetch(&self, group: usize, panels: usize) {
         let wanted = self.first.wrapping_add(group * self.bytes_per_group).cast::<Line>();
         if self.lines_of_each_panel == 0 {
             return prefetch(wanted);
         }
-        // A group uses this many lines of a panel, and a constant bound spares the loop its counting.
-        for line in 0..STEP_WORDS {
-            for panel in first_panel..first_panel + panels {
+        // This covers a block while half a block is multiplied, and a constant bound spares the loop its counting.
+        for line in 0..2 * STEP_WORDS + 1 {
+            for panel in 0..panels {
                 prefetch(wanted.wrapping_add(panel * self.panel_stride + line));
             }
             if line + 1 == self.lines_of_each_panel {
@@ -94,22 +101,30 @@ impl Trickle {
 
 type TileFunction = unsafe fn(&Tile);
 
-/// The tile functions of one instruction set.
+/// The kernels of one instruction set.
 struct Tiles {
-    strip_panels: usize,
-    /// The same for int8, whose weights are so small that more of them fit the first-level cache.
-    int8_strip_panels: usize,
-    f32: TileFunction,
-    int16: TileFunction,
-    int8: TileFunction,
+    f32: Kernel,
+    int16: Kernel,
+    int8: Kernel,
 }
 
 /// How one instruction set multiplies one encoding.
 #[derive(Clone, Copy)]
 pub struct Kernel {
     pub strip_panels: usize,
+    /// The most tiles that one call takes.
+    pub call_tiles: usize,
     is_integer: bool,
     function: TileFunction,
+}
+
+impl Tiles {
+    /// Makes kernels that take one tile a call.
+    const fn new(strip_panels: usize, f32: TileFunction, int16: TileFunction, int8: TileFunction) -> Self {
+        let floats = Kernel { strip_panels, call_tiles: 1, is_integer: false, function: f32 };
+        let shorts = Kernel { is_integer: true, function: int16, ..floats };
+        Self { f32: floats, int16: shorts, int8: Kernel { function: int8, ..shorts } }
+    }
 }
 
 impl Kernel {
@@ -137,12 +152,11 @@ impl Kernel {
     }
 
     fn among(tiles: Tiles, encoding: Encoding) -> Self {
-        let (function, strip_panels) = match encoding {
-            Encoding::Exact(_) | Encoding::Fp8 => (tiles.f32, tiles.strip_panels),
-            Encoding::Int16 => (tiles.int16, tiles.strip_panels),
-            Encoding::Int8 => (tiles.int8, tiles.int8_strip_panels),
-        };
-        Self { strip_panels, is_integer: encoding.is_integer(), function }
+        match encoding {
+            Encoding::Exact(_) | Encoding::Fp8 => tiles.f32,
+            Encoding::Int16 => tiles.int16,
+            Encoding::Int8 => tiles.int8,
+        }
     }
 
     /// # Safety
@@ -150,9 +164,14 @@ impl Kernel {
     #[inline(always)]
     pub unsafe fn run(&self, tile: &Tile) {
         let words = tile.groups * STEP_WORDS;
-        let TileInputs { words: inputs, token_stride, .. } = tile.inputs;
-        let span =
-            if self.is_integer { TILE_TOKENS * words } else { (tile.tokens - 1) * token_stride + words };
+        let TileInputs { words: inputs, token_stride, scales } = tile.inputs;
+        let tiles = tile.tokens.div_ceil(TILE_TOKENS);
+        assert!(tiles <= self.call_tiles && tiles <= scales.len());
+        let span = if self.is_integer {
+            TILE_TOKENS * ((tiles - 1) * TILE_GROUPS * STEP_WORDS + words)
+        } else {
+            (tile.tokens - 1) * token_stride + words
+        };
         assert!(span <= inputs.len());
         let block_lines = words + usize::from(self.is_integer);
         assert!((self.strip_panels - 1) * tile.panel_stride + block_lines <= tile.weights.len());

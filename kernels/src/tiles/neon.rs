@@ -8,9 +8,8 @@ use super::{Tile, Tiles};
 use crate::encoding::PANEL_ROWS;
 use crate::int8::WEIGHT_BIAS;
 
-pub const NEON: Tiles =
-    Tiles { strip_panels: 1, int8_strip_panels: 1, f32: neon_f32, int16: neon_int16, int8: neon_int8 };
-pub const NEON_DOT: Tiles = Tiles { int8: dot_int8, ..NEON };
+pub const NEON: Tiles = Tiles::new(1, neon_f32, neon_int16, neon_int8);
+pub const NEON_DOT: Tiles = Tiles::new(1, neon_f32, neon_int16, dot_int8);
 
 tile_function! {
     #[target_feature(enable = "neon")]

@@ -6,8 +6,7 @@ use super::Tiles;
 use super::register::{Register, tile_function};
 use crate::encoding::{Line, PANEL_ROWS};
 
-pub const PORTABLE: Tiles =
-    Tiles { strip_panels: 1, int8_strip_panels: 1, f32: floats, int16: shorts, int8: bytes };
+pub const PORTABLE: Tiles = Tiles::new(1, floats, shorts, bytes);
 
 tile_function! { fn floats: [Line; 1], integer: false, |sum, weights, inputs| add_floats(sum, weights, inputs) }
 tile_function! { fn shorts: [Line; 1], integer: true, |sum, weights, inputs| add_shorts(sum, weights, inputs) }
@@ -18,7 +17,7 @@ pub const WIDEST: Tiles = {
     tile_function! { fn floats: [Line; 4], integer: false, |sum, weights, inputs| add_floats(sum, weights, inputs) }
     tile_function! { fn shorts: [Line; 4], integer: true, |sum, weights, inputs| add_shorts(sum, weights, inputs) }
     tile_function! { fn bytes: [Line; 4], integer: true, |sum, weights, inputs| add_bytes(sum, weights, inputs) }
-    Tiles { strip_panels: 4, int8_strip_panels: 4, f32: floats, int16: shorts, int8: bytes }
+    Tiles::new(4, floats, shorts, bytes)
 };
 
 /// Multiplies and adds with two roundings, where the other sets have one. Without the instruction, fusing is

@@ -17,11 +17,13 @@ macro_rules! unrolled {
     };
     ($index:ident, $count:ident, $body:block, $($value:literal)*) => {$(
         if const { $value < $count } {
-            let $index = const { $value % $count };
+            let $index = const { if $value < $count { $value } else { 0 } };
             $body
         }
     )*};
 }
+#[cfg(target_arch = "x86_64")]
+pub(super) use unrolled;
 
 /// Lanes of 32 bits, which each operation takes as floats or integers.
 ///
@@ -37,25 +39,13 @@ pub trait Register: Copy {
 }
 
 /// One way to multiply words and add up their products. Every method needs its instruction set.
-pub trait Dot: Sized {
+pub trait Dot {
     const IS_INTEGER: bool;
     type Register: Register;
     type Sum: Copy;
     unsafe fn start(value: Self::Register) -> Self::Sum;
     unsafe fn add_products(sum: Self::Sum, weights: Self::Register, inputs: Self::Register) -> Self::Sum;
     unsafe fn finish(sum: Self::Sum) -> Self::Register;
-
-    /// Adds one group's products to every sum. `lines` point at its first weights, by register.
-    #[inline(always)]
-    unsafe fn add_group<const REGISTERS: usize, const TOKENS: usize>(
-        sums: &mut [[Self::Sum; REGISTERS]; TOKENS],
-        lines: [*const u32; REGISTERS],
-        inputs: Words<TOKENS>,
-        _run_offsets: impl Fn(usize) -> u32,
-    ) {
-        // SAFETY: the caller makes the same promises.
-        unsafe { add_words::<Self, REGISTERS, TOKENS>(sums, lines, inputs) }
-    }
 }
 
 /// Makes a vector of floats a [`Register`], given its intrinsics.
@@ -174,7 +164,7 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
     first_row: usize,
 ) {
     let Tile { panel_stride, inputs, groups, output, output_stride, is_first_block, trickle, .. } = *tile;
-    let scales = inputs.scales;
+    let scales = &inputs.scales[0];
     let first_word = tile.weights.as_ptr().cast::<u32>();
     let row = |register: usize| first_row.wrapping_add(register * D::Register::LANES);
     let output_at = |token: usize, register| {
@@ -206,13 +196,8 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
             } else {
                 read_rows(inputs, rows, index, groups)
             };
-            trickle.prefetch(
-                index,
-                first_row / PANEL_ROWS,
-                (REGISTERS * D::Register::LANES).div_ceil(PANEL_ROWS),
-            );
-            let run_offsets = |token: usize| scales.run_offsets[token][index % scales.run_offsets[0].len()];
-            D::add_group(&mut sums, lines, group, run_offsets);
+            trickle.prefetch(index, (REGISTERS * D::Register::LANES).div_ceil(PANEL_ROWS));
+            add_words::<D, REGISTERS, TOKENS>(&mut sums, lines, group);
             for line in &mut lines {
                 *line = line.add(STEP_WORDS * PANEL_ROWS);
             }
@@ -277,7 +262,7 @@ unsafe fn read_rows<'a, const TOKENS: usize>(
 /// # Safety
 /// `lines` must point at a whole group's weights, and the CPU must have `D`'s instructions.
 #[inline(always)]
-pub unsafe fn add_words<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
+unsafe fn add_words<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
     sums: &mut [[D::Sum; REGISTERS]; TOKENS],
     lines: [*const u32; REGISTERS],
     inputs: Words<TOKENS>,

@@ -5,16 +5,20 @@
 
 use std::arch::x86_64::*;
 
-use super::Tiles;
-use super::pairs::{avx2_int8, avx512_int8};
+use super::pairs::{CALL_TILES, avx2_int8, avx512_int8};
 use super::register::{register, tile_function};
+use super::{Kernel, Tiles};
 use crate::encoding::Line;
+use crate::packed::MAX_STRIP_PANELS;
 
-pub const AVX2: Tiles =
-    Tiles { strip_panels: 1, int8_strip_panels: 4, f32: avx2_f32, int16: avx2_int16, int8: avx2_int8 };
-pub const AVX512: Tiles =
-    Tiles { strip_panels: 4, int8_strip_panels: 4, f32: avx512_f32, int16: avx512_int16, int8: avx512_int8 };
-pub const AVX512_VNNI: Tiles = Tiles { int16: vnni_int16, int8: vnni_int8, ..AVX512 };
+pub const AVX2: Tiles = with_pairs(Tiles::new(1, avx2_f32, avx2_int16, avx2_int8));
+pub const AVX512: Tiles = with_pairs(Tiles::new(4, avx512_f32, avx512_int16, avx512_int8));
+pub const AVX512_VNNI: Tiles = Tiles::new(4, avx512_f32, vnni_int16, vnni_int8);
+
+/// Gives int8 the shape that the functions of the `pairs` module have.
+const fn with_pairs(tiles: Tiles) -> Tiles {
+    Tiles { int8: Kernel { strip_panels: MAX_STRIP_PANELS, call_tiles: CALL_TILES, ..tiles.int8 }, ..tiles }
+}
 
 /// One instruction that multiplies and adds.
 macro_rules! fused {
