@@ -9,7 +9,7 @@ use pulp::Simd;
 
 pub const LANES: usize = 16;
 /// Adding 1.5 · 2²³ rounds to an integer and leaves it in the low bits.
-const ROUND: f32 = 12_582_912.0;
+pub const ROUND: f32 = 12_582_912.0;
 
 /// One cache line of floats.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -73,17 +73,6 @@ impl<S: Simd, const N: usize> Lanes<S, N> {
         let factor = self.0.splat_f32s(factor);
         for i in 0..N {
             sum[i] = self.0.mul_add_e_f32s(factor, x[i], sum[i]);
-        }
-        sum
-    }
-
-    /// The coefficients begin with the constant. It is for loops that the compiler vectorises.
-    #[inline(always)]
-    pub fn polynomial<const TERMS: usize>(self, coefficients: &[f32; TERMS], x: f32) -> f32 {
-        let mut sum = coefficients[TERMS - 1];
-        for &coefficient in coefficients[..TERMS - 1].iter().rev() {
-            // The scalar set may have no fused instruction, and would call the C library for one.
-            sum = if N == LANES { sum * x + coefficient } else { sum.mul_add(x, coefficient) };
         }
         sum
     }
@@ -234,26 +223,6 @@ pub fn exp(x: f32) -> f32 {
 pub fn sigmoid(x: f32) -> f32 {
     let small = exp(-x.abs());
     (if x < 0.0 { small } else { 1.0 }) / (1.0 + small)
-}
-
-/// The standard normal distribution's share below `x`, within 3e-7. It keeps NaN.
-///
-/// The tail beyond `|x|` is a power of two whose exponent is a polynomial, so there is no division. Both polynomials
-/// are minimax fits.
-#[inline(always)]
-pub fn normal_share<S: Simd, const N: usize>(lanes: Lanes<S, N>, x: f32) -> f32 {
-    const LOG2_OF_TAIL: [f32; 7] =
-        [-1.0, -1.151_121_9, -0.459_041_48, -0.053_027_764, 7.823_591e-3, -6.893_741e-4, 2.386_595_6e-5];
-    #[expect(clippy::approx_constant, reason = "the fit lies near ln 2, and is better than it")]
-    const POWER_OF_TWO: [f32; 6] =
-        [1.0, 0.693_147, 0.240_222_42, 0.055_507_336, 9.671_509e-3, 1.326_476_1e-3];
-    // Here the tail is under 1e-14, and the polynomial still falls.
-    const FURTHEST: f32 = 8.0;
-    let exponent = lanes.polynomial(&LOG2_OF_TAIL, if x.abs() > FURTHEST { FURTHEST } else { x.abs() });
-    let rounded = exponent + ROUND;
-    let whole = f32::from_bits(rounded.to_bits().wrapping_add(127) << 23);
-    let tail = whole * lanes.polynomial(&POWER_OF_TWO, exponent - (rounded - ROUND));
-    if x < 0.0 { tail } else { 1.0 - tail }
 }
 
 #[cfg(test)]

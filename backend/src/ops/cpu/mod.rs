@@ -4,6 +4,7 @@
 //! the model and the token's position alone: vector lanes hold different outputs, never shares of one
 //! token's product, and no sum is split between threads.
 
+mod activation;
 mod attention;
 mod buffer;
 mod choice;
@@ -164,7 +165,7 @@ impl Ops for Cpu {
             &self.progress,
             |outputs| {
                 if let Some(activation) = activation {
-                    rowwise::activate_in_place(set, outputs.values[0], activation);
+                    activation::activate_in_place(set, outputs.values[0], activation);
                 }
             },
         )

@@ -5,8 +5,9 @@ use std::ops::Range;
 use candle_core::{Result, Tensor, bail};
 use gavel_kernels::InstructionSet;
 
+use super::activation::activate_in_place;
 use super::buffer::{Borrowed, Output, borrow_rows};
-use super::lanes::{LANES, normal_share, sigmoid, vectorize};
+use super::lanes::{LANES, sigmoid, vectorize};
 use crate::ops::{Activation, Angles, Norm};
 
 /// A [`Norm`] whose tensors are borrowed.
@@ -33,56 +34,9 @@ pub fn activate(set: InstructionSet, x: &Tensor, activation: Activation) -> Resu
     Output::padded(x.height, x.width).changed_copy(x, |_, row| activate_in_place(set, row, activation))
 }
 
-/// Compiles `$body` once for each activation and instruction set, with `$function` standing for the activation.
-macro_rules! with_activation {
-    ($set:expr, $activation:expr, |$function:ident| $body:expr) => {
-        match $activation {
-            Activation::Silu => with_activation!($set, |_, x| x * sigmoid(x), $function, $body),
-            Activation::Sigmoid => with_activation!($set, |_, x| sigmoid(x), $function, $body),
-            Activation::Gelu => with_activation!($set, |_, x| gelu(x), $function, $body),
-            Activation::ExactGelu => {
-                with_activation!($set, |lanes, x| x * normal_share(lanes, x), $function, $body)
-            }
-            Activation::Relu => with_activation!($set, |_, x| relu(x), $function, $body),
-        }
-    };
-    ($set:expr, |$lanes:pat_param, $x:ident| $value:expr, $function:ident, $body:expr) => {
-        vectorize!($set, |$lanes| {
-            let $function = std::convert::identity(
-                #[inline(always)]
-                |$x: f32| $value,
-            );
-            $body
-        })
-    };
-}
-
 pub fn gate_in_place(set: InstructionSet, gates: &mut [f32], values: &[f32], activation: Activation) {
-    with_activation!(set, activation, |open| update(
-        gates,
-        values,
-        #[inline(always)]
-        |x, value| open(x) * value
-    ))
-}
-
-pub fn activate_in_place(set: InstructionSet, values: &mut [f32], activation: Activation) {
-    with_activation!(set, activation, |activate| for value in values {
-        *value = activate(*value);
-    })
-}
-
-#[inline(always)]
-fn gelu(x: f32) -> f32 {
-    // 2 · √(2/π), since ½ · (1 + tanh z) is the sigmoid of 2z.
-    const SCALE: f32 = std::f32::consts::FRAC_2_SQRT_PI * std::f32::consts::SQRT_2;
-    x * sigmoid(SCALE * (x + 0.044715 * x * x * x))
-}
-
-/// `max` would drop a NaN.
-#[inline(always)]
-fn relu(x: f32) -> f32 {
-    if x < 0.0 { 0.0 } else { x }
+    activate_in_place(set, gates, activation);
+    vectorize!(set, |_| update(gates, values, |open, value| open * value));
 }
 
 pub fn sum_rows(set: InstructionSet, x: &Tensor, spans: &[Range<usize>]) -> Result<Tensor> {

@@ -10,7 +10,7 @@ use crate::ops::cpu::lanes::{LANES, Line};
 /// A whole number of the product's tiles.
 pub const KEY_BLOCK: usize = 48;
 /// How far ahead of a copy its rows are asked for.
-pub const ROWS_AHEAD: usize = 8;
+const ROWS_AHEAD: usize = 8;
 
 /// Consecutive positions, and the rows from `first_row` on that hold them.
 pub struct Source<'a> {
@@ -30,11 +30,13 @@ pub struct Block {
 }
 
 impl Block {
-    pub fn new(head_size: usize) -> Self {
+    /// No prompt that it is filled from may have more than `most_positions`.
+    pub fn new(head_size: usize, most_positions: usize) -> Self {
+        let rows = most_positions.min(KEY_BLOCK);
         let stride = head_size.div_ceil(LANES) + 1;
         Self {
-            keys: vec![Line::ZERO; KEY_BLOCK * stride],
-            values: vec![Line::ZERO; KEY_BLOCK * stride],
+            keys: vec![Line::ZERO; rows * stride],
+            values: vec![Line::ZERO; rows * stride],
             stride,
             positions: 0..0,
         }

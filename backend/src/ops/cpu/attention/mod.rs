@@ -15,7 +15,7 @@ use super::buffer::{Borrowed, Output, borrow_rows};
 use super::lanes::{LANES, vectorize};
 use crate::ops::{AttentionShape, History, Pass, Place};
 use crate::progress::Progress;
-use block::{Block, KEY_BLOCK, ROWS_AHEAD, Source, prefetch_all};
+use block::{Block, KEY_BLOCK, Source, prefetch_all};
 use queries::{Queries, attend_together};
 
 /// Lines of queries that share one copy of a block.
@@ -71,33 +71,38 @@ pub fn attention(
 
     let output = Output::padded(span.len(), shape.heads * size);
     let most_queries = tasks.iter().map(|(.., numbers)| numbers.len()).max().unwrap_or(0);
+    let most_positions =
+        pass.pieces().iter().map(|piece| shape.visible(piece, piece.end() - 1).end).max().unwrap_or(0);
     let scratch = || {
         let lines: Vec<_> = (0..most_queries.div_ceil(LANES)).map(|_| Queries::new(size)).collect();
-        (lines, Block::new(size))
+        (lines, Block::new(size, most_positions), Vec::with_capacity(most_queries))
     };
-    for_each_task(tasks.len(), scratch, |(lines, block), task| {
+    for_each_task(tasks.len(), scratch, |(lines, block, places), task| {
         let (index, kv_head, numbers) = tasks[task].clone();
         let piece = &pass.pieces()[index];
-        let place = |number: usize| (piece.span.start + number / group, kv_head * group + number % group);
-        let visible = |number: usize| shape.visible(piece, piece.position + number / group);
-        let lines = &mut lines[..numbers.len().div_ceil(LANES)];
-        let of_lines = || numbers.clone().step_by(LANES).map(|first| first..numbers.end.min(first + LANES));
+        // Each query's row and head.
+        places.clear();
+        places.extend(
+            numbers.map(|number| (piece.span.start + number / group, kv_head * group + number % group)),
+        );
+        let visible = |row: usize| shape.visible(piece, piece.position + row - piece.span.start);
+        let lines = &mut lines[..places.len().div_ceil(LANES)];
         vectorize!(set, |_| {
-            for (line, own) in lines.iter_mut().zip(of_lines()) {
+            for (line, own) in lines.iter_mut().zip(places.chunks(LANES)) {
+                // Rows are too far apart for the processor to see the pattern.
+                for &(row, head) in own {
+                    prefetch_all(queries.head(row, head, size));
+                }
                 line.clear();
-                for number in own {
-                    // Rows are too far apart for the processor to see the pattern.
-                    let (later_row, later_head) = place((number + ROWS_AHEAD).min(numbers.end - 1));
-                    prefetch_all(queries.head(later_row, later_head, size));
-                    let (row, head) = place(number);
-                    line.push(queries.head(row, head, size), visible(number));
+                for &(row, head) in own {
+                    line.push(queries.head(row, head, size), visible(row));
                 }
                 line.start(set, shape.scale);
             }
         });
 
-        let start = visible(numbers.start).start;
-        let end = visible(numbers.end - 1).end;
+        let start = visible(places[0].0).start;
+        let end = visible(places[places.len() - 1].0).end;
         for first in (start - start % KEY_BLOCK..end).step_by(KEY_BLOCK) {
             let positions = first.max(start)..end.min(first + KEY_BLOCK);
             vectorize!(set, |_| block.fill(&sources[index], positions, kv_head, size));
@@ -107,14 +112,14 @@ pub fn attention(
         }
 
         vectorize!(set, |_| {
-            for (line, own) in lines.iter_mut().zip(of_lines()) {
-                for (row, head) in own.clone().map(place) {
+            for (line, own) in lines.iter_mut().zip(places.chunks(LANES)) {
+                for &(row, head) in own {
                     for column in (0..size).step_by(LANES) {
                         prefetch_to_write(output.address(row - span.start, head * size + column));
                     }
                 }
                 line.finish(set);
-                for (lane, (row, head)) in own.map(place).enumerate() {
+                for (lane, &(row, head)) in own.iter().enumerate() {
                     for column in (0..size).step_by(LANES) {
                         let values = line.result(lane, column);
                         // SAFETY: each head of each row belongs to one task.
