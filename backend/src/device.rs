@@ -263,6 +263,11 @@ impl Device {
         Memory { used, peak, cap: self.cap }
     }
 
+    /// Gives a number that changes whenever [`Self::memory`] grows, if there is one that is quicker to get.
+    pub fn growth_count(&self) -> Option<i64> {
+        matches!(self.store, Store::Host { .. }).then(host::page_faults).flatten()
+    }
+
     /// Measures the memory. `freed` is what another backend gives back before this one would load its weights.
     pub fn room(&self, freed: u64) -> Room {
         match &self.store {

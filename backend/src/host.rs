@@ -1,10 +1,8 @@
 //! This process's memory and processor, as Linux reports and limits them.
 
-use std::fs::{self, File};
-use std::io::{Read, Seek};
-use std::sync::{LazyLock, Mutex, PoisonError};
+use std::fs;
 
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+use nix::sys::resource::{RLIM_INFINITY, Resource, UsageWho, getrlimit, getrusage, setrlimit};
 
 use crate::limit::{Kind, Limit};
 
@@ -21,6 +19,11 @@ pub fn cores() -> usize {
 pub fn resident_bytes() -> (u64, u64) {
     let [now, peak] = own_memory(["VmRSS", "VmHWM"]);
     (now, peak)
+}
+
+/// Counts the times that this process has been given a page. It takes far less time than [`resident_bytes`].
+pub fn page_faults() -> Option<i64> {
+    getrusage(UsageWho::RUSAGE_SELF).ok().map(|usage| usage.minor_page_faults() + usage.major_page_faults())
 }
 
 /// What counts against [`cap_memory`].
@@ -74,13 +77,7 @@ pub fn volunteer_for_the_oom_killer() {
 
 /// Gives these counts of bytes from the process's status, and 0 for any that Linux does not report.
 fn own_memory<const N: usize>(names: [&str; N]) -> [u64; N] {
-    /// It stays open, since it is read after every pass and opening it takes longer than reading it.
-    static STATUS: LazyLock<Mutex<Option<File>>> =
-        LazyLock::new(|| Mutex::new(File::open("/proc/self/status").ok()));
-    let mut status = String::with_capacity(4 << 10);
-    if let Some(file) = &mut *STATUS.lock().unwrap_or_else(PoisonError::into_inner) {
-        let _ = file.rewind().and_then(|()| file.take(u64::MAX).read_to_string(&mut status));
-    }
+    let status = fs::read_to_string("/proc/self/status").unwrap_or_default();
     names.map(|name| kibibytes(&status, name).unwrap_or(0))
 }
 

@@ -32,7 +32,7 @@ impl Announcer {
         self.writer.write(&FromBackend::Planning { id: job.id });
         let planned = plan();
         // An idle device cannot die before it announces a pass, and the frame goes out with that or with the result.
-        self.writer.write_soon(&FromBackend::Planned { id: job.id }, || self.activity.is_device_idle());
+        self.writer.write_soon([FromBackend::Planned { id: job.id }], |_| self.activity.is_device_idle());
         planned
     }
 
@@ -40,7 +40,11 @@ impl Announcer {
         let has_suspect = jobs.iter().any(|job| job.is_suspect);
         let _turn = self.activity.wait_for_planners(|| self.wait_for_turn(has_suspect));
         let ids = jobs.iter().map(|job| job.id).collect();
-        self.writer.write_together(&[FromBackend::Backlog(backlog), FromBackend::Computing(ids)]);
+        // If the front still takes the pass's only job to be in its planner, it would blame the right one already.
+        // Waking it would take a core from the pass.
+        let is_blamed_already = |unwritten: &[FromBackend]| matches!((unwritten, jobs), ([FromBackend::Planned { id }], [only]) if *id == only.id);
+        self.writer
+            .write_soon([FromBackend::Backlog(backlog), FromBackend::Computing(ids)], is_blamed_already);
         compute()
     }
 

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use crossbeam_channel::{Receiver, Sender, unbounded};
 use gavel_protocol::link::{
-    Backlog, Effort, FromBackend, JobResult, Level, Owner, PassReport, Phase, Progress,
+    Backlog, Effort, FromBackend, JobResult, Level, Memory, Owner, PassReport, Phase, Progress,
 };
 use gavel_scheduler::{Job, Pass};
 
@@ -106,6 +106,8 @@ pub struct DeviceLoop<'a> {
     pub outbox: &'a Outbox,
     pub writer: &'a Writer,
     pub activity: &'a Activity,
+    /// The device's last count of growth, and its memory then.
+    pub measured: Option<(i64, Memory)>,
     pub has_reported_overflow: bool,
 }
 
@@ -177,7 +179,8 @@ impl DeviceLoop<'_> {
         if let Some(profiler) = &self.device.profiler {
             frames.push(FromBackend::Profile(profiler.take()?));
         }
-        let pass = Some(PassReport { tokens: step.tokens, jobs: step.jobs, memory: self.device.memory() });
+        let pass =
+            Some(PassReport { tokens: step.tokens, jobs: step.jobs, memory: self.memory_after_pass() });
         frames.push(FromBackend::Progress(Progress { phase: Phase::Computing, file: None, pass }));
         let mut finished = Vec::new();
         for ((mut job, logits), cached_tokens) in step.finished.into_iter().zip(step.cached_tokens) {
@@ -209,6 +212,15 @@ impl DeviceLoop<'_> {
         let message =
             "a request failed because the model's activations overflow f16; start with --bf16".into();
         Some(FromBackend::Log { level: Level::Warn, message })
+    }
+
+    /// Measuring would add to the shortest passes' time, so it is skipped if the memory cannot have grown.
+    fn memory_after_pass(&mut self) -> Memory {
+        let count = self.device.growth_count();
+        let unchanged = self.measured.filter(|&(earlier, _)| count == Some(earlier));
+        let memory = unchanged.map_or_else(|| self.device.memory(), |(_, memory)| memory);
+        self.measured = count.map(|count| (count, memory));
+        memory
     }
 
     fn backlog(&mut self, jobs: &[Job]) -> Backlog {

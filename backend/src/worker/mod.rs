@@ -120,6 +120,7 @@ fn serve(
         outbox,
         writer: &writer,
         activity,
+        measured: None,
         has_reported_overflow: false,
     })
     .run(&order_queue);

@@ -26,8 +26,8 @@ pub struct Outbox(Sender<Message>);
 /// The socket's writing side, for whole frames at a time.
 pub struct Writer {
     socket: Arc<UnixStream>,
-    /// Lines that go out with the next write. Whoever writes holds this lock.
-    held_back: Mutex<Vec<Vec<u8>>>,
+    /// Frames that go out with the next write. Whoever writes holds this lock.
+    held_back: Mutex<Vec<FromBackend>>,
 }
 
 pub enum Message {
@@ -68,28 +68,37 @@ impl Writer {
 
     /// The same for several frames, which wake the front only once.
     pub fn write_together(&self, frames: &[FromBackend]) {
-        let lines: Vec<_> = frames.iter().map(FromBackend::to_line).collect();
-        let mut held_back = self.held_back.lock().unwrap_or_else(PoisonError::into_inner);
-        held_back.extend(lines);
-        self.flush(&mut held_back);
+        let lines = lines_of(frames);
+        self.flush(&mut self.held_back.lock().unwrap_or_else(PoisonError::into_inner), &lines);
     }
 
-    /// Lets a frame wait for the next one, if `can_wait` says so. No other is written while that decides.
-    pub fn write_soon(&self, frame: &FromBackend, can_wait: impl FnOnce() -> bool) {
+    /// Lets frames wait for the next write, if `can_wait` says so. It is shown those that wait already, and no other
+    /// is written while it decides.
+    pub fn write_soon(
+        &self,
+        frames: impl IntoIterator<Item = FromBackend>,
+        can_wait: impl FnOnce(&[FromBackend]) -> bool,
+    ) {
         let mut held_back = self.held_back.lock().unwrap_or_else(PoisonError::into_inner);
-        held_back.push(frame.to_line());
-        if !can_wait() {
-            self.flush(&mut held_back);
+        let waits = can_wait(&held_back);
+        held_back.extend(frames);
+        if !waits {
+            self.flush(&mut held_back, &[]);
         }
     }
 
-    fn flush(&self, held_back: &mut Vec<Vec<u8>>) {
-        let joined = held_back.concat();
+    fn flush(&self, held_back: &mut Vec<FromBackend>, more_lines: &[u8]) {
+        let mut lines = lines_of(held_back);
         held_back.clear();
-        if (&*self.socket).write_all(&joined).is_err() {
+        lines.extend_from_slice(more_lines);
+        if (&*self.socket).write_all(&lines).is_err() {
             super::exit_at_once(0);
         }
     }
+}
+
+fn lines_of(frames: &[FromBackend]) -> Vec<u8> {
+    frames.iter().map(FromBackend::to_line).collect::<Vec<_>>().concat()
 }
 
 /// The thread ends when it has written a `fatal` or a `checked` frame.
