@@ -104,7 +104,8 @@ fn polynomial<S: Simd, const N: usize, const TERMS: usize>(
     x: Registers<S, N>,
 ) -> Registers<S, N> {
     let mut sum = [[simd.splat_f32s(coefficients[TERMS - 1]); N]; LINES_AT_ONCE];
-    for &coefficient in coefficients[..TERMS - 1].iter().rev() {
+    // If it could unroll this loop, the compiler would put the registers one after another again.
+    for &coefficient in std::hint::black_box(&coefficients[..TERMS - 1]).iter().rev() {
         sum = each!(|sum, x| simd.mul_add_e_f32s(sum, x, simd.splat_f32s(coefficient)));
     }
     sum
