@@ -214,6 +214,7 @@ impl JsonSchema for Content {
 
 impl<'de> Deserialize<'de> for Content {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Self::parse(Box::<RawValue>::deserialize(deserializer)?.get().as_bytes()).map_err(de::Error::custom)
+        let Some(json) = Option::<Box<RawValue>>::deserialize(deserializer)? else { return Ok(Self::Null) };
+        Self::parse(json.get().as_bytes()).map_err(de::Error::custom)
     }
 }

@@ -75,6 +75,10 @@ impl Code {
 /// A caller's text as it may appear in a message: short, on one line, without control characters.
 pub fn excerpt(text: &str) -> String {
     const MAX_CHARS: usize = 64;
+    // Every key of a request comes through here, in case there is an error inside it.
+    if text.len() <= MAX_CHARS && text.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
+        return text.into();
+    }
     let mut shown = String::with_capacity(text.len().min(MAX_CHARS));
     for (count, c) in text.chars().enumerate() {
         match c {

@@ -4,6 +4,7 @@
 //! counting but stops building, so a huge body costs no memory and its refusal still gives its size.
 
 use indexmap::IndexMap;
+use indexmap::map::Entry;
 use jiter::{Jiter, JiterError, JiterErrorType, JsonErrorType, Peek};
 
 use crate::content::quoted_length;
@@ -162,13 +163,11 @@ impl<'a> Reader<'a> {
         let mut entries = IndexMap::new();
         let mut count = 0usize;
         self.entries(|reader, key| {
-            if entries.contains_key(&key) {
-                return Err(reader.duplicate());
-            }
-            reader.code_points += quoted_length(&key) + ":".len();
+            let Entry::Vacant(entry) = entries.entry(key) else { return Err(reader.duplicate()) };
+            reader.code_points += quoted_length(entry.key()) + ":".len();
             let value = reader.value()?;
             if reader.within_limit() {
-                entries.insert(key, value);
+                entry.insert(value);
             }
             count += 1;
             Ok(())

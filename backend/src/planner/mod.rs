@@ -66,7 +66,8 @@ impl Planner {
         memory: PlannerMemory,
         after_row: AfterRow,
     ) -> Result<Planned, PromptError> {
-        after_parsing(memory.scratch_bytes, line, 1)?;
+        let parsed_bytes = layout::parsing_bytes(line);
+        left_beside(memory.scratch_bytes, parsed_bytes)?;
         let Ok(Work { wanted, mut request, states }) = serde_json::from_str(line) else {
             return Err(Error::internal("the backend could not read this request").into());
         };
@@ -74,7 +75,7 @@ impl Planner {
         let budget = Budget { tree_bytes: memory.tree_bytes, ignores_max_tokens: false, after_row };
         let mut draft = self.models[index].draft(&request, wanted, Some(owner), budget)?;
         let copies = draft.state_copies();
-        let scratch_bytes = after_parsing(memory.scratch_bytes, line, copies)?;
+        let scratch_bytes = left_beside(memory.scratch_bytes, copies * parsed_bytes)?;
         let rows = draft.count_rows(&request, states.as_ref().map_or(1, Vec::len))?;
         let shape = match states {
             _ if matches!(wanted, Wanted::Count | Wanted::UnfittedCount) => {
@@ -90,7 +91,7 @@ impl Planner {
             Some(states) => {
                 self.check_rows(rows, "states, questions or orderings")?;
                 let add = |state: &String| {
-                    let scratch_bytes = after_parsing(scratch_bytes, state, copies)?;
+                    let scratch_bytes = left_beside(scratch_bytes, copies * layout::parsing_bytes(state))?;
                     add_to_batch(&mut *draft, &mut request, state, scratch_bytes)
                 };
                 Shape::Batch(states.iter().map(add).collect::<Result<_, _>>()?)
@@ -159,7 +160,6 @@ fn add_to_batch(
     }
 }
 
-/// Gives the memory that is left beside some parsed copies of `json`.
-fn after_parsing(scratch_bytes: u64, json: &str, copies: u64) -> Result<u64, PromptError> {
-    scratch_bytes.checked_sub(copies * layout::parsing_bytes(json)).ok_or(PromptError::NeedsMemory)
+fn left_beside(scratch_bytes: u64, taken_bytes: u64) -> Result<u64, PromptError> {
+    scratch_bytes.checked_sub(taken_bytes).ok_or(PromptError::NeedsMemory)
 }
