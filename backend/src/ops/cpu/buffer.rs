@@ -1,6 +1,9 @@
 //! Between candle's tensors and the slices that kernels work on.
 
+use std::ops::Range;
+
 use candle_core::{Device, Result, Storage, StorageRef, Tensor, bail};
+use gavel_kernels::prefetch_to_write;
 
 use super::lanes::{LANES, Line};
 
@@ -108,10 +111,13 @@ impl Output {
         Self { start: values.spare_capacity_mut().as_mut_ptr().cast(), values, offset, height, width, stride }
     }
 
-    /// For a prefetch, so it need not lie inside.
+    /// Asks for the memory that a write to these columns will need. Another core may hold it.
     #[inline(always)]
-    pub fn address(&self, row: usize, column: usize) -> *const f32 {
-        self.start.wrapping_add(row * self.stride + column)
+    pub fn expect(&self, row: usize, columns: Range<usize>) {
+        let end = if columns.end == self.width { self.stride } else { columns.end };
+        for column in (columns.start..end).step_by(LANES) {
+            prefetch_to_write(self.start.wrapping_add(row * self.stride + column));
+        }
     }
 
     /// # Safety

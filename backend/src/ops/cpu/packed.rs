@@ -3,9 +3,7 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
-use gavel_kernels::{
-    Encoding, Inputs, InstructionSet, Line, Outputs, PANEL_ROWS, Shape, Sink, prefetch, prefetch_to_write,
-};
+use gavel_kernels::{Encoding, Inputs, InstructionSet, Line, Outputs, PANEL_ROWS, Shape, Sink, prefetch};
 use memmap2::Mmap;
 use rayon::prelude::*;
 
@@ -107,15 +105,15 @@ impl Packed {
 
 impl<const MATRICES: usize, F: Fn(&mut Outputs<MATRICES>) + Sync> Sink<MATRICES> for Finishing<'_, F> {
     fn expect(&self, tokens: Range<usize>, columns: Range<usize>) {
-        for column in columns.step_by(LANES) {
-            if let Some(bias) = self.terms.bias {
-                prefetch(bias.as_ptr().wrapping_add(column));
-            }
-            for token in tokens.clone() {
-                prefetch_to_write(self.output.address(token, column));
-                if let Some(residual) = self.terms.residual {
-                    prefetch(residual.values.as_ptr().wrapping_add(token * residual.stride + column));
-                }
+        let prefetch_columns =
+            |row: &[f32]| row[columns.clone()].chunks(LANES).for_each(|line| prefetch(line.as_ptr()));
+        if let Some(bias) = self.terms.bias {
+            prefetch_columns(bias);
+        }
+        for token in tokens {
+            self.output.expect(token, columns.clone());
+            if let Some(residual) = self.terms.residual {
+                prefetch_columns(residual.row(token));
             }
         }
     }

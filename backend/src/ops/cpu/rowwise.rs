@@ -10,7 +10,13 @@ use super::buffer::{Borrowed, Output, borrow_rows};
 use super::lanes::{LANES, sigmoid, vectorize};
 use crate::ops::{Activation, Angles, Norm};
 
-/// A [`Norm`] whose tensors are borrowed.
+/// Keeps a norm's tensors borrowed while its [`NormRows`] are in use.
+struct BorrowedNorm<'a> {
+    norm: &'a Norm,
+    weight: Borrowed<'a>,
+    bias: Option<Borrowed<'a>>,
+}
+
 #[derive(Clone, Copy)]
 struct NormRows<'a> {
     weight: &'a [f32],
@@ -59,9 +65,9 @@ pub fn heads(
 ) -> Result<Tensor> {
     let (height, width) = x.dims2()?;
     borrow_rows!(x = x);
-    let norm_tensors = NormRows::borrow(norm)?;
-    let norm = NormRows::of(norm, &norm_tensors)?;
-    let angles = Borrowed::each([angles.map(|angles| &angles.cos), angles.map(|angles| &angles.sin)])?;
+    let norm = norm.map(BorrowedNorm::new).transpose()?;
+    let norm = norm.as_ref().map(BorrowedNorm::rows).transpose()?;
+    let angles = Borrowed::each(angles.iter().flat_map(|angles| [Some(&angles.cos), Some(&angles.sin)]))?;
     let angles = Borrowed::rows_of_each(&angles)?;
     Output::padded(height, width).changed_copy(x, |row, values| {
         vectorize!(set, |_| {
@@ -78,14 +84,12 @@ pub fn heads(
 }
 
 pub fn gated_norm(set: InstructionSet, x: &Tensor, norm: &Norm, gate: &Tensor) -> Result<Tensor> {
-    let norm_tensors = NormRows::borrow(Some(norm))?;
-    let norm = NormRows::of(Some(norm), &norm_tensors)?;
+    let norm = BorrowedNorm::new(norm)?;
+    let norm = norm.rows()?;
     combine(Output::padded, x, gate, |values, gates| {
         vectorize!(set, |_| {
-            if let Some(norm) = norm {
-                for head in values.chunks_exact_mut(norm.weight.len()) {
-                    norm.apply(head);
-                }
+            for head in values.chunks_exact_mut(norm.weight.len()) {
+                norm.apply(head);
             }
             update(
                 values,
@@ -131,21 +135,20 @@ pub fn update(values: &mut [f32], others: &[f32], f: impl Fn(f32, f32) -> f32) {
     }
 }
 
-impl<'a> NormRows<'a> {
-    fn borrow(norm: Option<&Norm>) -> Result<Vec<Option<Borrowed<'_>>>> {
-        Borrowed::each([norm.map(|norm| &norm.weight), norm.and_then(|norm| norm.bias.as_ref())])
+impl<'a> BorrowedNorm<'a> {
+    fn new(norm: &'a Norm) -> Result<Self> {
+        let bias = norm.bias.as_ref().map(Borrowed::new).transpose()?;
+        Ok(Self { norm, weight: Borrowed::new(&norm.weight)?, bias })
     }
 
-    fn of(norm: Option<&Norm>, borrowed: &'a [Option<Borrowed>]) -> Result<Option<Self>> {
-        let rows = Borrowed::rows_of_each(borrowed)?;
-        Ok(norm.zip(rows[0]).map(|(&Norm { epsilon, centered, .. }, weight)| Self {
-            weight: weight.row(0),
-            bias: rows[1].map(|bias| bias.row(0)),
-            epsilon,
-            centered,
-        }))
+    fn rows(&self) -> Result<NormRows<'_>> {
+        let Norm { epsilon, centered, .. } = *self.norm;
+        let bias = self.bias.as_ref().map(Borrowed::rows).transpose()?.map(|bias| bias.row(0));
+        Ok(NormRows { weight: self.weight.rows()?.row(0), bias, epsilon, centered })
     }
+}
 
+impl NormRows<'_> {
     #[inline(always)]
     fn apply(self, head: &mut [f32]) {
         if self.centered {

@@ -9,7 +9,7 @@ mod queries;
 use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
-use gavel_kernels::{InstructionSet, for_each_task, prefetch_to_write};
+use gavel_kernels::{InstructionSet, for_each_task};
 
 use super::buffer::{Borrowed, Output, borrow_rows};
 use super::lanes::{LANES, vectorize};
@@ -114,9 +114,7 @@ pub fn attention(
         vectorize!(set, |_| {
             for (line, own) in lines.iter_mut().zip(places.chunks(LANES)) {
                 for &(row, head) in own {
-                    for column in (0..size).step_by(LANES) {
-                        prefetch_to_write(output.address(row - span.start, head * size + column));
-                    }
+                    output.expect(row - span.start, head * size..(head + 1) * size);
                 }
                 line.finish(set);
                 for (lane, &(row, head)) in own.iter().enumerate() {
