@@ -88,3 +88,20 @@ fn kibibytes(text: &str, name: &str) -> Option<u64> {
 fn field<'a>(text: &'a str, name: &str) -> Option<&'a str> {
     text.lines().find_map(|line| line.strip_prefix(name)?.trim_start().strip_prefix(':')).map(str::trim)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The allocator may hand out memory that is resident already, so this takes its own.
+    #[test]
+    fn the_count_of_faults_rises_with_the_memory_that_is_resident() {
+        let faults = page_faults().unwrap();
+        let mut filled = memmap2::MmapMut::map_anon(16 << 20).unwrap();
+        filled.fill(1);
+        std::hint::black_box(&filled);
+        assert!(page_faults().unwrap() > faults);
+        let (now, peak) = resident_bytes();
+        assert!(filled.len() as u64 <= now.min(peak));
+    }
+}

@@ -13,7 +13,8 @@ const EXACT: [Encoding; 3] =
 const INTEGER: [Encoding; 2] = [Encoding::Int16, Encoding::Int8];
 
 /// Tokens, rows of weights, and columns.
-const SIZES: [(usize, usize, usize); 8] = [
+const SIZES: [(usize, usize, usize); 9] = [
+    (29, 130, 384),
     (1, 1, 1),
     (2, 17, 15),
     (9, 70, 256),

@@ -55,3 +55,45 @@ impl Announcer {
         (exclusive, shared)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+    use std::os::unix::net::UnixStream;
+    use std::time::{Duration, Instant};
+
+    use super::*;
+    use crate::progress::Progress;
+
+    /// Plans these jobs in turn, and gives what the front has been told when a pass of the first ones begins.
+    fn told_before_pass(planned: u64, in_pass: usize) -> Vec<FromBackend> {
+        let (ours, mut front) = UnixStream::pair().unwrap();
+        let announcer =
+            Announcer::new(Arc::new(Writer::new(Arc::new(ours))), Activity::new(Progress::default()));
+        let terms = |id| Terms {
+            id,
+            owner: [0; 32],
+            arrived: Instant::now(),
+            timeout: Duration::MAX,
+            is_suspect: false,
+        };
+        let jobs: Vec<_> = (0..planned).map(terms).collect();
+        jobs.iter().for_each(|job| announcer.planning(job, || ()));
+        let mut lines = vec![0; 4096];
+        let length =
+            announcer.computing(&jobs[..in_pass], Backlog::default(), || front.read(&mut lines).unwrap());
+        serde_json::Deserializer::from_slice(&lines[..length]).into_iter().map(Result::unwrap).collect()
+    }
+
+    #[test]
+    fn a_pass_is_announced_unless_the_front_would_blame_just_its_job_anyway() {
+        assert!(matches!(told_before_pass(1, 1)[..], [FromBackend::Planning { id: 0 }]));
+        for in_pass in [1, 2] {
+            let told = told_before_pass(2, in_pass);
+            let [.., FromBackend::Planned { id: 1 }, _, FromBackend::Computing(ids)] = &told[..] else {
+                panic!("{told:?}")
+            };
+            assert_eq!(ids.len(), in_pass);
+        }
+    }
+}

@@ -56,6 +56,7 @@ pub struct Tile<'a> {
     /// Begins with the block of the strip's first panel. The other panels' follow, `panel_stride` lines apart.
     pub weights: &'a [Line],
     /// Where the next strip or block begins. It is only prefetched.
+    #[cfg_attr(not(target_arch = "x86_64"), expect(dead_code))]
     pub next_weights: *const Line,
     pub panel_stride: usize,
     pub inputs: TileInputs<'a>,

@@ -72,7 +72,7 @@ pub enum FromBackend {
     Planned {
         id: u64,
     },
-    /// The jobs in the pass that begins now.
+    /// The jobs in the pass that begins now. It may come late if the only one is still announced as `planning`.
     Computing(Vec<u64>),
     /// Sent before each pass, and after the `done` of each job that the last one finished.
     Backlog(Backlog),

@@ -110,3 +110,29 @@ fn polynomial<S: Simd, const N: usize, const TERMS: usize>(
     }
     sum
 }
+
+#[cfg(test)]
+mod tests {
+    use candle_core::{Device, Tensor};
+
+    use super::*;
+
+    #[test]
+    fn the_exact_gelu_is_accurate_and_keeps_nan_in_every_instruction_set() {
+        // The count is odd, so the last values do not fill a line.
+        let inputs: Vec<_> = (-1200..=1200).map(|step| step as f32 / 100.0).collect();
+        let wide = Tensor::from_iter(inputs.iter().map(|&x| f64::from(x)), &Device::Cpu).unwrap();
+        let expected: Vec<f64> = wide.gelu_erf().unwrap().to_vec1().unwrap();
+        for set in InstructionSet::available() {
+            let mut values = [&inputs[..], &[f32::NAN, 1e30]].concat();
+            activate_in_place(set, &mut values, Activation::ExactGelu);
+            for ((&x, &got), expected) in inputs.iter().zip(&values).zip(&expected) {
+                assert!(
+                    (f64::from(got) - expected).abs() <= 4e-7 * f64::from(x.abs()),
+                    "{set:?} at {x}: {got}"
+                );
+            }
+            assert!(matches!(values[inputs.len()..], [nan, 1e30] if nan.is_nan()), "{set:?}");
+        }
+    }
+}
