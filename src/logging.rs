@@ -1,7 +1,7 @@
 //! The server's log, on stderr. If nothing drains stderr, log lines are lost and no request is held up.
 
 use std::io::{self, BufWriter, IsTerminal, Stderr, Write};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 use tracing_subscriber::filter::LevelFilter;
@@ -9,11 +9,17 @@ use tracing_subscriber::filter::LevelFilter;
 const BUFFERED_LINES: usize = 8192;
 /// A pipe takes this much in one piece, so no other process's output can come between the halves of a line.
 const WRITE_BYTES: usize = 4096;
-/// Waking the log's thread for every line would add to the time of every request.
+/// Under steady traffic the log is written this often, since waking its thread would add to every request's time.
 const REST: Duration = Duration::from_millis(20);
+/// Traffic is steady after this many writes in quick succession. A start takes fewer, so its lines are never late.
+const STEADY_WRITES: usize = 32;
 
-/// Stderr, for the log's thread. It rests whenever it has caught up, and lines gather meanwhile.
-struct Batched(BufWriter<Stderr>);
+/// Stderr, for the log's thread. Under steady traffic it rests whenever it has caught up, and lines gather meanwhile.
+struct Batched {
+    stderr: BufWriter<Stderr>,
+    idle_since: Instant,
+    quick_writes: usize,
+}
 
 #[derive(Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
@@ -23,7 +29,8 @@ pub enum Format {
 
 /// The log begins with `warnings`. Dropping the guard writes out what is still buffered.
 pub fn start(format: Format, level: LevelFilter, warnings: &[String]) -> WorkerGuard {
-    let stderr = Batched(BufWriter::with_capacity(WRITE_BYTES, io::stderr()));
+    let stderr = BufWriter::with_capacity(WRITE_BYTES, io::stderr());
+    let stderr = Batched { stderr, idle_since: Instant::now(), quick_writes: 0 };
     let (writer, guard) = NonBlockingBuilder::default().buffered_lines_limit(BUFFERED_LINES).finish(stderr);
     let colour = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
     let log = tracing_subscriber::fmt().with_writer(writer).with_target(false).with_max_level(level);
@@ -39,12 +46,16 @@ pub fn start(format: Format, level: LevelFilter, warnings: &[String]) -> WorkerG
 
 impl Write for Batched {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.write(bytes)
+        self.stderr.write(bytes)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.0.flush()?;
-        std::thread::sleep(REST);
+        self.stderr.flush()?;
+        self.quick_writes = if self.idle_since.elapsed() < REST { self.quick_writes + 1 } else { 0 };
+        if self.quick_writes >= STEADY_WRITES {
+            std::thread::sleep(REST);
+        }
+        self.idle_since = Instant::now();
         Ok(())
     }
 }
