@@ -14,7 +14,7 @@ use crate::model::Blueprint;
 use crate::ops::cpu::{Use, WeightStore};
 #[cfg(feature = "cuda")]
 use crate::ops::cuda;
-use crate::ops::{HostClock, Ops, Plain, Profiler, cpu};
+use crate::ops::{self, HostClock, Ops, Plain, Profiler, cpu};
 use crate::progress::Progress;
 use crate::weights::Size;
 
@@ -232,7 +232,7 @@ impl Device {
 
     /// Waits until the device has finished all that it was given.
     pub fn synchronize(&self) -> candle_core::Result<()> {
-        self.ops.device().synchronize()
+        ops::synchronize(self.ops.device())
     }
 
     pub fn ops_for(&self, blueprint: &Blueprint, precision: Precision) -> Rc<dyn Ops> {

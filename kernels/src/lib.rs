@@ -6,7 +6,7 @@
 //! | panel, line | Sixteen rows of weights; one word from each of them, which is a cache line |
 //! | block | 256 columns. Integers have one scale for each row of a block, and FP8 has two |
 //! | strip | The panels that an instruction set multiplies at once |
-//! | tile | Up to six tokens, by one strip, over one block. Its sums stay in registers |
+//! | tile | Up to six tokens, by one strip, over one block. It is the unit of the innermost loop |
 //!
 //! A vector's lanes hold different outputs, and each token is quantised by itself. So a token's result does
 //! not depend on the other tokens or on the number of threads. Integer sums are exact, so int16 and int8 also

@@ -1,4 +1,4 @@
-//! Prefetches a strip's next block while the tiles run over its present one.
+//! Prefetches a strip's next block while the tiles run over its present one. Here a tile is one call of the kernel.
 
 use crate::encoding::Line;
 use crate::tiles::Trickle;

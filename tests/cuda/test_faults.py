@@ -66,12 +66,25 @@ def incident(server, strike, relent=lambda: None, state="are late"):
     return next(record for record in history if record["cause"] != "failed_start")
 
 
-# The next call is a different one each time: an allocation, a launch, a product or a copy.
-@pytest.mark.parametrize("launches", [0, 5, 6, 7, 70])
-def test_an_illegal_access_is_reported_as_the_drivers_error(server, launches):
-    record = incident(server, lambda: server.card.inject(Fault.ILLEGAL_ADDRESS, launches))
+def assert_names_the_illegal_access(record):
     assert (record["cause"], record["last_words"]) == ("crash", [])
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in record["message"] and "dmesg" in record["message"]
+
+
+def test_an_illegal_access_is_reported_as_the_drivers_error(server):
+    assert_names_the_illegal_access(incident(server, lambda: server.card.inject(Fault.ILLEGAL_ADDRESS, 70)))
+
+
+# Without traffic the fault has a fixed place in the pass, and each kind of call follows one of these launches.
+@pytest.mark.parametrize("launches", range(12))
+def test_an_illegal_access_has_its_advice_whichever_call_hears_of_it(server, launches):
+    before = server.status()["history"]
+    server.card.inject(Fault.ILLEGAL_ADDRESS, launches)
+    assert server.post(f"{next(NUMBERS)} are late").status_code == 503
+    wait_for(lambda: server.post(f"probe {next(NUMBERS)}").is_success, "a new backend")
+    history = server.status()["history"]
+    assert history != before
+    assert_names_the_illegal_access(history[0])
 
 
 def test_a_kernel_that_never_ends_is_a_stall(server):

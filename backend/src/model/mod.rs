@@ -32,7 +32,7 @@ pub use forward::Forward;
 pub use head::{FormQuery, FormSpec, Head, HeadSpec, LOGITS_AT_ONCE, PoolingSpec, Query};
 pub use past::{Past, Point, Positions, Sliding, TENSOR_OVERHEAD_BYTES};
 
-use crate::ops::{Norm, Ops};
+use crate::ops::{self, Norm, Ops};
 use crate::weights::Weights;
 use blueprint::NormPlace;
 use embedding::Embedding;
@@ -63,7 +63,7 @@ impl Model {
 
     /// Waits until the device has finished all that it was given.
     pub fn synchronize(&self) -> candle_core::Result<()> {
-        self.ops.device().synchronize()
+        ops::synchronize(self.ops.device())
     }
 }
 

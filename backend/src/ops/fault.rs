@@ -2,7 +2,7 @@
 //!
 //! They travel inside candle's error. What to change is for the caller to say, since only it knows the flags.
 
-use candle_core::Error;
+use candle_core::{Device, Error};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Fault {
@@ -55,6 +55,17 @@ impl Fault {
             Error::Io(error) => error.get_ref()?.downcast_ref().cloned(),
             _ => None,
         }
+    }
+}
+
+/// Waits until a device has finished all that it was given.
+///
+/// This is where a GPU's fault is most often heard of. candle's own method keeps only the text of the driver's error.
+pub fn synchronize(device: &Device) -> Result<(), Error> {
+    match device {
+        #[cfg(feature = "cuda")]
+        Device::Cuda(cuda) => candle_core::cuda::WrapErr::w(cuda.cuda_stream().synchronize()),
+        _ => Ok(()),
     }
 }
 

@@ -24,7 +24,7 @@ use std::rc::Rc;
 
 use candle_core::{DType, Device, Result, Tensor};
 
-pub use fault::{Fault, Shortage};
+pub use fault::{Fault, Shortage, synchronize};
 pub use history::{History, KeysAndValues, gather};
 pub use pass::{Later, Origin, Pass, Piece, Place, Run};
 pub use plain::Plain;

@@ -1,7 +1,7 @@
 //! The innermost loop, and which form of it each instruction set uses.
 //!
-//! One loop serves every precision. A step multiplies a register of words, one for each row of weights, by one
-//! word of a token's inputs, and adds each row's one, two or four products to that row's sum.
+//! A step multiplies a register of words, one for each row of weights, by one word of a token's inputs, and adds each
+//! row's one, two or four products to that row's sum. One loop serves every precision, except int8 on x86 without VNNI.
 
 #[cfg(target_arch = "aarch64")]
 mod neon;

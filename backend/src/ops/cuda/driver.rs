@@ -14,7 +14,7 @@ use candle_core::{DType, Device, Result, Storage, Tensor, bail};
 
 use super::reserve::Failure;
 use super::{Gpu, Launch, Product, SharedReserve, View};
-use crate::ops::Fault;
+use crate::ops::{Fault, synchronize};
 
 const F16_PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/f16.ptx"));
 const BF16_PTX: &str = include_str!(concat!(env!("OUT_DIR"), "/bf16.ptx"));
@@ -111,7 +111,7 @@ impl Driver {
     fn diagnose(&self, error: CublasError) -> Failure {
         use blas::cublasStatus_t::*;
         // After a kernel's fault every product fails, and only the driver says why.
-        if let Err(fault) = self.device.synchronize() {
+        if let Err(fault) = synchronize(&self.device) {
             return Failure { error: fault, may_lack_memory: false };
         }
         // A kernel that cuBLAS has no room to load is reported as one of these.
@@ -133,7 +133,7 @@ fn load_candles_kernels(device: &Device) -> Result<()> {
     let cast = reduce.to_dtype(DType::F16)?;
     let fill = Tensor::ones((2, 1), DType::F16, device)?;
     Tensor::cat(&[cast, fill], 1)?;
-    device.synchronize()
+    synchronize(device)
 }
 
 /// What an error of the driver's or cuBLAS's amounts to.

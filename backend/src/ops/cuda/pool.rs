@@ -16,6 +16,7 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 
 use super::allocator::{self, GRANULE};
 use super::reserve::{Card, RESERVE_BYTES, Reserve};
+use crate::ops::synchronize;
 
 /// The driver gives only the whole GPU's use. More than this is taken to be other processes'.
 const LARGEST_CONTEXT: u64 = 1 << 30;
@@ -70,7 +71,7 @@ impl Pool {
 
     /// Call once the kernels have run, and before the weights are loaded.
     pub fn new(device: &Device, reserve: &SharedReserve) -> Result<Self> {
-        device.synchronize()?;
+        synchronize(device)?;
         let mut pool = Self { context: device.as_cuda_device()?.cuda_stream().context().clone(), outside: 0 };
         // SAFETY: the pool is the device's own, and trimming frees only what no tensor uses.
         unsafe { mem_pool::trim_to(pool.handle()?, 0) }.w()?;
@@ -118,7 +119,7 @@ impl Pool {
         if missing > 0 {
             drop(Tensor::zeros(missing as usize, DType::U8, device)?);
         }
-        device.synchronize()
+        synchronize(device)
     }
 
     pub fn used_bytes(&self) -> u64 {
