@@ -1,4 +1,4 @@
-//! Prefetches a strip's next block while the tiles run over its present one. Here a tile is one call of the kernel.
+//! Prefetches a strip's next block while the tiles run over its present one.
 
 use crate::encoding::Line;
 use crate::tiles::Trickle;
@@ -37,9 +37,9 @@ impl<'a> Lookahead<'a> {
         Self { block, share, bytes_per_group, lines_of_each_panel, panel: 0, line: 0 }
     }
 
-    /// Gives the lines that the next tile is to prefetch as it runs.
+    /// Gives the lines that the first of the next `tiles` tiles is to prefetch as it runs. The others' follow those.
     #[inline(always)]
-    pub fn for_next_tile(&mut self) -> Trickle {
+    pub fn for_next_tiles(&mut self, tiles: usize) -> Trickle {
         let Block { lines, panel_stride, panels, panel_lines } = self.block;
         if self.line >= panel_lines {
             return Trickle {
@@ -53,7 +53,7 @@ impl<'a> Lookahead<'a> {
         self.panel += 1;
         if self.panel == panels || self.lines_of_each_panel > 0 {
             self.panel = 0;
-            self.line += self.share;
+            self.line += tiles * self.share;
         }
         let Self { bytes_per_group, lines_of_each_panel, .. } = *self;
         Trickle { first, bytes_per_group, lines_of_each_panel, panel_stride }

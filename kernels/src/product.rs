@@ -170,7 +170,7 @@ impl<const MATRICES: usize> Round<'_, MATRICES> {
             panel_lines: next.map_or(0, |next| shape.lines(next.block).len()),
         };
         let call_tiles = self.kernel.call_tiles;
-        let mut lookahead = Lookahead::new(next_block, step.tiles.len().div_ceil(call_tiles), groups);
+        let mut lookahead = Lookahead::new(next_block, step.tiles.len(), groups);
         for index in step.tiles.clone().step_by(call_tiles) {
             let end = step.tiles.end.min(index + call_tiles);
             let rows = index * TILE_TOKENS..self.tokens.len().min(end * TILE_TOKENS);
@@ -186,7 +186,7 @@ impl<const MATRICES: usize> Round<'_, MATRICES> {
                 output: values[step.matrix].as_mut_ptr(),
                 output_stride: strip_rows,
                 is_first_block: step.block == 0,
-                trickle: lookahead.for_next_tile(),
+                trickle: lookahead.for_next_tiles(end - index),
             };
             if hands_over {
                 self.sink.expect(tokens.clone(), columns.clone());

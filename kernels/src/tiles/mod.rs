@@ -26,6 +26,10 @@ pub const STEP_WORDS: usize = 4;
 /// The groups of integers that a tile has in a whole block of int8.
 const TILE_GROUPS: usize = BLOCK_COLUMNS / COLUMN_STEP;
 
+/// The tiles of a call, where it takes several. A block of their int8 inputs and results fits the first-level cache.
+#[cfg(target_arch = "x86_64")]
+const CALL_TILES: usize = 4;
+
 /// The next few words of each token of a tile.
 pub type Group = [[u32; STEP_WORDS]; TILE_TOKENS];
 /// A [`Group`] whose tokens' words need not be adjacent in memory.
@@ -52,6 +56,7 @@ pub struct TileInputs<'a> {
 }
 
 /// What one call multiplies. Where a [`Kernel`] takes several tiles a call, it stands for all of them.
+#[derive(Clone, Copy)]
 pub struct Tile<'a> {
     /// Begins with the block of the strip's first panel. The other panels' follow, `panel_stride` lines apart.
     pub weights: &'a [Line],

@@ -8,12 +8,9 @@ use std::mem::MaybeUninit;
 
 use super::register::{Register, unrolled};
 use super::x86::pairs_then_add;
-use super::{Group, STEP_WORDS, Scales, TILE_GROUPS, TILE_TOKENS, Tile, prefetch};
+use super::{CALL_TILES, Group, STEP_WORDS, Scales, TILE_GROUPS, TILE_TOKENS, Tile, prefetch};
 use crate::encoding::{Line, PANEL_ROWS};
 use crate::packed::MAX_STRIP_PANELS;
-
-/// The tiles that one call takes. A block of their inputs and results still fits the first-level cache.
-pub const CALL_TILES: usize = 4;
 
 /// Every method needs the register's instruction set.
 trait Pairs: Register {

@@ -190,16 +190,36 @@ unsafe fn multiply_tokens<D: Dot, const REGISTERS: usize, const TOKENS: usize>(
             });
         }
 
-        for index in 0..groups {
-            let group = if D::IS_INTEGER {
-                read_group(inputs, index)
-            } else {
-                read_rows(inputs, rows, index, groups)
-            };
-            trickle.prefetch(index, (REGISTERS * D::Register::LANES).div_ceil(PANEL_ROWS));
-            add_words::<D, REGISTERS, TOKENS>(&mut sums, lines, group);
-            for line in &mut lines {
-                *line = line.add(STEP_WORDS * PANEL_ROWS);
+        let mut add_group = std::convert::identity(
+            #[inline(always)]
+            |index: usize, group: Words<TOKENS>| {
+                trickle.prefetch(index, (REGISTERS * D::Register::LANES).div_ceil(PANEL_ROWS));
+                add_words::<D, REGISTERS, TOKENS>(&mut sums, lines, group);
+                for line in &mut lines {
+                    *line = line.add(STEP_WORDS * PANEL_ROWS);
+                }
+            },
+        );
+        if D::IS_INTEGER {
+            for index in 0..groups {
+                add_group(index, read_group(inputs, index));
+            }
+        } else if trickle.lines_of_each_panel > 0 {
+            for index in 0..groups {
+                if index.is_multiple_of(LINE_GROUPS) {
+                    prefetch_rows(inputs, rows, index, groups);
+                }
+                add_group(index, read_rows(rows, index));
+            }
+        } else {
+            // A long pass spends nearly all its time here, so this form has no branch within a line of inputs. Rows
+            // are padded to whole lines.
+            for line in 0..groups / LINE_GROUPS {
+                prefetch_rows(inputs, rows, line * LINE_GROUPS, groups);
+                unrolled!(for in_line in 0..LINE_GROUPS {
+                    let index = line * LINE_GROUPS + in_line;
+                    add_group(index, read_rows(rows, index));
+                });
             }
         }
 
@@ -235,26 +255,29 @@ unsafe fn read_group<const TOKENS: usize>(inputs: TileInputs, index: usize) -> W
     std::array::from_fn(|token| unsafe { &(*group)[token] })
 }
 
-/// Gives a group of float inputs, and prefetches later ones.
-///
-/// # Safety
-/// `rows` must be those of `inputs`, and have this group.
+/// Prefetches the line of each row that is some way beyond this group, in this tile or the next.
 #[inline(always)]
-unsafe fn read_rows<'a, const TOKENS: usize>(
-    inputs: TileInputs<'a>,
+fn prefetch_rows<const TOKENS: usize>(
+    inputs: TileInputs,
     rows: [*const u32; TOKENS],
     index: usize,
     groups: usize,
-) -> Words<'a, TOKENS> {
-    if index.is_multiple_of(LINE_GROUPS) {
-        let mut ahead = (index + GROUPS_AHEAD).wrapping_mul(STEP_WORDS);
-        if index + GROUPS_AHEAD >= groups {
-            ahead = ahead.wrapping_add(TILE_TOKENS * inputs.token_stride).wrapping_sub(groups * STEP_WORDS);
-        }
-        unrolled!(for token in 0..TOKENS {
-            prefetch_near(rows[token].wrapping_add(ahead));
-        });
+) {
+    let mut ahead = (index + GROUPS_AHEAD).wrapping_mul(STEP_WORDS);
+    if index + GROUPS_AHEAD >= groups {
+        ahead = ahead.wrapping_add(TILE_TOKENS * inputs.token_stride).wrapping_sub(groups * STEP_WORDS);
     }
+    unrolled!(for token in 0..TOKENS {
+        prefetch_near(rows[token].wrapping_add(ahead));
+    });
+}
+
+/// Gives a group of float inputs.
+///
+/// # Safety
+/// `rows` must have this group, for as long as the result is used.
+#[inline(always)]
+unsafe fn read_rows<'a, const TOKENS: usize>(rows: [*const u32; TOKENS], index: usize) -> Words<'a, TOKENS> {
     // SAFETY: by the caller's promise.
     std::array::from_fn(|token| unsafe { &*rows[token].add(index.wrapping_mul(STEP_WORDS)).cast() })
 }

@@ -5,13 +5,16 @@
 
 use std::arch::x86_64::*;
 
-use super::pairs::{CALL_TILES, avx2_int8, avx512_int8};
+use super::pairs::{avx2_int8, avx512_int8};
 use super::register::{register, tile_function};
-use super::{Kernel, Tiles};
+use super::{CALL_TILES, Kernel, TILE_TOKENS, Tile, Tiles};
 use crate::encoding::Line;
 use crate::packed::MAX_STRIP_PANELS;
 
-pub const AVX2: Tiles = with_pairs(Tiles::new(1, avx2_f32, avx2_int16, avx2_int8));
+pub const AVX2: Tiles = {
+    let tiles = with_pairs(Tiles::new(1, avx2_f32_tiles, avx2_int16, avx2_int8));
+    Tiles { f32: Kernel { call_tiles: CALL_TILES, ..tiles.f32 }, ..tiles }
+};
 pub const AVX512: Tiles = with_pairs(Tiles::new(4, avx512_f32, avx512_int16, avx512_int8));
 pub const AVX512_VNNI: Tiles = Tiles::new(4, avx512_f32, vnni_int16, vnni_int8);
 
@@ -64,6 +67,20 @@ tile_function! {
     #[target_feature(enable = "avx2,fma")]
     fn avx2_f32: [__m256; 2], integer: false,
     |sum, weights, inputs| fused!("vfmadd231ps", ymm_reg, sum, weights, inputs)
+}
+
+/// Runs several tiles of floats. One tile of one panel is too little work to be set up by itself.
+#[target_feature(enable = "avx2,fma")]
+unsafe fn avx2_f32_tiles(all: &Tile) {
+    let mut tile = *all;
+    for first in (0..all.tokens).step_by(TILE_TOKENS) {
+        tile.tokens = TILE_TOKENS.min(all.tokens - first);
+        tile.inputs.words = &all.inputs.words[first * all.inputs.token_stride..];
+        tile.output = all.output.wrapping_add(first * all.output_stride);
+        // SAFETY: this function's caller makes the same promises for every token.
+        unsafe { avx2_f32(&tile) };
+        tile.trickle.first = tile.trickle.first.wrapping_add(tile.groups * tile.trickle.bytes_per_group);
+    }
 }
 
 tile_function! {
