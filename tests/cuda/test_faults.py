@@ -75,7 +75,7 @@ def test_an_illegal_access_is_reported_as_the_drivers_error(server):
     assert_names_the_illegal_access(incident(server, lambda: server.card.inject(Fault.ILLEGAL_ADDRESS, 70)))
 
 
-# Without traffic the fault has a fixed place in the pass, and each kind of call follows one of these launches.
+# Without traffic the fault has a fixed place in the pass, so different calls follow these launches.
 @pytest.mark.parametrize("launches", range(12))
 def test_an_illegal_access_has_its_advice_whichever_call_hears_of_it(server, launches):
     before = server.status()["history"]
