@@ -71,8 +71,10 @@ def assert_names_the_illegal_access(record):
     assert "CUDA_ERROR_ILLEGAL_ADDRESS" in record["message"] and "dmesg" in record["message"]
 
 
-def test_an_illegal_access_is_reported_as_the_drivers_error(server):
-    assert_names_the_illegal_access(incident(server, lambda: server.card.inject(Fault.ILLEGAL_ADDRESS, 70)))
+@pytest.mark.parametrize("launches", [0, 5, 6, 7, 70])
+def test_an_illegal_access_is_reported_as_the_drivers_error(server, launches):
+    record = incident(server, lambda: server.card.inject(Fault.ILLEGAL_ADDRESS, launches))
+    assert_names_the_illegal_access(record)
 
 
 # Without traffic the fault has a fixed place in the pass, so different calls follow these launches.
