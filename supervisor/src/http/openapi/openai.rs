@@ -96,7 +96,7 @@ enum InputPart {
     #[schemars(transform = closed)]
     OutputText { text: String, prompt_cache_breakpoint: Option<Value> },
     #[schemars(transform = closed)]
-    ErrorReply { refusal: String, prompt_cache_breakpoint: Option<Value> },
+    Refusal { refusal: String, prompt_cache_breakpoint: Option<Value> },
     #[schemars(transform = closed)]
     InputJson { data: Content, prompt_cache_breakpoint: Option<Value> },
 }

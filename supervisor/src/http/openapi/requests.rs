@@ -34,7 +34,7 @@ pub struct BatchRequest {
     #[schemars(extend("minProperties" = 1, "maxProperties" = MOST_QUESTIONS, "propertyNames" = {"minLength": 1}))]
     questions: BTreeMap<String, Question>,
     #[schemars(flatten)]
-    options: SpawnOptions,
+    options: ModelOptions,
 }
 
 #[derive(JsonSchema)]
@@ -71,11 +71,11 @@ struct Subject {
     /// What the questions are about.
     state: Content,
     #[schemars(flatten)]
-    options: SpawnOptions,
+    options: ModelOptions,
 }
 
 #[derive(JsonSchema)]
-struct SpawnOptions {
+struct ModelOptions {
     /// A served model's name or `name@revision`. Any other name means the main model, and any other revision is a 404.
     model: Option<String>,
     /// Read each choice in up to this many option orders, and average them.
