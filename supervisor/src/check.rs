@@ -10,7 +10,7 @@ use serde::Serialize;
 pub use crate::app::{Limits, ModelDetails};
 use crate::config::Config;
 use crate::keys::Keys;
-use crate::runtime::check_standalone;
+use crate::runtime::check_alone;
 
 const NO_MODEL: &str = "the backend named no model";
 
@@ -74,5 +74,5 @@ pub fn pull(backend: &Path, settings: Settings, stall_timeout: Duration) -> Resu
 fn run(backend: &Path, mut settings: Settings, purpose: Purpose, stall_timeout: Duration) -> Result<Checked> {
     settings.check_only = Some(CheckOnly { purpose, ..CheckOnly::default() });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(check_standalone(backend, settings, stall_timeout))
+    runtime.block_on(check_alone(backend, settings, stall_timeout))
 }

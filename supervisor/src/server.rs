@@ -15,6 +15,7 @@ use crate::app::App;
 use crate::config::{Config, ConfigSource};
 use crate::decision_log::DecisionLog;
 use crate::keys::Keys;
+use crate::machine::Event;
 use crate::metrics::Metrics;
 use crate::runtime::{Command, Console, Driver};
 use crate::{control, http};
@@ -111,11 +112,11 @@ fn forward_signals(mut signals: Signals, app: Arc<App>) -> std::io::Result<()> {
                     runtime.spawn(async move { app.restart(Vec::new()).await });
                 }
                 // A second SIGTERM does not stop at once, because wrappers send one by accident.
-                SIGINT if stopping => app.backend.send(Command::StopNow),
+                SIGINT if stopping => app.backend.tell(Event::StopNow),
                 _ => {
                     stopping = true;
                     tracing::info!("stopping once admitted requests are answered; Ctrl-C stops at once");
-                    app.backend.send(Command::Stop);
+                    app.backend.tell(Event::Stop);
                 }
             }
         }

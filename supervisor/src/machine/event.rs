@@ -1,5 +1,6 @@
 //! What goes into the machine, and what comes out.
 
+use gavel_protocol::link::{Pin, Settings};
 use gavel_protocol::status::Incident;
 
 use super::Changes;
@@ -25,8 +26,8 @@ pub(crate) enum Event {
     /// Fail admitted work and exit.
     StopNow,
     Backend(ProcessEvent),
-    /// From the process that checks a restart's settings.
-    Checker(ProcessEvent),
+    /// The check has ended and its process has gone. It gives what it resolved, or why it failed.
+    Checked(Result<Pin, String>),
     /// The time that the machine asked for has come, and what the backend wrote before then has been read.
     Timer,
 }
@@ -39,8 +40,9 @@ pub(crate) enum Action {
         huge_pages: bool,
     },
     Backend(Instruction),
-    SpawnChecker,
-    Checker(Instruction),
+    /// Checks a restart's settings in a process of its own. [`Event::Checked`] follows, even after a cancel.
+    Check(Box<Settings>),
+    CancelCheck,
     Queue(Effect),
     /// The model now served, or why the restart failed.
     AnswerRestart(u64, Result<String, String>),

@@ -19,11 +19,11 @@ mod view;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gavel_protocol::link::{FromBackend, JobResult, Ready, Settings};
+use gavel_protocol::link::{FromBackend, JobResult, PassReport, Progress, Ready, Settings};
 use gavel_protocol::{Code, Error};
 
-use crate::process::{Death, Exit, Milestone, Process, ProcessEvent, REAP_TIMEOUT, Reason, Update};
-use crate::queue::{Origin, Queue};
+use crate::process::{Death, Milestone, Process, ProcessEvent, REAP_TIMEOUT, Reason, Update};
+use crate::queue::{Origin, Queue, UnknownJob};
 pub(crate) use event::{Action, Event};
 pub(crate) use restarts::Changes;
 use restarts::{GRACE, Restarts};
@@ -82,19 +82,19 @@ impl Machine {
             Event::Submit(job) => self.queue.admit(job, self.why_closed(), now),
             Event::Withdraw { id, hung_up } => self.queue.withdraw(id, hung_up, now),
             Event::Restart { ticket, changes } => self.restarts.request(ticket, changes),
-            Event::CallOff(ticket) => self.restarts.call_off(ticket, now, &mut self.actions),
+            Event::CallOff(ticket) => self.restarts.call_off(ticket, &mut self.actions),
             Event::Stop => self.stopping = true,
             Event::StopNow => {
                 self.stopping = true;
                 self.queue.fail_all(&unavailable(STOPPING));
             }
-            Event::Backend(ProcessEvent::Exited(exit)) => self.on_exit(exit, now),
             Event::Backend(event) => self.tell(|process| process.on_event(event, now), now),
-            Event::Checker(event) => self.tell_checker(Some(event), now),
-            Event::Timer => {
-                self.tell(|process| process.on_timer(now), now);
-                self.tell_checker(None, now);
+            Event::Checked(result) => {
+                let service = self.service.as_ref().filter(|_| self.backend_is_serving());
+                let serving = service.map(|service| service.ready.main().model.as_str());
+                self.restarts.end_check(result, serving, now, &mut self.actions);
             }
+            Event::Timer => self.tell(|process| process.on_timer(now), now),
         }
         self.advance(is_between_passes, now);
         // The queue's effects go first: those for a backend that has just gone must not reach its successor.
@@ -108,9 +108,8 @@ impl Machine {
             Backend::Present(process) => Some(process.deadline()),
             Backend::Finished => None,
         };
-        let for_checker = self.restarts.checker().map(Process::deadline);
         let grace_ends = self.restarts.checked_at().map(|at| at + GRACE).filter(|&end| self.now < end);
-        [for_backend, for_checker, grace_ends, self.queue.next_deadline()].into_iter().flatten().min()
+        [for_backend, grace_ends, self.queue.next_deadline()].into_iter().flatten().min()
     }
 
     /// Clears every strike, and gives the number of quarantines that this lifts.
@@ -121,11 +120,10 @@ impl Machine {
     /// Takes whichever step the present state allows.
     fn advance(&mut self, is_between_passes: bool, now: Instant) {
         if self.stopping {
-            self.restarts.fail_coming(STOPPING, now, &mut self.actions);
+            self.restarts.fail_coming(STOPPING, &mut self.actions);
         }
         if let Some(service) = &self.service {
-            let check = service.check_of_successor();
-            self.restarts.begin(&self.settings, check, self.stall_timeout, now, &mut self.actions);
+            self.restarts.begin(&self.settings, service.check_of_successor(), &mut self.actions);
         }
         let is_drained = self.stopping && self.queue.callers() == 0;
         if self.is_time_to_swap(is_between_passes, now) {
@@ -195,20 +193,8 @@ impl Machine {
         match update {
             None => {}
             Some(Update::Ready { ready, fetch_time }) => self.on_ready(*ready, age, fetch_time, now),
-            Some(Update::Planning { id, is_in_planner }) => {
-                let is_known = self.queue.on_planning(id, is_in_planner);
-                if !is_known {
-                    self.on_unknown_job("planned", id, now);
-                }
-            }
-            Some(Update::Computing(ids)) => {
-                if let Some(id) = self.queue.on_computing(&ids, now) {
-                    self.on_unknown_job("began", id, now);
-                }
-            }
-            Some(Update::Backlog(backlog)) => self.queue.on_backlog(backlog),
-            Some(Update::Memory(memory)) => self.service_mut().memory = memory,
-            Some(Update::Done { id, result }) => self.on_done(id, result, now),
+            Some(Update::Report(frame)) => self.on_report(frame, now),
+            Some(Update::Died(death)) => self.on_death(death, now),
             // Blame waits for the exit, which tells whether the backend failed or was killed.
             Some(Update::Lost) => self.service_mut().is_lost = true,
             Some(Update::Unreapable) => self.finish(Err(format!(
@@ -217,12 +203,6 @@ impl Machine {
                 humantime::format_duration(REAP_TIMEOUT)
             ))),
         }
-    }
-
-    fn tell_checker(&mut self, event: Option<ProcessEvent>, now: Instant) {
-        let service = self.service.as_ref().filter(|_| self.backend_is_serving());
-        let serving = service.map(|service| service.ready.main().model.as_str());
-        self.restarts.on_checker(event, serving, now, &mut self.actions);
     }
 
     fn service_mut(&mut self) -> &mut Service {
@@ -257,32 +237,24 @@ impl Machine {
         });
     }
 
-    fn on_done(&mut self, id: u64, result: JobResult, now: Instant) {
-        let is_answer = matches!(result, JobResult::Answered { .. });
-        if !self.queue.on_done(id, result, now) {
-            self.on_unknown_job("answered", id, now);
+    fn on_report(&mut self, frame: FromBackend, now: Instant) {
+        let is_answer = matches!(frame, FromBackend::Done { result: JobResult::Answered { .. }, .. });
+        if let FromBackend::Pong { memory }
+        | FromBackend::Progress(Progress { pass: Some(PassReport { memory, .. }), .. }) = frame
+        {
+            self.service_mut().memory = memory;
+        }
+        if let Err(UnknownJob(id)) = self.queue.on_report(frame, now) {
+            let problem = format!("the backend named job {id}, which is not in flight");
+            self.end_backend(Reason::Protocol(problem), now);
         } else if is_answer {
             self.service_mut().setbacks = 0;
         }
     }
 
-    fn on_unknown_job(&mut self, verb: &str, id: u64, now: Instant) {
-        self.end_backend(
-            Reason::Protocol(format!("the backend {verb} job {id}, which is not in flight")),
-            now,
-        );
-    }
-
-    fn on_exit(&mut self, exit: Exit, now: Instant) {
-        self.end_backend(Reason::Gone, now);
-        match std::mem::replace(&mut self.backend, Backend::Absent { until: now }) {
-            Backend::Present(process) => self.on_death(process.into_death(exit, now), now),
-            no_process => self.backend = no_process,
-        }
-    }
-
     /// Decides whether the next backend starts at once, after a wait, or never.
     fn on_death(&mut self, death: Death, now: Instant) {
+        self.backend = Backend::Absent { until: now };
         if let Some(service) = &mut self.service {
             service.memory.used = 0;
         }
@@ -324,11 +296,7 @@ impl Machine {
         self.backend = Backend::Finished;
         self.stopping = true;
         self.queue.fail_all(&unavailable(STOPPING));
-        let why = match &result {
-            Ok(()) => STOPPING,
-            Err(message) => message,
-        };
-        self.restarts.fail_all(why, self.now, &mut self.actions);
+        self.restarts.fail_all(result.as_ref().err().map_or(STOPPING, String::as_str), &mut self.actions);
         self.actions.push(Action::Exit(result));
     }
 }

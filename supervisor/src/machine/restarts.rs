@@ -11,10 +11,9 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use gavel_protocol::link::{CheckOnly, Settings};
+use gavel_protocol::link::{CheckOnly, Pin, Settings};
 
 use super::Action;
-use crate::process::{Exit, Process, ProcessEvent, Reason, Update};
 
 /// How long a swap waits for the jobs that were running when its check ended. Most are done by then, and a
 /// replay costs the others no more than their time so far.
@@ -47,7 +46,7 @@ struct Attempt {
 }
 
 enum Stage {
-    Checking(Process),
+    Checking,
     Checked { at: Instant },
     Starting,
     Returning { failure: String },
@@ -63,7 +62,7 @@ impl Restarts {
     }
 
     /// A restart that nobody waits for any more is dropped, unless the old backend has already gone.
-    pub fn call_off(&mut self, ticket: u64, now: Instant, out: &mut Vec<Action>) {
+    pub fn call_off(&mut self, ticket: u64, out: &mut Vec<Action>) {
         self.pending.retain_mut(|pending| {
             pending.tickets.retain(|&other| other != ticket);
             !pending.tickets.is_empty()
@@ -71,7 +70,7 @@ impl Restarts {
         if let Some(attempt) = &mut self.attempt {
             attempt.tickets.retain(|&other| other != ticket);
             if attempt.tickets.is_empty() {
-                self.drop_before_swap("", now, out);
+                self.drop_before_swap("", out);
             }
         }
     }
@@ -84,13 +83,6 @@ impl Restarts {
 
     pub fn has_swapped(&self) -> bool {
         self.attempt.as_ref().is_some_and(Attempt::has_swapped)
-    }
-
-    pub fn checker(&self) -> Option<&Process> {
-        match &self.attempt.as_ref()?.stage {
-            Stage::Checking(process) => Some(process),
-            _ => None,
-        }
     }
 
     /// When the check passed, if the swap is all that is left to do.
@@ -108,14 +100,7 @@ impl Restarts {
     }
 
     /// Begins the next restart's check, if one waits and none is under way.
-    pub fn begin(
-        &mut self,
-        current: &Settings,
-        check: CheckOnly,
-        stall_timeout: Duration,
-        now: Instant,
-        out: &mut Vec<Action>,
-    ) {
+    pub fn begin(&mut self, current: &Settings, check: CheckOnly, out: &mut Vec<Action>) {
         if self.attempt.is_some() {
             return;
         }
@@ -124,38 +109,36 @@ impl Restarts {
         let is_swapped = current.is_swapped || !models.is_empty();
         let mut settings =
             Settings { is_swapped, device: current.device, pin: current.pin.clone(), ..*settings };
-        if is_swapped {
-            settings.models[0].sources.clone_from(if models.is_empty() {
-                &current.models[0].sources
-            } else {
-                &models
-            });
+        if !models.is_empty() {
+            settings.models[0].sources.clone_from(&models);
+        } else if is_swapped {
+            settings.models[0].sources.clone_from(&current.models[0].sources);
         }
         let to_check =
             Settings { unpinned: models, accept_changes: true, check_only: Some(check), ..settings.clone() };
-        let stage = Stage::Checking(Process::new(to_check, stall_timeout, now));
-        self.attempt = Some(Attempt { tickets, settings, stage });
-        out.push(Action::SpawnChecker);
+        self.attempt = Some(Attempt { tickets, settings, stage: Stage::Checking });
+        out.push(Action::Check(Box::new(to_check)));
     }
 
-    /// `None` is the timer. `serving` names the model that is unaffected if the check fails.
-    pub fn on_checker(
+    /// Takes in a check's result. `serving` names the model that is unaffected if it failed.
+    pub fn end_check(
         &mut self,
-        event: Option<ProcessEvent>,
+        result: Result<Pin, String>,
         serving: Option<&str>,
         now: Instant,
         out: &mut Vec<Action>,
     ) {
-        let Some(Attempt { stage: Stage::Checking(process), .. }) = &mut self.attempt else { return };
-        let update = match event {
-            None => process.on_timer(now),
-            Some(ProcessEvent::Exited(exit)) => return self.end_check(exit, serving, now, out),
-            Some(event) => process.on_event(event, now),
-        };
-        out.extend(process.take_instructions().into_iter().map(Action::Checker));
-        // It holds no device, so the server can go on beside it.
-        if matches!(update, Some(Update::Unreapable)) {
-            self.end_check(Exit::default(), serving, now, out);
+        let Attempt { tickets, settings, .. } = self.attempt.take().expect("a check was under way");
+        match result {
+            Ok(_) if tickets.is_empty() => {}
+            Ok(pin) => {
+                let settings = Settings { pin: Some(pin), ..settings };
+                self.attempt = Some(Attempt { tickets, settings, stage: Stage::Checked { at: now } });
+            }
+            Err(failure) => {
+                let still = serving.map(|model| format!("; {model} is still serving")).unwrap_or_default();
+                answer(tickets, &Err(format!("{failure}\nThe backend was not touched{still}.")), out);
+            }
         }
     }
 
@@ -185,61 +168,33 @@ impl Restarts {
         let Some(mut attempt) = self.attempt.take_if(|attempt| attempt.has_swapped()) else { return };
         if let Stage::Returning { failure: first } = attempt.stage {
             let again = if first == failure { String::new() } else { format!(": {failure}") };
-            return answer(
-                attempt.tickets,
-                &Err(format!("{first}\nThe previous model did not come back{again}")),
-                out,
-            );
+            let failure = format!("{first}\nThe previous model did not come back{again}");
+            return answer(attempt.tickets, &Err(failure), out);
         }
         attempt.stage = Stage::Returning { failure: failure.into() };
         self.attempt = Some(attempt);
     }
 
     /// Fails every restart that has not swapped yet.
-    pub fn fail_coming(&mut self, why: &str, now: Instant, out: &mut Vec<Action>) {
+    pub fn fail_coming(&mut self, why: &str, out: &mut Vec<Action>) {
         answer(self.pending.drain(..).flat_map(|pending| pending.tickets), &Err(why.into()), out);
-        self.drop_before_swap(why, now, out);
+        self.drop_before_swap(why, out);
     }
 
-    pub fn fail_all(&mut self, why: &str, now: Instant, out: &mut Vec<Action>) {
-        self.fail_coming(why, now, out);
+    pub fn fail_all(&mut self, why: &str, out: &mut Vec<Action>) {
+        self.fail_coming(why, out);
         if let Some(attempt) = self.attempt.take() {
             answer(attempt.tickets, &Err(why.into()), out);
         }
     }
 
-    fn drop_before_swap(&mut self, why: &str, now: Instant, out: &mut Vec<Action>) {
+    fn drop_before_swap(&mut self, why: &str, out: &mut Vec<Action>) {
         let Some(attempt) = self.attempt.as_mut().filter(|attempt| !attempt.has_swapped()) else { return };
         answer(attempt.tickets.drain(..), &Err(why.into()), out);
-        match &mut attempt.stage {
-            // The attempt stays until its process has been reaped, so that there is never a second checker.
-            Stage::Checking(process) => {
-                process.end(Reason::Operator, now);
-                out.extend(process.take_instructions().into_iter().map(Action::Checker));
-            }
+        match attempt.stage {
+            // The attempt stays until its check has ended, so that there is never a second one.
+            Stage::Checking => out.push(Action::CancelCheck),
             _ => self.attempt = None,
-        }
-    }
-
-    fn end_check(&mut self, exit: Exit, serving: Option<&str>, now: Instant, out: &mut Vec<Action>) {
-        let Some(Attempt { tickets, mut settings, stage: Stage::Checking(mut process) }) =
-            self.attempt.take()
-        else {
-            unreachable!("only a check that is under way ends")
-        };
-        process.end(Reason::Gone, now);
-        let death = process.into_death(exit, now);
-        match death.reason {
-            _ if tickets.is_empty() => {}
-            Reason::Checked(pin) => {
-                settings.pin = Some(pin);
-                self.attempt = Some(Attempt { tickets, settings, stage: Stage::Checked { at: now } });
-            }
-            _ => {
-                let failure = death.into_incident().message;
-                let still = serving.map(|model| format!("; {model} is still serving")).unwrap_or_default();
-                answer(tickets, &Err(format!("{failure}\nThe backend was not touched{still}.")), out);
-            }
         }
     }
 }

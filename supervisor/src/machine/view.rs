@@ -8,7 +8,6 @@ use gavel_protocol::status::State;
 
 use super::service::Service;
 use super::{Backend, Machine, STOPPING, unavailable};
-use crate::process::Process;
 use crate::queue::Queue;
 
 impl Machine {
@@ -48,13 +47,11 @@ impl Machine {
         }
     }
 
-    /// What a start or a restart's check is doing, or else the state.
-    pub fn phase(&self) -> &'static str {
+    /// What a start is doing, or what a restart's check is `checking`, or else the state.
+    pub fn phase(&self, checking: Option<Phase>) -> &'static str {
         let loading = match &self.backend {
             _ if self.stopping => None,
-            Backend::Present(process) if process.is_serving() => {
-                self.restarts.checker().and_then(Process::loading_phase)
-            }
+            Backend::Present(process) if process.is_serving() => checking,
             Backend::Present(process) => process.loading_phase(),
             _ => None,
         };

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use gavel_protocol::link::{FatalCause, Pin};
+use gavel_protocol::link::{Checked, FatalCause};
 use gavel_protocol::status::{Cause, Incident};
 use nix::sys::signal::Signal;
 
@@ -22,7 +22,7 @@ pub(crate) enum Reason {
     Operator,
     Stopping,
     /// It was started only to check, and what it resolved has passed.
-    Checked(Pin),
+    Checked(Box<Checked>),
 }
 
 #[derive(Clone, Debug, Default)]

@@ -14,7 +14,7 @@ mod watchdog;
 use std::time::{Duration, Instant};
 
 use gavel_protocol::excerpt;
-use gavel_protocol::link::{Backlog, FromBackend, JobResult, Memory, Phase, Ready, Settings, ToBackend};
+use gavel_protocol::link::{FromBackend, Phase, Ready, Settings, ToBackend};
 
 pub(crate) use death::{Death, Exit, Milestone, Reason};
 use watchdog::{Health, Watchdog, front_was_paused};
@@ -52,32 +52,28 @@ pub(crate) enum Instruction {
 }
 
 pub(crate) struct Process {
+    /// Sent once the process has shown that it belongs with this front.
+    settings: Box<Settings>,
     spawned: Instant,
+    /// When it last gave a sign of life, until it serves.
+    heard: Instant,
     stall_timeout: Duration,
     stage: Stage,
     instructions: Vec<Instruction>,
 }
 
 enum Stage {
-    Greeting(Greeting),
+    Greeting,
     Loading(Loading),
     Serving(Watchdog),
     Ending(Ending),
 }
 
-struct Greeting {
-    /// Sent once the process has shown that it belongs with this front.
-    settings: Box<Settings>,
-    since: Instant,
-}
-
 struct Loading {
-    is_only_a_check: bool,
     phase: Option<Phase>,
     phase_since: Instant,
     /// Spent on finding, downloading and verifying files.
     fetch_time: Duration,
-    heard: Instant,
 }
 
 struct Ending {
@@ -93,28 +89,20 @@ pub(crate) enum Update {
         ready: Box<Ready>,
         fetch_time: Duration,
     },
-    Memory(Memory),
-    /// A planner has taken a job, or let go of it.
-    Planning {
-        id: u64,
-        is_in_planner: bool,
-    },
-    Computing(Vec<u64>),
-    Backlog(Backlog),
-    Done {
-        id: u64,
-        result: JobResult,
-    },
+    /// What a serving process says of its jobs and its memory.
+    Report(FromBackend),
     /// The process was serving, and has failed. It will answer no more jobs.
     Lost,
+    /// The process has been reaped.
+    Died(Death),
     /// The process is still there [`REAP_TIMEOUT`] after it was killed.
     Unreapable,
 }
 
 impl Process {
     pub fn new(settings: Settings, stall_timeout: Duration, now: Instant) -> Self {
-        let stage = Stage::Greeting(Greeting { settings: Box::new(settings), since: now });
-        Self { spawned: now, stall_timeout, stage, instructions: Vec::new() }
+        let (settings, stage) = (Box::new(settings), Stage::Greeting);
+        Self { settings, spawned: now, heard: now, stall_timeout, stage, instructions: Vec::new() }
     }
 
     pub fn age(&self, now: Instant) -> Duration {
@@ -149,76 +137,58 @@ impl Process {
         }
     }
 
-    /// Takes in what the process did. After an exit, call [`Process::into_death`].
     pub fn on_event(&mut self, event: ProcessEvent, now: Instant) -> Option<Update> {
         match event {
             ProcessEvent::Frame(frame) => self.on_frame(frame, now),
             ProcessEvent::Garbled(problem) => self.end(Reason::Protocol(problem), now),
-            ProcessEvent::LinkClosed | ProcessEvent::Exited(_) => self.end(Reason::Gone, now),
+            ProcessEvent::LinkClosed => self.end(Reason::Gone, now),
+            ProcessEvent::Exited(exit) => Some(Update::Died(self.death(exit, now))),
         }
     }
 
     fn on_frame(&mut self, frame: FromBackend, now: Instant) -> Option<Update> {
+        let is_only_a_check = self.settings.check_only.is_some();
+        let is_of_a_start =
+            matches!(frame, FromBackend::Hello { .. } | FromBackend::Checked(_) | FromBackend::Ready(_));
+        self.heard = now;
         match (&mut self.stage, frame) {
-            (Stage::Ending(_), _) => None,
+            (Stage::Ending(_), _) | (Stage::Loading(_), FromBackend::Log { .. }) => None,
             (_, FromBackend::Fatal { cause, message }) => self.end(Reason::Fatal { cause, message }, now),
-            (Stage::Greeting(greeting), FromBackend::Hello { build }) => {
-                let ours = &greeting.settings.build;
-                if build != *ours {
-                    let problem = format!(
-                        "gavel-backend is build {} and gavel is build {ours}; {UPGRADE_ADVICE}. Otherwise {REBUILD_ADVICE}",
-                        excerpt(&build)
-                    );
-                    return self.end(Reason::Protocol(problem), now);
-                }
-                self.instructions.push(Instruction::Send(ToBackend::Start(greeting.settings.clone())));
-                self.stage = Stage::Loading(Loading {
-                    is_only_a_check: greeting.settings.check_only.is_some(),
-                    phase: None,
-                    phase_since: now,
-                    fetch_time: Duration::ZERO,
-                    heard: now,
-                });
+            (Stage::Greeting, FromBackend::Hello { build }) if build != self.settings.build => {
+                let (theirs, ours) = (excerpt(&build), &self.settings.build);
+                let problem = format!(
+                    "gavel-backend is build {theirs} and gavel is build {ours}; {UPGRADE_ADVICE}. Otherwise {REBUILD_ADVICE}"
+                );
+                self.end(Reason::Protocol(problem), now)
+            }
+            (Stage::Greeting, FromBackend::Hello { .. }) => {
+                self.instructions.push(Instruction::Send(ToBackend::Start(self.settings.clone())));
+                self.stage =
+                    Stage::Loading(Loading { phase: None, phase_since: now, fetch_time: Duration::ZERO });
                 None
             }
             (Stage::Loading(loading), FromBackend::Progress(progress)) => {
                 loading.enter(progress.phase, now);
                 None
             }
-            (Stage::Loading(loading), FromBackend::Log { .. }) => {
-                loading.heard = now;
-                None
+            (Stage::Loading(_), FromBackend::Checked(checked)) if is_only_a_check => {
+                self.end(Reason::Checked(checked), now)
             }
-            (Stage::Loading(loading), FromBackend::Checked(checked)) if loading.is_only_a_check => {
-                self.end(Reason::Checked(checked.pin), now)
-            }
-            (Stage::Loading(loading), FromBackend::Ready(ready)) if !loading.is_only_a_check => {
+            (Stage::Loading(loading), FromBackend::Ready(ready)) if !is_only_a_check => {
                 loading.enter(Phase::Computing, now);
                 let fetch_time = loading.fetch_time;
                 self.stage = Stage::Serving(Watchdog::new(self.stall_timeout, now));
                 Some(Update::Ready { ready, fetch_time })
             }
-            (Stage::Serving(watchdog), FromBackend::Progress(progress)) => {
-                watchdog.on_progress(now);
-                progress.pass.map(|pass| Update::Memory(pass.memory))
+            (Stage::Serving(watchdog), frame) if !is_of_a_start => {
+                match frame {
+                    FromBackend::Progress(_) => watchdog.on_progress(now),
+                    FromBackend::Pong { .. } => watchdog.on_pong(now),
+                    FromBackend::Done { .. } => watchdog.on_done(),
+                    _ => {}
+                }
+                Some(Update::Report(frame))
             }
-            (Stage::Serving(watchdog), FromBackend::Pong { memory }) => {
-                watchdog.on_pong(now);
-                Some(Update::Memory(memory))
-            }
-            (Stage::Serving(watchdog), FromBackend::Done { id, result }) => {
-                watchdog.on_done();
-                Some(Update::Done { id, result })
-            }
-            (Stage::Serving(_), FromBackend::Planning { id }) => {
-                Some(Update::Planning { id, is_in_planner: true })
-            }
-            (Stage::Serving(_), FromBackend::Planned { id }) => {
-                Some(Update::Planning { id, is_in_planner: false })
-            }
-            (Stage::Serving(_), FromBackend::Computing(ids)) => Some(Update::Computing(ids)),
-            (Stage::Serving(_), FromBackend::Backlog(backlog)) => Some(Update::Backlog(backlog)),
-            (Stage::Serving(_), FromBackend::Log { .. } | FromBackend::Profile(_)) => None,
             _ => self.end(Reason::Protocol("the backend sent a frame out of turn".into()), now),
         }
     }
@@ -226,8 +196,7 @@ impl Process {
     /// When [`Process::on_timer`] next has something to do.
     pub fn deadline(&self) -> Instant {
         match &self.stage {
-            Stage::Greeting(greeting) => greeting.since + self.start_patience(),
-            Stage::Loading(loading) => loading.heard + self.start_patience(),
+            Stage::Greeting | Stage::Loading(_) => self.heard + self.start_patience(),
             Stage::Serving(watchdog) => watchdog.deadline(),
             Stage::Ending(ending) => ending.deadline,
         }
@@ -239,9 +208,8 @@ impl Process {
             return None;
         }
         match &mut self.stage {
-            Stage::Greeting(greeting) if front_was_paused(due, now) => greeting.since = now,
-            Stage::Loading(loading) if front_was_paused(due, now) => loading.heard = now,
-            Stage::Greeting(_) | Stage::Loading(_) => {
+            Stage::Greeting | Stage::Loading(_) if front_was_paused(due, now) => self.heard = now,
+            Stage::Greeting | Stage::Loading(_) => {
                 return self.end(Reason::Stall(self.start_patience()), now);
             }
             Stage::Serving(watchdog) => match watchdog.on_timer(now) {
@@ -275,21 +243,18 @@ impl Process {
         if is_loss { Some(Update::Lost) } else { None }
     }
 
-    /// Sums up a process that has been reaped. Call [`Process::end`] first, or a loss goes untold.
-    pub fn into_death(self, exit: Exit, now: Instant) -> Death {
-        debug_assert!(self.is_ending(), "a reaped process has ended");
-        let reached = self.reached();
-        let uptime = self.age(now);
-        let (reason, was_killed_by_us) = match self.stage {
-            Stage::Ending(ending) => (ending.reason, ending.killed),
+    /// Sums up a process that has been reaped.
+    pub fn death(&self, exit: Exit, now: Instant) -> Death {
+        let (reason, was_killed_by_us) = match &self.stage {
+            Stage::Ending(ending) => (ending.reason.clone(), ending.killed),
             _ => (Reason::Gone, false),
         };
-        Death { reason, reached, exit, was_killed_by_us, uptime }
+        Death { reason, reached: self.reached(), exit, was_killed_by_us, uptime: self.age(now) }
     }
 
     fn reached(&self) -> Milestone {
         match &self.stage {
-            Stage::Greeting(_) => Milestone::Spawned,
+            Stage::Greeting => Milestone::Spawned,
             Stage::Loading(_) => Milestone::Greeted,
             Stage::Serving(_) => Milestone::Ready,
             Stage::Ending(ending) => ending.reached,
@@ -309,6 +274,5 @@ impl Loading {
         }
         self.phase = Some(phase);
         self.phase_since = now;
-        self.heard = now;
     }
 }

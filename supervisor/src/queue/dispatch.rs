@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Instant;
 
-use gavel_protocol::link::{Backlog, JobHeader, Owner, Ready};
+use gavel_protocol::link::{Backlog, FromBackend, JobHeader, Owner, Ready};
 
-use super::{Effect, Queue, Run};
+use super::{Effect, Queue, Run, UnknownJob};
 use crate::shares::may_take;
 
 /// What one key has in the backend, and its oldest job that is not there.
@@ -47,26 +47,26 @@ impl Queue {
         }
     }
 
-    /// Notes that a planner has taken a job or let go of it. Gives false if `id` is not in the backend.
-    pub fn on_planning(&mut self, id: u64, is_in_planner: bool) -> bool {
-        self.run_of(id).map(|run| run.is_in_planner = is_in_planner).is_some()
-    }
-
-    /// Notes the jobs of the pass that begins. Gives the first of `ids` that is not in the backend, if one is not.
-    pub fn on_computing(&mut self, ids: &[u64], now: Instant) -> Option<u64> {
-        for run in self.entries.iter_mut().filter_map(|entry| entry.run.as_mut()) {
-            run.is_in_pass = false;
+    /// Takes in what the backend says of its jobs.
+    pub fn on_report(&mut self, frame: FromBackend, now: Instant) -> Result<(), UnknownJob> {
+        match frame {
+            FromBackend::Planning { id } => self.run_of(id)?.is_in_planner = true,
+            FromBackend::Planned { id } => self.run_of(id)?.is_in_planner = false,
+            FromBackend::Computing(ids) => {
+                for run in self.entries.iter_mut().filter_map(|entry| entry.run.as_mut()) {
+                    run.is_in_pass = false;
+                }
+                for id in ids {
+                    let run = self.run_of(id)?;
+                    run.is_in_pass = true;
+                    run.first_pass.get_or_insert(now);
+                }
+            }
+            FromBackend::Backlog(backlog) => self.backlog = backlog,
+            FromBackend::Done { id, result } => self.on_done(id, result, now)?,
+            _ => {}
         }
-        for &id in ids {
-            let Some(run) = self.run_of(id) else { return Some(id) };
-            run.is_in_pass = true;
-            run.first_pass.get_or_insert(now);
-        }
-        None
-    }
-
-    pub fn on_backlog(&mut self, backlog: Backlog) {
-        self.backlog = backlog;
+        Ok(())
     }
 
     /// Gives the index of the oldest job of the key that has fewest in the backend, among those that fit.
@@ -91,7 +91,8 @@ impl Queue {
         fitting.min().map(|(_, index)| index)
     }
 
-    fn run_of(&mut self, id: u64) -> Option<&mut Run> {
-        self.entries.iter_mut().find(|entry| entry.job.id == id)?.run.as_mut()
+    fn run_of(&mut self, id: u64) -> Result<&mut Run, UnknownJob> {
+        let entry = self.entries.iter_mut().find(|entry| entry.job.id == id);
+        entry.and_then(|entry| entry.run.as_mut()).ok_or(UnknownJob(id))
     }
 }

@@ -48,6 +48,9 @@ pub(crate) enum Effect {
     Answer(u64, Result<Answered, Failure>),
 }
 
+/// The backend named a job that it does not hold.
+pub(crate) struct UnknownJob(pub u64);
+
 struct Entry {
     job: Job,
     admitted: Instant,
@@ -137,10 +140,9 @@ impl Queue {
         self.entries.push_back(Entry { job, admitted: now, has_caller: true, deaths: 0, run: None });
     }
 
-    /// Ends a job with its `done`. Gives false if `id` is not in the backend.
-    pub fn on_done(&mut self, id: u64, result: JobResult, now: Instant) -> bool {
+    fn on_done(&mut self, id: u64, result: JobResult, now: Instant) -> Result<(), UnknownJob> {
         let index = self.entries.iter().position(|entry| entry.job.id == id && entry.run.is_some());
-        let Some(entry) = index.and_then(|index| self.entries.remove(index)) else { return false };
+        let entry = index.and_then(|index| self.entries.remove(index)).ok_or(UnknownJob(id))?;
         // A count runs no pass, so it says nothing of the backend's health.
         let was_computed = matches!(&result, JobResult::Answered { extras, .. } if extras.count.is_none());
         if was_computed && self.blame.on_answer(&entry.job.content) {
@@ -153,7 +155,7 @@ impl Queue {
         if !self.has_jobs_in_backend() {
             self.clear_backlog();
         }
-        true
+        Ok(())
     }
 
     /// Drops a job whose caller no longer waits. If the caller `hung_up`, the scheduler learns how long it waited.

@@ -16,6 +16,7 @@ use nix::errno::Errno;
 use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
+use tokio::task::coop::consume_budget;
 
 use super::console::Console;
 use super::link::{self, Incoming, Outgoing};
@@ -52,7 +53,7 @@ impl Child {
         let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
         let (incoming, outgoing) = link::split(ours)?;
         let (printed, stdout) = io::pipe()?;
-        let output = Output::collect(printed.into(), hold_output)?;
+        let output = Output::new(printed.into(), hold_output)?;
         let oom = OomWatch::new();
         // The command is dropped with this statement: kept, it would hold the child's ends open.
         let process = Command::new(program)
@@ -113,10 +114,13 @@ impl Child {
         }
     }
 
-    /// Writes what is queued while it waits. Cancelling it loses nothing.
+    /// Writes what is queued and drains the output while it waits. Cancelling it loses nothing.
     pub async fn next_event(&mut self) -> ProcessEvent {
         loop {
             let give_up = self.reaped.as_ref().map(|(_, when)| *when + DRAIN_TIMEOUT);
+            if give_up.is_some() && !self.reading && self.output.has_ended {
+                return self.exited();
+            }
             let drain_timeout = async {
                 tokio::time::sleep_until(give_up?.into()).await;
                 Some(())
@@ -131,8 +135,9 @@ impl Child {
                     }
                     return event;
                 }
-                () = self.output.ended(), if give_up.is_some() && !self.reading => return self.exited(),
                 Some(()) = drain_timeout => return self.exited(),
+                // A flood of short lines would otherwise keep the thread from its callers.
+                () = self.output.read_line(), if !self.output.has_ended => consume_budget().await,
                 else => std::future::pending().await,
             }
         }
@@ -140,11 +145,12 @@ impl Child {
 
     fn exited(&self) -> ProcessEvent {
         let exit = self.reaped.as_ref().map(|(exit, _)| exit.clone()).unwrap_or_default();
-        let (last_words, allocation_failed) = self.output.last_words();
-        let was_killed = exit.signal == Some(Signal::SIGKILL);
-        let memory_advice =
-            if was_killed { &*oom::AFTER_KILL } else { &*oom::AFTER_FAILED_ALLOCATION }.clone();
-        ProcessEvent::Exited(Exit { last_words, allocation_failed, memory_advice, ..exit })
+        ProcessEvent::Exited(Exit {
+            last_words: self.output.last_lines.clone().into(),
+            allocation_failed: self.output.allocation_failed,
+            memory_advice: oom::advice(exit.signal),
+            ..exit
+        })
     }
 }
 

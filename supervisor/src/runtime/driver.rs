@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
-use gavel_protocol::link::{FromBackend, JobResult, ToBackend};
+use gavel_protocol::link::{Checked, FromBackend, JobResult, Progress, ToBackend};
 use gavel_protocol::status::{Cause, HistoryEntry, Incident};
 use tokio::sync::{mpsc, oneshot, watch};
 
+use super::checker::Checker;
 use super::child::{Child, SpawnOptions, reap};
 use super::console::Console;
 use super::handle::{Command, Handle};
@@ -19,7 +20,7 @@ use super::store::WeightStore;
 use crate::config::Config;
 use crate::machine::{Action, Event, Machine};
 use crate::metrics::Metrics;
-use crate::process::{Exit, Instruction, ProcessEvent};
+use crate::process::{Exit, Instruction, ProcessEvent, Reason};
 use crate::queue::{Answered, Effect, Failure, Queue};
 
 /// Enough for a night's crash loop to show its pattern, in a `/status` of tens of kilobytes.
@@ -33,9 +34,9 @@ type Flow = ControlFlow<Result<(), String>>;
 pub(crate) struct Driver {
     machine: Machine,
     program: PathBuf,
+    stall_timeout: Duration,
     backend: Option<Child>,
-    /// The process that checks a restart's settings.
-    checker: Option<Child>,
+    checker: Option<Checker>,
     store: Option<WeightStore>,
     commands: mpsc::UnboundedReceiver<Command>,
     callers: HashMap<u64, oneshot::Sender<Result<Answered, Failure>>>,
@@ -50,11 +51,12 @@ impl Driver {
         let queue = Queue::new(config.max_queue, config.request_timeout);
         let machine = Machine::new(config.settings.clone(), config.stall_timeout, queue, Instant::now());
         let (sender, commands) = mpsc::unbounded_channel();
-        let snapshot = watch::Sender::new(Snapshot::of(&machine, None, 0, Arc::default()));
+        let snapshot = watch::Sender::new(Snapshot::of(&machine, None, None, 0, Arc::default()));
         let handle = Handle { commands: sender, snapshot: snapshot.subscribe(), last_job_id: 0.into() };
         let driver = Self {
             machine,
             program: config.backend.clone(),
+            stall_timeout: config.stall_timeout,
             backend: None,
             checker: None,
             store: None,
@@ -77,7 +79,7 @@ impl Driver {
             let flow = tokio::select! {
                 Some(command) = self.commands.recv() => self.on_command(command),
                 event = next_event(&mut self.backend) => self.on_backend_event(event),
-                event = next_event(&mut self.checker) => self.on_checker_event(event),
+                result = follow_check(&mut self.checker, &mut self.console) => self.on_check(result),
                 () = &mut timer => {
                     fired = true;
                     self.on_timer().await
@@ -103,7 +105,6 @@ impl Driver {
             tokio::select! {
                 biased;
                 event = next_event(&mut self.backend) => self.on_backend_event(event)?,
-                event = next_event(&mut self.checker) => self.on_checker_event(event)?,
                 () = std::future::ready(()) => break,
             }
         }
@@ -116,27 +117,25 @@ impl Driver {
                 self.callers.insert(job.id, reply);
                 Event::Submit(job)
             }
-            Command::Withdraw { id, hung_up } => {
-                self.callers.remove(&id);
-                Event::Withdraw { id, hung_up }
-            }
             Command::Restart(ticket, changes, reply) => {
                 self.operators.insert(ticket, reply);
                 Event::Restart { ticket, changes }
             }
-            Command::CallOff(ticket) => {
-                self.operators.remove(&ticket);
-                Event::CallOff(ticket)
+            Command::Tell(event) => {
+                if let Event::Withdraw { id, .. } | Event::CallOff(id) = &event {
+                    self.callers.remove(id);
+                    self.operators.remove(id);
+                }
+                event
             }
             Command::ClearBlame(reply) => {
                 // The operator may have hung up.
                 let _ = reply.send(self.machine.clear_blame(Instant::now()));
                 return ControlFlow::Continue(());
             }
-            Command::Stop => Event::Stop,
-            Command::StopNow => Event::StopNow,
             Command::Reap => {
-                reap(self.backend.iter_mut().chain(&mut self.checker).collect());
+                let checker = self.checker.as_mut().map(|checker| &mut checker.child);
+                reap(self.backend.iter_mut().chain(checker).collect());
                 return ControlFlow::Continue(());
             }
         };
@@ -144,26 +143,31 @@ impl Driver {
     }
 
     fn on_backend_event(&mut self, event: ProcessEvent) -> Flow {
-        follow(&mut self.backend, &event, &mut self.console);
-        if let ProcessEvent::Frame(frame) = &event {
-            self.observe(frame);
+        if let Some(backend) = &mut self.backend {
+            backend.show(&event, &mut self.console);
+        }
+        match &event {
+            ProcessEvent::Frame(frame) => self.observe(frame),
+            ProcessEvent::Exited(_) => self.backend = None,
+            _ => {}
         }
         self.step(Event::Backend(event))
     }
 
-    fn on_checker_event(&mut self, event: ProcessEvent) -> Flow {
-        follow(&mut self.checker, &event, &mut self.console);
-        self.step(Event::Checker(event))
+    /// A check that has no result yet may still have come to another phase.
+    fn on_check(&mut self, result: Option<Result<Checked, String>>) -> Flow {
+        let Some(result) = result else {
+            self.publish();
+            return ControlFlow::Continue(());
+        };
+        self.checker = None;
+        self.step(Event::Checked(result.map(|checked| checked.pin)))
     }
 
     /// Passes on whatever a frame says about work to the metrics and the log.
     fn observe(&mut self, frame: &FromBackend) {
         match frame {
-            FromBackend::Progress(progress) => {
-                if let Some(pass) = &progress.pass {
-                    self.metrics.count_pass(pass);
-                }
-            }
+            FromBackend::Progress(Progress { pass: Some(pass), .. }) => self.metrics.count_pass(pass),
             FromBackend::Profile(ops) => self.metrics.count_ops(ops),
             FromBackend::Done { result: JobResult::Failed { detail }, .. } => {
                 tracing::error!(detail = printable(detail), "the backend failed a request");
@@ -182,18 +186,30 @@ impl Driver {
     }
 
     fn publish(&self) {
+        let checking = self.checker.as_ref().and_then(|checker| checker.process.loading_phase());
         self.snapshot.send_modify(|old| {
-            *old = Snapshot::of(&self.machine, self.backend.as_ref(), old.restarts, old.history.clone());
+            *old = Snapshot::of(
+                &self.machine,
+                self.backend.as_ref(),
+                checking,
+                old.restarts,
+                old.history.clone(),
+            );
         });
     }
 
     fn perform(&mut self, action: Action) -> Flow {
         match action {
             Action::Spawn { keeps_store, huge_pages } => return self.spawn_backend(keeps_store, huge_pages),
-            Action::SpawnChecker => return self.spawn_checker(),
-            Action::Checker(instruction) => {
+            Action::Check(settings) => {
+                match Checker::spawn(&self.program, *settings, self.stall_timeout, false) {
+                    Ok(checker) => self.checker = Some(checker),
+                    Err(failure) => return self.on_check(Some(Err(failure))),
+                }
+            }
+            Action::CancelCheck => {
                 if let Some(checker) = &mut self.checker {
-                    checker.obey(instruction);
+                    checker.process.end(Reason::Operator, Instant::now());
                 }
             }
             Action::Backend(mut instruction) => {
@@ -212,7 +228,7 @@ impl Driver {
                 }
             }
             Action::AnnounceReady => {
-                if let (Some(backend), Some(service)) = (&self.backend, self.machine.service()) {
+                if let (Some(backend), Some(service)) = (&mut self.backend, self.machine.service()) {
                     backend.output.release();
                     self.console.announce(&service.ready, backend.pid(), service.start_time);
                 }
@@ -260,22 +276,12 @@ impl Driver {
         let spawn = || Child::spawn(&self.program, options);
         match self.store.as_ref().map_or_else(spawn, |store| store.inherited_by(spawn)) {
             Ok(child) => self.backend = Some(child),
-            Err(error) => return self.on_backend_event(self.failure_to_spawn(&error)),
+            Err(error) => {
+                let spawn_error = Some(format!("cannot run {}: {error}", self.program.display()));
+                return self.on_backend_event(ProcessEvent::Exited(Exit { spawn_error, ..Exit::default() }));
+            }
         }
         ControlFlow::Continue(())
-    }
-
-    fn spawn_checker(&mut self) -> Flow {
-        match Child::spawn(&self.program, SpawnOptions { hold_output: false, huge_pages: false }) {
-            Ok(child) => self.checker = Some(child),
-            Err(error) => return self.on_checker_event(self.failure_to_spawn(&error)),
-        }
-        ControlFlow::Continue(())
-    }
-
-    fn failure_to_spawn(&self, error: &std::io::Error) -> ProcessEvent {
-        let spawn_error = Some(format!("cannot run {}: {error}", self.program.display()));
-        ProcessEvent::Exited(Exit { spawn_error, ..Exit::default() })
     }
 
     fn record(&mut self, incident: Incident) {
@@ -295,13 +301,13 @@ impl Driver {
     }
 }
 
-/// Shows a child's log and progress, and lets go of it when it has exited.
-fn follow(slot: &mut Option<Child>, event: &ProcessEvent, console: &mut Console) {
-    if let Some(child) = slot {
-        child.show(event, console);
-    }
-    if matches!(event, ProcessEvent::Exited(_)) {
-        *slot = None;
+async fn follow_check(
+    checker: &mut Option<Checker>,
+    console: &mut Console,
+) -> Option<Result<Checked, String>> {
+    match checker {
+        Some(checker) => checker.step(console).await,
+        None => std::future::pending().await,
     }
 }
 

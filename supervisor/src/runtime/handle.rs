@@ -5,10 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use gavel_protocol::link::Ready;
 use gavel_protocol::{Code, Error};
+use scopeguard::{ScopeGuard, defer, guard};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use super::Snapshot;
-use crate::machine::{Changes, STOPPING};
+use crate::machine::{Changes, Event, STOPPING};
 use crate::queue::{Answered, Failure, Job};
 
 pub(crate) struct Handle {
@@ -21,16 +22,11 @@ pub(crate) struct Handle {
 
 pub(crate) enum Command {
     Submit(Job, oneshot::Sender<Result<Answered, Failure>>),
-    Withdraw {
-        id: u64,
-        hung_up: bool,
-    },
     Restart(u64, Changes, oneshot::Sender<Result<String, String>>),
-    CallOff(u64),
+    /// An event that gets no reply.
+    Tell(Event),
     /// The reply is the number of quarantines that were lifted.
     ClearBlame(oneshot::Sender<usize>),
-    Stop,
-    StopNow,
     /// Some child has exited, stopped or continued.
     Reap,
 }
@@ -53,30 +49,28 @@ impl Handle {
     pub async fn submit(&self, job: Job, evicted: impl Future<Output = Error>) -> Result<Answered, Failure> {
         let (reply, answer) = oneshot::channel();
         let id = job.id;
-        let mut guard = SendOnDrop { handle: self, command: Some(Command::Withdraw { id, hung_up: true }) };
         self.send(Command::Submit(job, reply));
-        tokio::select! {
+        let hang_up = guard((), |()| self.tell(Event::Withdraw { id, hung_up: true }));
+        let outcome = tokio::select! {
             biased;
-            answer = answer => {
-                guard.command = None;
-                answer.unwrap_or_else(|_| Err(Error::new(Code::EngineUnavailable, STOPPING).into()))
-            }
+            answer = answer => answer.unwrap_or_else(|_| Err(Error::new(Code::EngineUnavailable, STOPPING).into())),
             refusal = evicted => {
-                guard.command = Some(Command::Withdraw { id, hung_up: false });
+                self.tell(Event::Withdraw { id, hung_up: false });
                 Err(refusal.into())
             }
-        }
+        };
+        ScopeGuard::into_inner(hang_up);
+        outcome
     }
 
     /// Gives the model now served, or why the restart failed. Dropping this future before the swap calls it off.
     pub async fn restart(&self, changes: Changes) -> Result<String, String> {
         let (reply, answer) = oneshot::channel();
         let ticket = self.new_job_id();
-        let mut guard = SendOnDrop { handle: self, command: Some(Command::CallOff(ticket)) };
         self.send(Command::Restart(ticket, changes, reply));
-        let answer = answer.await;
-        guard.command = None;
-        answer.unwrap_or_else(|_| Err(STOPPING.into()))
+        // Calling off a restart that has been answered does nothing.
+        defer!(self.tell(Event::CallOff(ticket)));
+        answer.await.unwrap_or_else(|_| Err(STOPPING.into()))
     }
 
     /// Clears every strike, and gives the number of quarantines that this lifts.
@@ -86,21 +80,12 @@ impl Handle {
         answer.await.map_err(|_| STOPPING.into())
     }
 
+    pub fn tell(&self, event: Event) {
+        self.send(Command::Tell(event));
+    }
+
     pub fn send(&self, command: Command) {
         // Once the task has ended, dropping the command is what tells its sender.
         let _ = self.commands.send(command);
-    }
-}
-
-struct SendOnDrop<'a> {
-    handle: &'a Handle,
-    command: Option<Command>,
-}
-
-impl Drop for SendOnDrop<'_> {
-    fn drop(&mut self) {
-        if let Some(command) = self.command.take() {
-            self.handle.send(command);
-        }
     }
 }

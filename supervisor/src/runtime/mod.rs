@@ -3,6 +3,7 @@
 //! The [`Driver`] is the one task that feeds the machine its events and performs its actions. Everything else
 //! reaches it through a [`Handle`].
 
+mod checker;
 mod child;
 mod console;
 mod driver;
@@ -12,11 +13,10 @@ mod log_relay;
 mod oom;
 mod output;
 mod snapshot;
-mod standalone;
 mod store;
 
+pub(crate) use checker::check_alone;
 pub(crate) use console::Console;
 pub(crate) use driver::Driver;
 pub(crate) use handle::{Command, Handle};
 pub(crate) use snapshot::Snapshot;
-pub(crate) use standalone::check_standalone;

@@ -2,17 +2,25 @@
 //! limit that a backend ran into.
 
 use std::fs;
-use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use bytesize::ByteSize;
 use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit};
+use nix::sys::signal::Signal;
 
 /// The counter also counts other processes, so it is compared with a recent reading.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(5);
 
-/// What to do after an allocation has failed. A backend inherits this process's limits.
-pub(super) static AFTER_FAILED_ALLOCATION: LazyLock<String> = LazyLock::new(|| {
+/// Says what to do if lack of memory is why a backend got `signal`. It inherits this process's limits.
+pub(super) fn advice(signal: Option<Signal>) -> String {
+    if signal == Some(Signal::SIGKILL) {
+        return match gavel_cgroup::memory_limit().map(ByteSize) {
+            Some(limit) => {
+                format!("raise the container's or cgroup's limit (now {limit}), or set --memory-cap below it")
+            }
+            None => "free some of the machine's, or set --memory-cap to what it can spare".into(),
+        };
+    }
     let resources =
         [(Resource::RLIMIT_DATA, "data (RLIMIT_DATA"), (Resource::RLIMIT_AS, "address space (RLIMIT_AS")];
     let described = resources.into_iter().filter_map(|(resource, name)| {
@@ -24,16 +32,7 @@ pub(super) static AFTER_FAILED_ALLOCATION: LazyLock<String> = LazyLock::new(|| {
         return "raise --memory-cap if it is set, or lower --max-tokens".into();
     }
     format!("raise {} and any cap below it, or lower --max-tokens", limits.join(", "))
-});
-
-/// What to do after the kernel has killed a backend.
-pub(super) static AFTER_KILL: LazyLock<String> = LazyLock::new(|| match gavel_cgroup::memory_limit() {
-    Some(limit) => format!(
-        "raise the container's or cgroup's limit (now {}), or set --memory-cap below it",
-        ByteSize(limit)
-    ),
-    None => "free some of the machine's, or set --memory-cap to what it can spare".into(),
-});
+}
 
 pub(super) struct OomWatch {
     read_kills: fn() -> Option<u64>,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gavel_protocol::link::{Backlog, Memory, Ready};
+use gavel_protocol::link::{Backlog, Memory, Phase, Ready};
 use gavel_protocol::status::{HistoryEntry, State};
 
 use super::child::Child;
@@ -34,13 +34,14 @@ impl Snapshot {
     pub(super) fn of(
         machine: &Machine,
         child: Option<&Child>,
+        checking: Option<Phase>,
         restarts: u64,
         history: Arc<[HistoryEntry]>,
     ) -> Self {
         let service = machine.service();
         Self {
             state: machine.state(),
-            phase: machine.phase(),
+            phase: machine.phase(checking),
             pid: child.map(Child::pid),
             spawned: child.map(|child| child.spawned),
             ready: service.map(|service| service.ready.clone()),

@@ -66,14 +66,13 @@ impl World {
 
     fn observe(&mut self, action: Action, submitted: Option<u64>) {
         match action {
-            Action::SpawnChecker => {
+            Action::Check(settings) => {
                 self.check(!self.operators.is_empty(), "began a check unasked");
-                self.checker = Some(0);
-            }
-            Action::Checker(Instruction::Send(ToBackend::Start(settings))) => {
+                self.check(!self.is_checking, "began a check beside another");
                 self.check(settings.check_only.is_some(), "started a second backend");
+                self.is_checking = true;
             }
-            Action::Checker(_) => self.check(self.checker.is_some(), "killed nothing"),
+            Action::CancelCheck => self.check(self.is_checking, "killed nothing"),
             Action::Spawn { keeps_store, .. } => {
                 self.check(self.backend.is_none(), "spawned before the last backend was reaped");
                 if self.is_checked {
@@ -124,7 +123,7 @@ impl World {
                 self.check(waited, "answered an operator twice");
                 self.seen.insert(if result.is_ok() { "restarted" } else { "restart-failed" }.into());
             }
-            Action::AnnounceReady => self.is_checked &= self.checker.is_some() || !self.operators.is_empty(),
+            Action::AnnounceReady => self.is_checked &= self.is_checking || !self.operators.is_empty(),
             Action::Record(incident) => {
                 self.check((incident.cause == Cause::FailedStart) == (self.failed_starts > 0), "wrong cause");
                 self.seen.insert(format!("{:?}", incident.cause));

@@ -4,9 +4,7 @@ use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use gavel_protocol::Outcome;
-use gavel_protocol::link::{
-    Checked, FromBackend, JobResult, Memory, Phase, Pin, Progress, Settings, ToBackend,
-};
+use gavel_protocol::link::{FromBackend, JobResult, Memory, Phase, Pin, Progress, Settings, ToBackend};
 use gavel_scheduler::{Pass, Scheduler, Terms};
 use proptest::prelude::Rng;
 use proptest::test_runner::TestRng;
@@ -198,10 +196,7 @@ impl Site {
     /// A restart whose check passes at once.
     pub fn restart(&mut self) {
         self.tell(Event::Restart { ticket: u64::MAX, changes: Changes::default() });
-        for frame in [hello(), FromBackend::Checked(Box::<Checked>::default())] {
-            self.tell(Event::Checker(ProcessEvent::Frame(frame)));
-        }
-        self.tell(Event::Checker(ProcessEvent::Exited(Exit::default())));
+        self.tell(Event::Checked(Ok(Pin::default())));
     }
 
     pub fn end_backend(&mut self, exit: Exit) {

@@ -4,8 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
 use gavel_protocol::link::{
-    self, Checked, FatalCause, FromBackend, JobResult, Memory, Phase, Pin, Progress, Settings, Shed,
-    ShedReason,
+    self, FatalCause, FromBackend, JobResult, Memory, Phase, Pin, Progress, Settings, Shed, ShedReason,
 };
 use gavel_protocol::{Code, Error, Outcome};
 use proptest::prelude::Rng;
@@ -29,8 +28,7 @@ pub(super) struct World {
     pub now: Instant,
     pub machine: Machine,
     pub backend: Option<Backend>,
-    /// How many frames the checking process has sent, if there is one.
-    pub checker: Option<u32>,
+    pub is_checking: bool,
     /// A check has passed, and what it found may have yet to be started.
     pub is_checked: bool,
     /// That of the last backend that got ready.
@@ -96,7 +94,7 @@ impl World {
             now,
             machine: Machine::new(Settings::default(), STALL, Queue::new(MAX_QUEUE, TIMEOUT), now),
             backend: None,
-            checker: None,
+            is_checking: false,
             is_checked: false,
             good_pin: None,
             stored_pin: None,
@@ -127,8 +125,8 @@ impl World {
                 let body = self.rng.random_range(0..6);
                 self.submit(body);
             }
-            25..68 => self.backend_step(),
-            68..76 => self.checker_step(),
+            25..72 => self.backend_step(),
+            72..76 => self.end_check(),
             76..80 => self.begin_pass(),
             80..84 => {
                 let id = self.last_id.saturating_sub(self.rng.random_range(0..5));
@@ -253,21 +251,14 @@ impl World {
         self.say(frame);
     }
 
-    /// A check greets, then passes or fails, and exits.
-    fn checker_step(&mut self) {
-        let Some(sent) = self.checker else { return };
-        self.checker = Some(sent + 1).filter(|_| sent < 2);
-        let event = match sent {
-            0 => ProcessEvent::Frame(hello()),
-            1 if self.rng.random_ratio(1, 4) => ProcessEvent::LinkClosed,
-            1 => {
-                self.is_checked = true;
-                let pin = Pin(self.rng.random_range(0..2).into());
-                ProcessEvent::Frame(FromBackend::Checked(Box::new(Checked { pin, ..Checked::default() })))
-            }
-            _ => ProcessEvent::Exited(Exit::default()),
-        };
-        self.tell(Event::Checker(event));
+    /// A check that is under way passes or fails.
+    fn end_check(&mut self) {
+        if std::mem::take(&mut self.is_checking) {
+            let passes = self.rng.random_ratio(3, 4);
+            self.is_checked |= passes;
+            let pin = Pin(self.rng.random_range(0..2).into());
+            self.tell(Event::Checked(if passes { Ok(pin) } else { Err("failed".into()) }));
+        }
     }
 
     /// The planners let go of their jobs, and a pass begins with some of those that are planned.
@@ -327,7 +318,7 @@ impl World {
         for _ in 0..100 {
             self.work_for(Duration::from_secs(1));
             self.backend_step();
-            self.checker_step();
+            self.end_check();
         }
         assert!(self.ending.is_some(), "seed {}: never exited", self.seed);
     }
