@@ -5,13 +5,12 @@ use gavel_protocol::status::{Backend, HistoryEntry, ModelStatus, Queue, Status, 
 use super::App;
 use crate::decision_log::DecisionLog;
 use crate::keys::Scope;
-use crate::metrics::Statement;
 
 impl App {
     pub fn status(&self, scope: Scope) -> Status {
         let now = self.backend.snapshot();
         let ready = now.ready.as_deref();
-        let Statement { usage, by_key } = self.metrics.ledger().statement(scope);
+        let (usage, by_key) = self.metrics.ledger.lock().statement(scope);
         let is_operator = matches!(scope, Scope::Everything);
         let speed_of = |model: usize| now.backlog.tokens_per_second.get(model).copied().flatten();
         let served = ready.iter().flat_map(|ready| &ready.models).zip(&now.depths).enumerate();
@@ -49,7 +48,7 @@ impl App {
                 backlog_seconds: now.backlog.time.map(|time| time.as_secs_f64()),
                 tokens_per_second: speed_of(0),
                 waited_seconds: usage.waited.as_secs_f64(),
-                shed: usage.shed.iter().map(|(&reason, &count)| (reason.into(), count)).collect(),
+                shed: usage.shed(),
             },
             requests: usage.total.requests,
             tokens: Tokens {
@@ -58,10 +57,7 @@ impl App {
                 cached: usage.total.tokens.cached,
             },
             models: models.collect(),
-            heads: ready
-                .filter(|_| is_operator)
-                .map(|ready| self.metrics.heads().status(ready))
-                .unwrap_or_default(),
+            heads: if is_operator { self.metrics.heads.lock().status() } else { Vec::new() },
             decision_log: self.decision_log.as_ref().filter(|_| is_operator).map(DecisionLog::status),
             by_key,
             by_model: usage.by_model,

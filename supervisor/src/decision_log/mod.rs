@@ -14,9 +14,10 @@ use anyhow::Result;
 use axum::body::Bytes;
 use gavel_protocol::Outcome;
 use gavel_protocol::decisions::{self, Occasion};
-use gavel_protocol::link::{Ready, Work};
+use gavel_protocol::link::Work;
 use gavel_protocol::status::DecisionLogStatus;
 
+use crate::queue::Receipt;
 use file::LogFile;
 
 /// This holds the largest request that the default limits allow, or several seconds of small ones.
@@ -35,11 +36,9 @@ pub(crate) struct DecisionLog {
 /// An answered request.
 pub(crate) struct Entry {
     pub time: SystemTime,
-    pub id: Arc<str>,
+    pub id: String,
     pub key: Arc<str>,
-    /// The backend that answered, and the index of its model.
-    pub by: Arc<Ready>,
-    pub model: usize,
+    pub receipt: Receipt,
     /// Its [`Work`], as the backend read it.
     pub work: Bytes,
     /// By state. One that was refused has none.
@@ -153,8 +152,8 @@ impl Writer {
         let work: Work =
             serde_json::from_slice(&entry.work).map_err(|_| anyhow::anyhow!("a request is unreadable"))?;
         let time = humantime::format_rfc3339_millis(entry.time).to_string();
-        let served = &entry.by.models[entry.model];
-        let occasion = Occasion { time: &time, id: &entry.id, key: &entry.key, served };
+        let occasion =
+            Occasion { time: &time, id: &entry.id, key: &entry.key, served: entry.receipt.served() };
         for line in decisions::lines(&occasion, &work, &entry.outcomes)? {
             self.file.append(&line?)?;
             *written += 1;

@@ -10,19 +10,17 @@ use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, extract};
 use gavel_protocol::fitted::UNFITTED_HEADER;
-use gavel_protocol::link::{self, Owner, Served, Wanted};
-use gavel_protocol::status::AccountTokens;
-use gavel_protocol::{Api, Call, CallForm, Code, Distribution, Error, count};
+use gavel_protocol::link::{self, Served, Wanted};
+use gavel_protocol::{Api, Call, CallForm, Code, Distribution, Error, FittedAnswer, count};
 
-use super::Shared;
 use super::body::Upload;
 use super::envelope::{BodyWasRead, ErrorReply, JSON};
-use super::record::{ModelAskedFor, RequestId};
+use super::record::RequestContext;
 use super::resources::{Claim, SMALL_BODY};
+use super::{Shared, loaded};
 use crate::app::App;
 use crate::decision_log::Entry;
 use crate::keys::Caller;
-use crate::metrics::{HeadAnswer, Work};
 use crate::queue::{Answered, Failure, Job};
 
 /// Every error that these routes give, in order of HTTP status.
@@ -47,11 +45,8 @@ pub(super) const ERRORS: &[Code] = &[
 struct Asking {
     api: Api,
     wanted: Wanted,
-    owner: Owner,
-    model: ModelAskedFor,
-    id: RequestId,
-    /// The name of the caller's key.
-    key: Arc<str>,
+    caller: Caller,
+    context: Arc<RequestContext>,
 }
 
 /// All that is kept of a request while it waits. Its tree is not, since that can be a hundred times its text.
@@ -61,16 +56,19 @@ struct Prepared {
     json_bytes: usize,
 }
 
-pub(super) async fn answer(shared: &Shared, api: Api, owner: Owner, request: extract::Request) -> Response {
-    let model = request.extensions().get().cloned().unwrap_or_default();
-    let id = request.extensions().get().cloned().unwrap_or_default();
-    let key = request.extensions().get::<Caller>().map(|caller| caller.name.clone()).unwrap_or_default();
-    let asking = Asking { api, wanted: wanted(api, request.headers()), owner, model, id, key };
-    let claim = shared.resources.claim(owner);
+pub(super) async fn answer(
+    shared: &Shared,
+    api: Api,
+    caller: Caller,
+    context: Arc<RequestContext>,
+    request: extract::Request,
+) -> Response {
+    let claim = shared.resources.claim(caller.owner);
+    let asking = Asking { api, wanted: wanted(api, request.headers()), caller, context };
     match unless_evicted(&claim, Upload::receive(&shared.app.config, request, &claim)).await {
         Ok(upload) => {
-            let answer = decide(&shared.app, asking, upload, &claim).await;
-            (Extension(BodyWasRead), answer.map_err(ErrorReply::from)).into_response()
+            let json = decide(&shared.app, asking, upload, &claim).await.map_err(ErrorReply::from);
+            (Extension(BodyWasRead), json.map(|json| ([(header::CONTENT_TYPE, JSON)], json))).into_response()
         }
         Err(error) => ErrorReply::from(error).into_response(),
     }
@@ -92,7 +90,7 @@ async fn decide(
     asking: Asking,
     upload: Upload,
     claim: &Claim<'_>,
-) -> Result<Response, Failure> {
+) -> Result<Vec<u8>, Failure> {
     claim.take_place()?;
     let max_body = app.config.max_body;
     let inline = upload.inflate(SMALL_BODY.min(max_body)).map(|json| prepare(app, &asking, &json));
@@ -107,15 +105,15 @@ async fn decide(
             result?
         }
     };
-    let response = match job {
+    let json = match job {
         Ok((job, form)) => run(app, &asking, job, form, claim).await,
         Err(error) => Err(error.into()),
     };
-    match response {
+    match json {
         Err(failure) if asking.api == Api::Count && failure.error.code == Code::TooLong => {
-            Ok(json_response(estimate(app, &asking, json_bytes)))
+            Ok(estimate(app, &asking, json_bytes)?)
         }
-        response => response,
+        json => json,
     }
 }
 
@@ -136,11 +134,11 @@ fn prepare(app: &App, asking: &Asking, json: &[u8]) -> Prepared {
         let mut model = None;
         if let Some(ready) = app.backend.ready() {
             let chosen = &ready.models[Served::choose(&ready.models, request.model.as_deref())?];
-            asking.model.0.get_or_init(|| chosen.label().into());
+            asking.context.model.get_or_init(|| chosen.label().into());
             model.clone_from(&chosen.name);
         }
         let work = link::Work { wanted: asking.wanted, request, states };
-        Ok((Job::new(app.backend.new_job_id(), asking.owner, model, &work), form))
+        Ok((Job::new(app.backend.new_job_id(), asking.caller.owner, model, &work), form))
     });
     Prepared { job, json_bytes: json.len() }
 }
@@ -151,76 +149,55 @@ async fn run(
     job: Job,
     form: CallForm,
     claim: &Claim<'_>,
-) -> Result<Response, Failure> {
+) -> Result<Vec<u8>, Failure> {
     claim.reserve(job.line.len() + form.bytes())?;
     let logged_work = app.decision_log.as_ref().map(|_| job.line.clone());
     let answered = app.backend.submit(job, claim.evicted()).await?;
-    let work = work_of(&answered)?;
     let head_answers = head_answers(&answered);
     let entry = logged_work.and_then(|work| log_entry(asking, work, &answered));
     let is_small = form.bytes() <= SMALL_BODY;
-    let Answered { outcome, extras, by, .. } = answered;
-    let (ready, model) = (by.clone(), extras.model);
-    let write = move || form.respond(&by.models[model], outcome, extras);
-    let json = if is_small { write() } else { claim.off_thread(write).await };
+    let Answered { outcome, extras, receipt } = answered;
+    let served = asking.context.receipt.get_or_init(|| receipt.clone()).served();
+    let write = move || form.respond(receipt.served(), outcome, extras);
+    let json = if is_small { write() } else { claim.off_thread(write).await }?;
     // Only an answer that has passed its checks is counted and logged.
-    if json.is_ok() {
-        app.metrics.heads().count(&ready, &ready.models[model], &head_answers);
-        if let Some((log, entry)) = app.decision_log.as_ref().zip(entry) {
-            log.record(entry);
-        }
+    for (answer, confidence) in head_answers {
+        app.metrics.heads.lock().count(served, answer, confidence);
     }
-    Ok((Extension(work), json_response(json)).into_response())
+    if let Some((log, entry)) = app.decision_log.as_ref().zip(entry) {
+        log.record(entry);
+    }
+    Ok(json)
 }
 
-fn head_answers(Answered { outcome, extras, by, .. }: &Answered) -> Vec<HeadAnswer> {
-    let heads = &by.models[extras.model].fitting.heads;
+/// Gives the answers that fitted heads gave, each with its confidence.
+fn head_answers(Answered { outcome, extras, receipt }: &Answered) -> Vec<(FittedAnswer, f64)> {
+    let heads = &receipt.served().fitting.heads;
     let counted = |distribution: &Distribution| {
         let answer = distribution.fitted.filter(|_| !distribution.probabilities.is_empty())?;
-        Some(HeadAnswer { answer, confidence: distribution.confidence(heads.get(answer.head)?.kind) })
+        Some((answer, distribution.confidence(heads.get(answer.head)?.kind)))
     };
     extras.answered(outcome).flat_map(|outcome| &outcome.distributions).filter_map(counted).collect()
 }
 
 /// Gives `None` if no state was answered, as for features and counts.
-fn log_entry(asking: &Asking, work: Bytes, Answered { outcome, extras, by, .. }: &Answered) -> Option<Entry> {
+fn log_entry(
+    asking: &Asking,
+    work: Bytes,
+    Answered { outcome, extras, receipt }: &Answered,
+) -> Option<Entry> {
     extras.answered(outcome).next()?;
     let outcomes = match asking.api {
         Api::Batch => extras.batch.iter().map(|state| state.as_ref().ok().cloned()).collect(),
         _ => vec![Some(outcome.clone())],
     };
-    let (id, key) = (asking.id.0.clone(), asking.key.clone());
-    Some(Entry { time: SystemTime::now(), id, key, by: by.clone(), model: extras.model, work, outcomes })
+    let (id, key) = (asking.context.id.clone(), asking.caller.name.clone());
+    Some(Entry { time: SystemTime::now(), id, key, receipt: receipt.clone(), work, outcomes })
 }
 
 fn estimate(app: &App, asking: &Asking, json_bytes: usize) -> Result<Vec<u8>, Error> {
-    let loading = || Error::new(Code::EngineUnavailable, "the model is still loading; retry");
-    let ready = app.backend.ready().ok_or_else(loading)?;
-    let asked_for =
-        ready.models.iter().find(|served| asking.model.0.get().is_some_and(|label| label == served.label()));
+    let ready = loaded(app)?;
+    let label = asking.context.model.get().map(String::as_str);
+    let asked_for = ready.models.iter().find(|served| label == Some(served.label()));
     count::estimate(asked_for.unwrap_or(ready.main()), json_bytes)
-}
-
-fn json_response(json: Result<Vec<u8>, Error>) -> Response {
-    json.map(|json| ([(header::CONTENT_TYPE, JSON)], json)).map_err(ErrorReply::from).into_response()
-}
-
-fn work_of(answered: &Answered) -> Result<Work, Error> {
-    let served = answered
-        .by
-        .models
-        .get(answered.extras.model)
-        .ok_or_else(|| Error::internal("the backend answered for no model of its own"))?;
-    let tokens = AccountTokens {
-        input: answered.outcome.input_tokens as u64,
-        computed: answered.effort.computed_tokens as u64,
-        cached: answered.effort.cached_tokens as u64,
-    };
-    Ok(Work {
-        model: served.label().into(),
-        fingerprint: served.fingerprint.clone(),
-        timing: answered.timing,
-        saved_tokens: answered.effort.saved_tokens as u64,
-        tokens,
-    })
 }

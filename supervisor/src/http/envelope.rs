@@ -2,7 +2,7 @@
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
 use axum::body::{Body, HttpBody};
@@ -16,10 +16,10 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::connections::Activity;
-use super::record::{ModelAskedFor, RequestId, RequestRecord, milliseconds};
+use super::record::{RequestContext, RequestRecord, milliseconds};
 use crate::app::App;
-use crate::metrics::{HUNG_UP, Work};
-use crate::queue::{Failure, Timing};
+use crate::metrics::HUNG_UP;
+use crate::queue::{Failure, Receipt};
 
 /// Longer than any tracing system's id, and short enough for a line of the log.
 const MAX_ID_LENGTH: usize = 128;
@@ -58,29 +58,23 @@ pub(super) async fn wrap(State(app): State<Arc<App>>, mut request: Request, next
     let has_body = !request.body().is_end_stream();
     let has_failover = request.headers().get(FAILOVER_HEADER).is_some_and(|value| value == "true");
     let caller = app.keys.identify(request.headers().get(header::AUTHORIZATION).map(HeaderValue::as_bytes));
+    if let Some((activity, caller)) = request.extensions().get::<Activity>().zip(caller.as_ref()) {
+        activity.set_owner(caller.owner);
+    }
+    let id = request_id(request.headers());
+    let context = Arc::new(RequestContext { id, caller, model: OnceLock::new(), receipt: OnceLock::new() });
     let mut record = RequestRecord {
         app: &app,
-        id: request_id(request.headers()).into(),
+        context: &context,
         route: route.as_ref().map_or("other", MatchedPath::as_str),
         is_decision: route.is_some() && request.method() == Method::POST,
-        key: caller.as_ref().map(|caller| caller.name.clone()),
-        model: ModelAskedFor::default(),
         started: Instant::now(),
         status: HUNG_UP,
         error: None,
         shed: None,
-        work: None,
     };
-    request.extensions_mut().insert(record.model.clone());
-    request.extensions_mut().insert(RequestId(record.id.clone()));
-    if let Some(caller) = caller {
-        if let Some(activity) = request.extensions().get::<Activity>() {
-            activity.set_owner(caller.owner);
-        }
-        request.extensions_mut().insert(caller);
-    }
+    request.extensions_mut().insert(context.clone());
     let mut response = next.run(request).await;
-    record.work = response.extensions_mut().remove::<Work>();
 
     let failure = response.extensions_mut().remove::<Failure>();
     let retry_after = failure.as_ref().and_then(|failure| failure.shed).map(|(_, wait)| wait);
@@ -94,7 +88,7 @@ pub(super) async fn wrap(State(app): State<Arc<App>>, mut request: Request, next
         let body = ErrorResponse {
             message: app.config.rules.hosted.then(|| message.clone()),
             detail: app.config.rules.hosted.then(|| hosted_detail(code, &message)),
-            error: ErrorDetail { code, message, request_id: record.id.to_string() },
+            error: ErrorDetail { code, message, request_id: context.id.clone() },
         };
         *response.body_mut() =
             Body::from(serde_json::to_vec(&body).expect("the envelope holds only strings"));
@@ -112,16 +106,16 @@ pub(super) async fn wrap(State(app): State<Arc<App>>, mut request: Request, next
     } else if status == StatusCode::UNAUTHORIZED {
         headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
     }
-    if let Some(work) = &record.work {
-        headers.insert("server-timing", server_timing(work.timing));
-        if let Ok(fingerprint) = HeaderValue::from_str(&work.fingerprint) {
+    if let Some(receipt) = context.receipt.get() {
+        headers.insert("server-timing", server_timing(receipt));
+        if let Ok(fingerprint) = HeaderValue::from_str(&receipt.served().fingerprint) {
             headers.insert("x-gavel-fingerprint", fingerprint);
         }
     }
     if leaves_body_unread {
         headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
-    let id = HeaderValue::from_str(&record.id).expect("an id is visible ASCII");
+    let id = HeaderValue::from_str(&context.id).expect("an id is visible ASCII");
     headers.insert("x-request-id", id.clone());
     headers.insert("x-typesafe-request-id", id);
     response
@@ -145,8 +139,8 @@ fn whole_seconds(wait: Duration) -> u64 {
     (wait.as_secs_f64().ceil() as u64).max(1)
 }
 
-fn server_timing(Timing { queue, plan, compute }: Timing) -> HeaderValue {
-    let [queue, plan, compute] = [queue, plan, compute].map(milliseconds);
+fn server_timing(Receipt { waited, effort, .. }: &Receipt) -> HeaderValue {
+    let [queue, plan, compute] = [*waited, effort.plan, effort.compute].map(milliseconds);
     HeaderValue::try_from(format!("queue;dur={queue}, plan;dur={plan}, compute;dur={compute}"))
         .expect("numbers are visible ASCII")
 }
@@ -164,15 +158,9 @@ fn request_id(headers: &HeaderMap) -> String {
     }
 }
 
-impl From<Error> for ErrorReply {
-    fn from(error: Error) -> Self {
-        Self(error.into())
-    }
-}
-
-impl From<Failure> for ErrorReply {
-    fn from(failure: Failure) -> Self {
-        Self(failure)
+impl<Cause: Into<Failure>> From<Cause> for ErrorReply {
+    fn from(cause: Cause) -> Self {
+        Self(cause.into())
     }
 }
 

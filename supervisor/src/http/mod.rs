@@ -23,9 +23,11 @@ use std::sync::Arc;
 
 use axum::http::{Method, Uri};
 use axum::{Router, middleware};
+use gavel_protocol::link::Ready;
 use gavel_protocol::{Code, Error, excerpt};
 
 use crate::app::App;
+use crate::machine::LOADING;
 pub(crate) use connections::accept;
 use envelope::ErrorReply;
 use openapi::ApiDocs;
@@ -51,6 +53,11 @@ fn router(app: Arc<App>) -> Router {
         .method_not_allowed_fallback(method_not_allowed)
         .layer(middleware::from_fn_with_state(app, envelope::wrap))
         .with_state(Arc::new(shared))
+}
+
+/// Gives what is served, or the refusal of a server whose first start is not over.
+fn loaded(app: &App) -> Result<Arc<Ready>, Error> {
+    app.backend.ready().ok_or_else(|| Error::new(Code::EngineUnavailable, LOADING))
 }
 
 async fn not_found(uri: Uri) -> ErrorReply {

@@ -4,11 +4,11 @@ use std::time::UNIX_EPOCH;
 
 use axum::Json;
 use gavel_protocol::link::Served;
-use gavel_protocol::{Code, Error};
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::envelope::ErrorReply;
+use super::loaded;
 use crate::app::App;
 use crate::keys::Caller;
 
@@ -44,9 +44,7 @@ struct OpenAiModel {
 }
 
 pub(super) fn list(app: &App, _: &Caller) -> Result<Json<Models>, ErrorReply> {
-    let Some(ready) = app.backend.ready() else {
-        return Err(Error::new(Code::EngineUnavailable, "the model is still loading; retry").into());
-    };
+    let ready = loaded(app)?;
     let mut models: Vec<_> =
         ready.models.iter().map(|served| Model::called(served.label(), served)).collect();
     if models.iter().all(|model| model.name != USUAL_NAME) {

@@ -2,7 +2,7 @@
 //!
 //! The log has an error's code and never its message, which may quote the body.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
 use gavel_protocol::Code;
@@ -10,35 +10,37 @@ use gavel_protocol::link::ShedReason;
 
 use super::envelope::name_of;
 use crate::app::App;
-use crate::metrics::{Decision, Work};
+use crate::keys::Caller;
+use crate::metrics::Decision;
+use crate::queue::Receipt;
+
+/// What a request's handler shares with its record.
+pub(super) struct RequestContext {
+    pub id: String,
+    /// `None` without a valid key.
+    pub caller: Option<Caller>,
+    /// The label of the model that it is for, once its body has been read.
+    pub model: OnceLock<String>,
+    /// Set when the backend has answered.
+    pub receipt: OnceLock<Receipt>,
+}
 
 /// It reports when dropped, which also covers a caller that hangs up.
 pub(super) struct RequestRecord<'a> {
     pub app: &'a App,
-    pub id: Arc<str>,
+    pub context: &'a RequestContext,
     pub route: &'a str,
     pub is_decision: bool,
-    /// The key's name, or `None` without a valid key.
-    pub key: Option<Arc<str>>,
-    pub model: ModelAskedFor,
     pub started: Instant,
     pub status: u16,
     pub error: Option<Code>,
     pub shed: Option<ShedReason>,
-    pub work: Option<Work>,
 }
-
-/// The label of the model that a request is for, once its body has been read.
-#[derive(Clone, Default)]
-pub(super) struct ModelAskedFor(pub Arc<OnceLock<String>>);
-
-#[derive(Clone, Default)]
-pub(super) struct RequestId(pub Arc<str>);
 
 impl Drop for RequestRecord<'_> {
     fn drop(&mut self) {
         let Self { app, route, status, .. } = *self;
-        let id = &*self.id;
+        let id = &self.context.id;
         let error = self.error.map(name_of);
         let error = error.as_deref();
         let took = self.started.elapsed();
@@ -57,25 +59,26 @@ impl Drop for RequestRecord<'_> {
 
 impl RequestRecord<'_> {
     fn report_decision(&self, error: Option<&str>, took: Duration) {
-        let Self { app, route, status, shed, .. } = *self;
-        let work = self.work.as_ref();
-        let known = work.map(|work| &work.model).or(self.model.0.get()).cloned();
-        let model = known.or_else(|| Some(app.backend.ready()?.main().model.clone()));
-        let model = model.as_deref();
-        let key = self.key.as_deref();
-        app.metrics.count_decision(&Decision { route, status, took, key, model, work, shed });
+        let Self { app, context, route, status, shed, .. } = *self;
+        let receipt = context.receipt.get();
+        let ready = app.backend.ready();
+        let answering = receipt.map(|receipt| receipt.served().label());
+        let asked_for = context.model.get().map(String::as_str);
+        let model = answering.or(asked_for).or_else(|| Some(&ready.as_ref()?.main().model));
+        let key = context.caller.as_ref().map(|caller| &*caller.name);
+        app.metrics.count_decision(&Decision { route, status, took, key, model, receipt, shed });
         tracing::info!(
-            id = &*self.id,
+            id = context.id,
             route,
             status,
             error,
             shed = shed.map(ShedReason::name),
             ms = milliseconds(took),
-            queue_ms = work.map(|work| milliseconds(work.timing.queue)),
-            plan_ms = work.map(|work| milliseconds(work.timing.plan)),
-            compute_ms = work.map(|work| milliseconds(work.timing.compute)),
-            tokens = work.map(|work| work.tokens.input),
-            cached_tokens = work.map(|work| work.tokens.cached),
+            queue_ms = receipt.map(|receipt| milliseconds(receipt.waited)),
+            plan_ms = receipt.map(|receipt| milliseconds(receipt.effort.plan)),
+            compute_ms = receipt.map(|receipt| milliseconds(receipt.effort.compute)),
+            tokens = receipt.map(|receipt| receipt.input_tokens),
+            cached_tokens = receipt.map(|receipt| receipt.effort.cached_tokens),
             model,
             key,
             "request"

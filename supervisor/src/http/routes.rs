@@ -20,6 +20,7 @@ use super::openapi::requests::{
     BatchRequest, DecideRequest, FeaturesRequest, SharedRequest, SystemOneRequest,
 };
 use super::openapi::{self, Describe, Description};
+use super::record::RequestContext;
 use super::{Shared, dashboard, decide, health, models, origin, watch};
 use crate::app::App;
 use crate::keys::Caller;
@@ -100,7 +101,7 @@ impl Endpoint {
         Reply: IntoResponse + Describe + 'static,
     {
         let handler = routing::get(move |State(shared): State<Arc<Shared>>, request: Request| async move {
-            Ok::<_, ErrorReply>(reply(&shared.app, caller_of(&request)?).into_response())
+            Ok::<_, ErrorReply>(reply(&shared.app, &caller_of(&request)?.0).into_response())
         });
         let description = Description::of::<Reply>();
         Self { method: Method::GET, path, needs_key: true, is_listed: true, handler, description }
@@ -109,11 +110,11 @@ impl Endpoint {
     fn decision<Ask: JsonSchema, Reply: JsonSchema>(path: &'static str, api: Api) -> Self {
         let handler = routing::post(move |State(shared): State<Arc<Shared>>, request: Request| async move {
             // The key is checked before the body is read.
-            let owner = caller_of(&request)?.owner;
+            let (caller, context) = caller_of(&request)?;
             if !shared.app.keys.are_required() {
                 origin::refuse_other_origins(request.headers())?;
             }
-            Ok::<_, ErrorReply>(decide::answer(&shared, api, owner, request).await)
+            Ok::<_, ErrorReply>(decide::answer(&shared, api, caller, context, request).await)
         });
         let description = Description::of::<axum::Json<Reply>>().taking::<Ask>();
         Self { method: Method::POST, path, needs_key: true, is_listed: true, handler, description }
@@ -137,10 +138,13 @@ impl Endpoint {
 }
 
 /// The envelope has already looked the key up, since the log names it whatever becomes of the request.
-fn caller_of(request: &Request) -> Result<&Caller, Error> {
-    request.extensions().get().ok_or_else(|| {
+fn caller_of(request: &Request) -> Result<(Caller, Arc<RequestContext>), Error> {
+    let context: &Arc<RequestContext> =
+        request.extensions().get().expect("the envelope gives every request one");
+    let Some(caller) = &context.caller else {
         let has_header = request.headers().contains_key(header::AUTHORIZATION);
         let problem = if has_header { "the key is not valid" } else { "this server needs a key" };
-        Error::new(Code::Unauthorized, format!("{problem}; send `Authorization: Bearer KEY`"))
-    })
+        return Err(Error::new(Code::Unauthorized, format!("{problem}; send `Authorization: Bearer KEY`")));
+    };
+    Ok((caller.clone(), context.clone()))
 }

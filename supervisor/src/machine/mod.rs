@@ -31,6 +31,7 @@ use service::Service;
 
 /// With the backoff these take about eight seconds. A fault that lasts longer is for systemd or Kubernetes.
 const MAX_FAILED_STARTS: u32 = 5;
+pub(crate) const LOADING: &str = "the model is still loading; retry";
 pub(crate) const STOPPING: &str = "the server is stopping";
 
 pub(crate) struct Machine {

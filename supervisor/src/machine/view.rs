@@ -7,7 +7,7 @@ use gavel_protocol::link::Phase;
 use gavel_protocol::status::State;
 
 use super::service::Service;
-use super::{Backend, Machine, STOPPING, unavailable};
+use super::{Backend, LOADING, Machine, STOPPING, unavailable};
 use crate::queue::Queue;
 
 impl Machine {
@@ -73,7 +73,7 @@ impl Machine {
     pub(super) fn why_closed(&self) -> Option<Error> {
         match self.state() {
             State::Ready | State::Restarting => None,
-            State::Starting => Some(unavailable("the model is still loading; retry")),
+            State::Starting => Some(unavailable(LOADING)),
             State::Recovering => Some(unavailable("the backend is being replaced after a fault; retry")),
             State::Stopping => Some(unavailable(STOPPING)),
         }

@@ -1,17 +1,17 @@
 //! The numbers behind `GET /metrics`. No label takes a client's text: a key's name is the operator's.
 //!
-//! Histograms and the server's own counters are kept here. The [`Ledger`] counts each key's usage, and the gauges
-//! are read from the status at each scrape.
+//! Histograms and the server's own counters are kept here. The [`Ledger`] counts each key's usage and [`Heads`]
+//! each head's answers, for the status. The other metrics mirror that at each scrape.
 
-mod gauges;
 mod heads;
 mod ledger;
+mod mirror;
 
 use std::sync::atomic::AtomicU64;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use gavel_protocol::link::{OpTime, PassReport, Ready};
 use gavel_protocol::status::{Cause, Status};
+use parking_lot::Mutex;
 use prometheus_client::encoding::text::{encode_eof, encode_registry};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -20,8 +20,9 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::{Metric, Registry};
 
 use crate::keys::Scope;
-pub(crate) use heads::{HeadAnswer, Heads};
-pub(crate) use ledger::{Decision, Ledger, Statement, Work};
+use heads::Heads;
+pub(crate) use ledger::Decision;
+use ledger::Ledger;
 
 /// nginx's code for a caller that hung up.
 pub(crate) const HUNG_UP: u16 = 499;
@@ -29,6 +30,7 @@ const PREFIX: &str = "gavel";
 /// From a cached answer on a GPU to the default timeout.
 const SECONDS: [f64; 17] =
     [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 120.0, 300.0];
+const CONFIDENCES: [f64; 11] = [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99];
 
 type Labels<const N: usize> = [(&'static str, String); N];
 
@@ -46,20 +48,19 @@ pub(crate) struct Metrics {
     op_calls: Family<Labels<1>, Counter>,
     restarts: Family<Labels<1>, Counter>,
     pub connections: Gauge,
-    ledger: Mutex<Ledger>,
-    heads: Mutex<Heads>,
+    pub ledger: Mutex<Ledger>,
+    pub heads: Mutex<Heads>,
 }
 
 impl Metrics {
     pub fn new() -> Self {
-        fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
-            registry.register(name, help, metric.clone());
-            metric
-        }
         let mut registry = Registry::with_prefix(PREFIX);
         let r = &mut registry;
         let seconds: fn() -> Histogram = || Histogram::new(SECONDS);
         let doubling = |first, count| Histogram::new(exponential_buckets(first, 2.0, count));
+        let confidence: fn() -> Histogram = || Histogram::new(CONFIDENCES);
+        let confidence = Family::new_with_constructor(confidence);
+        let confidence = add(r, "fitted_confidence", "The confidence of fitted heads' answers", confidence);
         let metrics = Self {
             requests: add(r, "requests", "Requests by route and HTTP status", Family::default()),
             errors: add(r, "errors", "Error responses by their code", Family::default()),
@@ -79,7 +80,7 @@ impl Metrics {
             restarts: add(r, "restarts", "Backends replaced, by cause", Family::default()),
             connections: add(r, "connections", "Open client connections", Gauge::default()),
             ledger: Mutex::default(),
-            heads: Mutex::new(Heads::new()),
+            heads: Mutex::new(Heads::new(confidence)),
             registry,
         };
         // A series that first appears at 1 hides that first restart from `increase()`.
@@ -97,14 +98,13 @@ impl Metrics {
     }
 
     pub fn count_decision(&self, decision: &Decision) {
-        self.ledger().enter(decision);
-        if let Some(timing) = decision.timing() {
-            self.latency
-                .get_or_create(&[("route", decision.route.into())])
-                .observe(decision.took.as_secs_f64());
-            self.wait.observe(timing.queue.as_secs_f64());
-            self.planning.observe(timing.plan.as_secs_f64());
-            self.computing.observe(timing.compute.as_secs_f64());
+        self.ledger.lock().enter(decision);
+        if let Some(receipt) = decision.answered() {
+            let route = [("route", decision.route.into())];
+            self.latency.get_or_create(&route).observe(decision.took.as_secs_f64());
+            self.wait.observe(receipt.waited.as_secs_f64());
+            self.planning.observe(receipt.effort.plan.as_secs_f64());
+            self.computing.observe(receipt.effort.compute.as_secs_f64());
         }
     }
 
@@ -125,23 +125,14 @@ impl Metrics {
         self.restarts.get_or_create(&[("cause", cause.name().into())]).inc();
     }
 
-    pub fn ledger(&self) -> MutexGuard<'_, Ledger> {
-        self.ledger.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn heads(&self) -> MutexGuard<'_, Heads> {
-        self.heads.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Writes the metrics that `scope` may see, in the OpenMetrics text format.
     pub fn render(&self, status: &Status, ready: Option<&Ready>, scope: Scope) -> String {
         let mut present = Registry::with_prefix(PREFIX);
-        gauges::register(&mut present, status, ready);
-        self.ledger().statement(scope).register(&mut present);
+        mirror::register(&mut present, status, ready);
         let mut text = String::new();
         // These counters and histograms sum every key's usage.
         if matches!(scope, Scope::Everything) {
-            self.heads().register(&mut present, &status.heads);
+            mirror::register_heads(&mut present, &status.heads);
             encode_registry(&mut text, &self.registry).expect("a string takes any text");
         }
         encode_registry(&mut text, &present)
@@ -149,4 +140,10 @@ impl Metrics {
             .expect("a string takes any text");
         text
     }
+}
+
+/// Registers a metric, and gives a handle to it.
+fn add<M: Metric + Clone>(registry: &mut Registry, name: &str, help: &str, metric: M) -> M {
+    registry.register(name, help, metric.clone());
+    metric
 }

@@ -24,7 +24,7 @@ pub(crate) use blame::Origin;
 #[cfg(test)]
 pub(crate) use blame::STRIKE_LIFETIME;
 pub(crate) use job::Job;
-pub(crate) use outcome::{Answered, Failure, Timing};
+pub(crate) use outcome::{Answered, Failure, Receipt};
 
 pub(crate) struct Queue {
     max_queue: usize,

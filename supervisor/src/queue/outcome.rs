@@ -3,27 +3,26 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use gavel_protocol::link::{Effort, Extras, JobResult, Ready, Shed, ShedReason};
+use gavel_protocol::link::{Effort, Extras, JobResult, Ready, Served, Shed, ShedReason};
 use gavel_protocol::{Error, Outcome};
 
 #[derive(Debug)]
 pub(crate) struct Answered {
     pub outcome: Outcome,
     pub extras: Extras,
-    pub effort: Effort,
-    /// The backend that answered. It may have been swapped in while the job waited.
-    pub by: Arc<Ready>,
-    pub timing: Timing,
+    pub receipt: Receipt,
 }
 
-/// Together these are the time from admission to the answer.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Timing {
+/// Who answered a job, and what that took.
+#[derive(Clone, Debug)]
+pub(crate) struct Receipt {
+    /// It may have been swapped in while the job waited.
+    backend: Arc<Ready>,
+    model: usize,
+    pub input_tokens: usize,
+    pub effort: Effort,
     /// All waiting: for a planner, for other jobs' passes, and through a restart.
-    pub queue: Duration,
-    pub plan: Duration,
-    /// The passes that held any of the job's tokens.
-    pub compute: Duration,
+    pub waited: Duration,
 }
 
 #[derive(Clone, Debug)]
@@ -36,13 +35,17 @@ pub(crate) struct Failure {
 }
 
 /// Turns what a backend made of a job into its caller's outcome. `took` is the time since its admission.
-pub(super) fn of(result: JobResult, by: Arc<Ready>, took: Duration) -> Result<Answered, Failure> {
+pub(super) fn of(result: JobResult, backend: Arc<Ready>, took: Duration) -> Result<Answered, Failure> {
     let internal = |message| Err(Error::internal(message).into());
     match result {
+        JobResult::Answered { extras, .. } if extras.model >= backend.models.len() => {
+            internal("the backend answered for no model of its own")
+        }
         JobResult::Answered { outcome, effort, extras } => {
-            let Effort { plan, compute, .. } = effort;
-            let timing = Timing { queue: took.saturating_sub(plan.saturating_add(compute)), plan, compute };
-            Ok(Answered { outcome, extras, effort, by, timing })
+            let waited = took.saturating_sub(effort.plan.saturating_add(effort.compute));
+            let receipt =
+                Receipt { backend, model: extras.model, input_tokens: outcome.input_tokens, effort, waited };
+            Ok(Answered { outcome, extras, receipt })
         }
         JobResult::Refused(error) => Err(error.into()),
         JobResult::Shed(shed) => Err(shed.into()),
@@ -50,6 +53,12 @@ pub(super) fn of(result: JobResult, by: Arc<Ready>, took: Duration) -> Result<An
             internal("the backend could not answer this request; the server's log has the cause")
         }
         JobResult::Cancelled {} => internal("the backend gave this request no answer"),
+    }
+}
+
+impl Receipt {
+    pub fn served(&self) -> &Served {
+        &self.backend.models[self.model]
     }
 }
 

@@ -230,6 +230,7 @@ impl Driver {
             Action::AnnounceReady => {
                 if let (Some(backend), Some(service)) = (&mut self.backend, self.machine.service()) {
                     backend.output.release();
+                    self.metrics.heads.lock().serve(&service.ready);
                     self.console.announce(&service.ready, backend.pid(), service.start_time);
                 }
             }
