@@ -4,11 +4,12 @@
 use std::collections::HashSet;
 use std::net::SocketAddr;
 use std::path::Path;
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use gavel_protocol::link::Owner;
 use gavel_protocol::{KeyLine, key_lines};
+use parking_lot::RwLock;
 use sha2::{Digest, Sha256};
 use subtle::{ConditionallySelectable, ConstantTimeEq};
 
@@ -73,7 +74,7 @@ impl Keys {
             new.are_required() || !self.are_required(),
             "no key is configured any more; to serve without keys, stop the server and start it again"
         );
-        *self.0.write().unwrap_or_else(PoisonError::into_inner) = new.callers().clone();
+        *self.0.write() = new.0.into_inner();
         Ok(())
     }
 
@@ -82,12 +83,12 @@ impl Keys {
     }
 
     pub fn count(&self) -> usize {
-        self.callers().len()
+        self.0.read().len()
     }
 
     /// Gives the caller with this `Authorization` header, if it may pass.
     pub fn identify(&self, header: Option<&[u8]>) -> Option<Caller> {
-        let callers = self.callers();
+        let callers = self.0.read();
         if callers.is_empty() {
             return Some(Caller { owner: Owner::default(), name: ANONYMOUS.into(), is_operator: true });
         }
@@ -102,10 +103,6 @@ impl Keys {
             found.conditional_assign(&(index as u64), caller.owner.ct_eq(&offered));
         }
         callers.get(usize::try_from(found).ok()?).cloned()
-    }
-
-    fn callers(&self) -> RwLockReadGuard<'_, Vec<Caller>> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -7,10 +7,8 @@
 
 use std::collections::HashMap;
 use std::convert::Infallible;
-use std::io::{self, IoSlice};
-use std::pin::{Pin, pin};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::task::{Context, Poll};
+use std::pin::pin;
+use std::sync::Arc;
 use std::time::Duration;
 
 use axum::Router;
@@ -22,11 +20,13 @@ use hyper::server::conn::http1;
 use hyper::service::{Service, service_fn};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio::task::{self, AbortHandle, JoinSet};
 use tokio::time::{Instant, sleep, timeout};
+use tokio_util::io::InspectReader;
 
 use crate::app::App;
 use crate::config::Config;
@@ -82,7 +82,7 @@ pub(crate) async fn accept(listener: TcpListener, app: Arc<App>, mut closing: wa
 /// Closes a connection of the key that has most. Those with a long request under way do not count, since they
 /// would not close soon.
 fn make_room<'a>(open: impl Iterator<Item = &'a (Activity, AbortHandle)>) {
-    let states = open.map(|(activity, task)| (*activity.lock(), activity, task));
+    let states = open.map(|(activity, task)| (*activity.0.lock(), activity, task));
     let is_held = |phase| matches!(phase, Phase::Serving(since) if since.elapsed() >= MIN_WAIT);
     let mut spare: Vec<_> = states.filter(|(state, ..)| !is_held(state.phase)).collect();
     let counts = totals(spare.iter().map(|(state, ..)| (state.owner, 1)));
@@ -99,7 +99,7 @@ fn make_room<'a>(open: impl Iterator<Item = &'a (Activity, AbortHandle)>) {
     }
     // A client that retries without a pause is never idle for long, so its next responses say to close.
     for (_, activity, _) in spare {
-        activity.lock().must_close = true;
+        activity.0.lock().must_close = true;
     }
 }
 
@@ -126,14 +126,14 @@ async fn serve(
             task::yield_now().await;
             let Ok(mut response) = response.await;
             activity.set(Phase::Idle(Instant::now()));
-            if activity.lock().must_close {
+            if activity.0.lock().must_close {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
             Ok::<_, Infallible>(response)
         }
     });
     {
-        let io = TokioIo::new(Watched { stream: &mut stream, activity: &activity });
+        let io = TokioIo::new(InspectReader::new(&mut stream, |_| activity.bytes_arrived()));
         let mut connection =
             pin!(http1::Builder::new().max_buf_size(MAX_BUFFER).serve_connection(io, service));
         tokio::select! {
@@ -197,26 +197,26 @@ impl Activity {
     }
 
     pub fn set_owner(&self, owner: Owner) {
-        self.lock().owner = Some(owner);
+        self.0.lock().owner = Some(owner);
     }
 
-    fn get(&self) -> Phase {
-        self.lock().phase
+    /// The first bytes of a request start the clock for its headers.
+    fn bytes_arrived(&self) {
+        let phase = &mut self.0.lock().phase;
+        if matches!(phase, Phase::Idle(_)) {
+            *phase = Phase::Headers(Instant::now());
+        }
     }
 
     fn set(&self, phase: Phase) {
-        self.lock().phase = phase;
-    }
-
-    fn lock(&self) -> MutexGuard<'_, ConnectionState> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock().phase = phase;
     }
 
     async fn timed_out(&self, config: &Config) {
         // No phase that begins during a nap this short can end within it, so requests never touch the timer.
         let nap = config.header_timeout.min(config.idle_timeout);
         loop {
-            let left = match self.get() {
+            let left = match self.0.lock().phase {
                 Phase::Idle(since) => config.idle_timeout.saturating_sub(since.elapsed()),
                 Phase::Headers(since) => config.header_timeout.saturating_sub(since.elapsed()),
                 Phase::Body(_) | Phase::Serving(_) => nap,
@@ -235,51 +235,5 @@ impl Phase {
             Self::Idle(since) | Self::Headers(since) | Self::Body(since) => Some(since),
             Self::Serving(_) => None,
         }
-    }
-}
-
-/// A stream that notes the first byte of each request.
-struct Watched<'a> {
-    stream: &'a mut TcpStream,
-    activity: &'a Activity,
-}
-
-impl AsyncRead for Watched<'_> {
-    fn poll_read(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        buffer: &mut ReadBuf<'_>,
-    ) -> Poll<io::Result<()>> {
-        let read = Pin::new(&mut *self.stream).poll_read(cx, buffer);
-        if read.is_ready() && matches!(self.activity.get(), Phase::Idle(_)) {
-            self.activity.set(Phase::Headers(Instant::now()));
-        }
-        read
-    }
-}
-
-impl AsyncWrite for Watched<'_> {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        slices: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        Pin::new(&mut *self.stream).poll_write_vectored(cx, slices)
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        true
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut *self.stream).poll_shutdown(cx)
     }
 }

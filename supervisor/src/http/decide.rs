@@ -65,23 +65,12 @@ pub(super) async fn answer(
 ) -> Response {
     let claim = shared.resources.claim(caller.owner);
     let asking = Asking { api, wanted: wanted(api, request.headers()), caller, context };
-    match unless_evicted(&claim, Upload::receive(&shared.app.config, request, &claim)).await {
+    match claim.unless_evicted(Upload::receive(&shared.app.config, request, &claim)).await {
         Ok(upload) => {
             let json = decide(&shared.app, asking, upload, &claim).await.map_err(ErrorReply::from);
             (Extension(BodyWasRead), json.map(|json| ([(header::CONTENT_TYPE, JSON)], json))).into_response()
         }
         Err(error) => ErrorReply::from(error).into_response(),
-    }
-}
-
-async fn unless_evicted<T>(
-    claim: &Claim<'_>,
-    work: impl Future<Output = Result<T, Error>>,
-) -> Result<T, Error> {
-    tokio::select! {
-        biased;
-        result = work => result,
-        refusal = claim.evicted() => Err(refusal),
     }
 }
 
@@ -98,7 +87,7 @@ async fn decide(
         Err(error) if error.code == Code::BodyTooLarge => {
             let (app, asking) = (app.clone(), asking.clone());
             let preparing = claim.off_thread(move || Ok(prepare(&app, &asking, &upload.inflate(max_body)?)));
-            unless_evicted(claim, preparing).await?
+            claim.unless_evicted(preparing).await?
         }
         result => {
             drop(upload);

@@ -10,7 +10,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::openapi::{Describe, Replies, Schemas};
+use super::openapi::{Describe, Reply, Schemas};
 use super::routes;
 use crate::app::{App, Limits, ModelDetails};
 use crate::runtime::Snapshot;
@@ -29,18 +29,11 @@ pub(super) struct Liveness {
 
 #[derive(Serialize, JsonSchema)]
 pub(super) struct Readiness {
-    status: Availability,
+    #[schemars(extend("enum" = ["ready", "unavailable"]))]
+    status: &'static str,
     /// What an unavailable server is doing.
     #[serde(skip_serializing_if = "Option::is_none")]
     phase: Option<&'static str>,
-}
-
-#[derive(Serialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-#[schemars(inline)]
-enum Availability {
-    Ready,
-    Unavailable,
 }
 
 /// What only a backend knows is null until one has been ready.
@@ -113,9 +106,9 @@ pub(super) fn health(app: &App) -> Probe<Health> {
 impl Readiness {
     fn of(now: &Snapshot) -> Self {
         if now.state.admits() {
-            Self { status: Availability::Ready, phase: None }
+            Self { status: "ready", phase: None }
         } else {
-            Self { status: Availability::Unavailable, phase: Some(now.phase) }
+            Self { status: "unavailable", phase: Some(now.phase) }
         }
     }
 }
@@ -128,8 +121,5 @@ impl<Body: Serialize> IntoResponse for Probe<Body> {
 }
 
 impl<Body: JsonSchema> Describe for Probe<Body> {
-    fn describe(schemas: &mut Schemas) -> Replies {
-        let content = schemas.reply::<Body>();
-        Replies { ok: content.clone(), unavailable: Some(content) }
-    }
+    const REPLY: Reply = Reply::Probe(Schemas::reply::<Body>);
 }

@@ -19,7 +19,7 @@ mod resources;
 mod routes;
 mod watch;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use axum::http::{Method, Uri};
 use axum::{Router, middleware};
@@ -38,12 +38,13 @@ use routes::ENDPOINTS;
 struct Shared {
     app: Arc<App>,
     resources: Resources,
-    docs: ApiDocs,
+    /// Without keys and with them, since a reload can give a server keys.
+    docs: [OnceLock<ApiDocs>; 2],
 }
 
 fn router(app: Arc<App>) -> Router {
     let shared =
-        Shared { app: app.clone(), resources: Resources::new(&app.config), docs: ApiDocs::default() };
+        Shared { app: app.clone(), resources: Resources::new(&app.config), docs: Default::default() };
     let mut router = Router::new();
     for endpoint in ENDPOINTS.iter() {
         router = router.route(endpoint.path, endpoint.handler.clone());

@@ -6,7 +6,7 @@ use axum::response::{Html, IntoResponse, Response};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use sha2::{Digest, Sha256};
 
-use super::openapi::{Describe, Replies, Schemas};
+use super::openapi::{Describe, Reply};
 
 /// The colours and the type that all pages share.
 const BASE_STYLE: &str = include_str!("page.css");
@@ -41,9 +41,7 @@ impl IntoResponse for Page {
 }
 
 impl Describe for Page {
-    fn describe(_: &mut Schemas) -> Replies {
-        Replies::text("text/html")
-    }
+    const REPLY: Reply = Reply::Text("text/html");
 }
 
 /// A browser hashes the text with its line ends made `\n`, whatever the checkout had.

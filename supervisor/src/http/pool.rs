@@ -1,95 +1,61 @@
-//! A bounded resource that requests lease. When it is full, the key that holds most loses its newest lease.
+//! A bounded resource that requests hold. When it is full, the key that holds most loses its newest request.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use gavel_protocol::link::Owner;
+use gavel_protocol::{Code, Error};
 use tokio::sync::SetOnce;
 
 use crate::shares::who_gives_way;
 
-#[derive(Default)]
-pub(super) struct Pool(Mutex<State>);
-
-#[derive(Default)]
-struct State {
-    /// By the lease's id, and so oldest first. Leases that hold nothing are not listed.
-    holdings: BTreeMap<u64, Holding>,
+pub(super) struct Pool {
+    /// What a request is told when it gets no room, or loses it.
+    refusal: Error,
+    /// By the holder's id, and so oldest first. Those that hold nothing are not listed.
+    holdings: BTreeMap<u64, (Arc<Holder>, usize)>,
     used: usize,
-    last_id: u64,
 }
 
-struct Holding {
-    owner: Owner,
-    amount: usize,
-    revoked: Arc<SetOnce<()>>,
-}
-
-/// Holds its amount until it is dropped or revoked.
-pub(super) struct Lease {
-    pool: Arc<Pool>,
-    id: u64,
-    owner: Owner,
-    revoked: Arc<SetOnce<()>>,
+/// One request.
+pub(super) struct Holder {
+    pub id: u64,
+    pub owner: Owner,
+    /// Set once another key has taken what it held. It must then let go of all that it has.
+    pub evicted: SetOnce<Error>,
 }
 
 impl Pool {
-    /// Gives a lease of nothing.
-    pub fn lease(self: &Arc<Self>, owner: Owner) -> Lease {
-        let mut state = self.lock();
-        state.last_id += 1;
-        Lease { pool: self.clone(), id: state.last_id, owner, revoked: Arc::default() }
+    pub fn new(refusal: &str) -> Self {
+        Self { refusal: Error::new(Code::Overloaded, refusal), holdings: BTreeMap::new(), used: 0 }
     }
 
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-}
-
-impl Lease {
-    /// Changes the amount. Gives false, and leaves the lease as it was, if the pool would then hold over `limit`.
-    pub fn resize(&self, amount: usize, limit: usize) -> bool {
-        if self.revoked.initialized() {
-            return false;
+    /// Changes a holder's amount. Fails, and leaves that as it was, if the pool would then hold over `limit`.
+    pub fn resize(&mut self, holder: &Arc<Holder>, amount: usize, limit: usize) -> Result<(), Error> {
+        if let Some(refusal) = holder.evicted.get() {
+            return Err(refusal.clone());
         }
-        let mut state = self.pool.lock();
-        let more = amount.saturating_sub(state.holdings.get(&self.id).map_or(0, |held| held.amount));
-        while more > 0 && state.used + more > limit {
-            let Some(victim) = state.choose_victim(&self.owner, more).and_then(|id| state.release(id)) else {
-                return false;
-            };
-            let _ = victim.revoked.set(());
+        let more = amount.saturating_sub(self.holdings.get(&holder.id).map_or(0, |&(_, held)| held));
+        while more > 0 && self.used + more > limit {
+            let victim = self.choose_victim(&holder.owner, more).ok_or_else(|| self.refusal.clone())?;
+            self.release(&victim);
+            let _ = victim.evicted.set(self.refusal.clone());
         }
-        state.release(self.id);
+        self.release(holder);
         if amount > 0 {
-            state.used += amount;
-            state
-                .holdings
-                .insert(self.id, Holding { owner: self.owner, amount, revoked: self.revoked.clone() });
+            self.used += amount;
+            self.holdings.insert(holder.id, (holder.clone(), amount));
         }
-        true
+        Ok(())
     }
 
-    /// Returns once another key has taken the lease. Its holder must then let go of what it stood for.
-    pub async fn revoked(&self) {
-        self.revoked.wait().await;
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        self.pool.lock().release(self.id);
-    }
-}
-
-impl State {
-    fn choose_victim(&self, newcomer: &Owner, amount: usize) -> Option<u64> {
-        let owner =
-            who_gives_way(self.holdings.values().map(|held| (held.owner, held.amount)), newcomer, amount)?;
-        self.holdings.iter().rfind(|(_, held)| held.owner == owner).map(|(&id, _)| id)
+    pub fn release(&mut self, holder: &Holder) {
+        self.used -= self.holdings.remove(&holder.id).map_or(0, |(_, held)| held);
     }
 
-    fn release(&mut self, id: u64) -> Option<Holding> {
-        self.holdings.remove(&id).inspect(|held| self.used -= held.amount)
+    fn choose_victim(&self, newcomer: &Owner, amount: usize) -> Option<Arc<Holder>> {
+        let holdings = self.holdings.values().map(|(holder, held)| (holder.owner, *held));
+        let owner = who_gives_way(holdings, newcomer, amount)?;
+        self.holdings.values().map(|(holder, _)| holder).rfind(|holder| holder.owner == owner).cloned()
     }
 }

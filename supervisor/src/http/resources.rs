@@ -5,13 +5,15 @@
 //! uploads can crowd out each other but never an ordinary request.
 
 use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
+use gavel_protocol::Error;
 use gavel_protocol::link::Owner;
-use gavel_protocol::{Code, Error};
-use tokio::sync::Semaphore;
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SetOnce};
 
-use super::pool::{Lease, Pool};
+use super::pool::{Holder, Pool};
 use crate::config::Config;
 
 /// This is also the most that is parsed on the thread that serves every connection, in well under a millisecond.
@@ -29,10 +31,11 @@ const NO_PLACE: &str = "too many requests are open at once; retry, or raise --ma
 const NO_MEMORY: &str = "too many large bodies are arriving at once; retry";
 
 pub(super) struct Resources {
-    places: Arc<Pool>,
+    places: Mutex<Pool>,
     max_places: usize,
-    memory: Arc<Pool>,
+    memory: Mutex<Pool>,
     pool_bytes: usize,
+    claims: AtomicU64,
     workers: Arc<Semaphore>,
     /// A key's requests wait for a worker one at a time, so keys take turns.
     turnstiles: Mutex<HashMap<Owner, Weak<tokio::sync::Mutex<()>>>>,
@@ -41,19 +44,18 @@ pub(super) struct Resources {
 /// What one request holds. Another key may take it away.
 pub(super) struct Claim<'a> {
     resources: &'a Resources,
-    owner: Owner,
-    place: Lease,
-    memory: Lease,
+    holder: Arc<Holder>,
 }
 
 impl Resources {
     pub fn new(config: &Config) -> Self {
         Self {
-            places: Arc::default(),
+            places: Mutex::new(Pool::new(NO_PLACE)),
             // There are fewer requests than connections, so that a probe always finds one that it may take over.
             max_places: (config.max_connections * 3 / 4).max(1),
-            memory: Arc::default(),
+            memory: Mutex::new(Pool::new(NO_MEMORY)),
             pool_bytes: MIN_POOL.max(2 * config.max_body),
+            claims: AtomicU64::new(0),
             workers: Arc::new(Semaphore::new(WORKERS)),
             turnstiles: Mutex::default(),
         }
@@ -61,11 +63,12 @@ impl Resources {
 
     /// Gives an empty claim, which grows with its request.
     pub fn claim(&self, owner: Owner) -> Claim<'_> {
-        Claim { resources: self, owner, place: self.places.lease(owner), memory: self.memory.lease(owner) }
+        let id = self.claims.fetch_add(1, Ordering::Relaxed);
+        Claim { resources: self, holder: Arc::new(Holder { id, owner, evicted: SetOnce::new() }) }
     }
 
     fn turnstile(&self, owner: Owner) -> Arc<tokio::sync::Mutex<()>> {
-        let mut turnstiles = self.turnstiles.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut turnstiles = self.turnstiles.lock();
         turnstiles.retain(|_, turnstile| turnstile.strong_count() > 0);
         let turnstile = turnstiles.get(&owner).and_then(Weak::upgrade).unwrap_or_default();
         turnstiles.insert(owner, Arc::downgrade(&turnstile));
@@ -76,24 +79,25 @@ impl Resources {
 impl Claim<'_> {
     /// Takes a place for a request whose body has arrived. Until then its connection can be made to give way.
     pub fn take_place(&self) -> Result<(), Error> {
-        if self.place.resize(1, self.resources.max_places) { Ok(()) } else { Err(overloaded(NO_PLACE)) }
+        self.resources.places.lock().resize(&self.holder, 1, self.resources.max_places)
     }
 
     /// Reserves the memory for `bytes` in all, in place of what was reserved before.
     pub fn reserve(&self, bytes: usize) -> Result<(), Error> {
         let limit = self.resources.pool_bytes + if bytes <= MODEST_BODY { KEPT_FOR_MODEST } else { 0 };
-        if self.memory.resize(bytes.saturating_sub(SMALL_BODY), limit) {
-            Ok(())
-        } else {
-            Err(overloaded(NO_MEMORY))
-        }
+        self.resources.memory.lock().resize(&self.holder, bytes.saturating_sub(SMALL_BODY), limit)
     }
 
     /// Returns, with the caller's refusal, once another key has taken the place or the memory.
     pub async fn evicted(&self) -> Error {
+        self.holder.evicted.wait().await.clone()
+    }
+
+    pub async fn unless_evicted<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
         tokio::select! {
-            () = self.place.revoked() => overloaded(NO_PLACE),
-            () = self.memory.revoked() => overloaded(NO_MEMORY),
+            biased;
+            result = work => result,
+            refusal = self.evicted() => Err(refusal),
         }
     }
 
@@ -102,7 +106,7 @@ impl Claim<'_> {
         &self,
         work: impl FnOnce() -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
-        let turn = self.resources.turnstile(self.owner).lock_owned().await;
+        let turn = self.resources.turnstile(self.holder.owner).lock_owned().await;
         let worker = self.resources.workers.clone().acquire_owned().await;
         drop(turn);
         // The permit moves with the work, which goes on if its caller hangs up.
@@ -115,6 +119,9 @@ impl Claim<'_> {
     }
 }
 
-fn overloaded(message: &str) -> Error {
-    Error::new(Code::Overloaded, message)
+impl Drop for Claim<'_> {
+    fn drop(&mut self) {
+        self.resources.places.lock().release(&self.holder);
+        self.resources.memory.lock().release(&self.holder);
+    }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, LazyLock};
 
+use axum::Json;
 use axum::extract::{Request, State};
 use axum::http::{Method, header};
 use axum::response::IntoResponse;
@@ -52,10 +53,11 @@ pub(super) static ENDPOINTS: LazyLock<Vec<Endpoint>> = LazyLock::new(|| {
         Endpoint::keyed("/status", watch::status).named("status", "The backend, the queue and the restarts"),
         Endpoint::keyed("/metrics", watch::metrics).named("metrics", "Metrics for Prometheus"),
         Endpoint::open("/", |_| dashboard::page()).named("dashboard", "The dashboard"),
-        Endpoint::open("/openapi.json", openapi::document)
+        Endpoint::open("/openapi.json", |shared| Json(openapi::docs(shared).document.clone()))
             .named("openapi", "This API as an OpenAPI document"),
-        Endpoint::open("/docs", openapi::page).named("docs", "The same as a page for people"),
-        Endpoint::open("/docs/", openapi::page_as_folder).unlisted(),
+        Endpoint::open("/docs", |shared| openapi::docs(shared).page.clone())
+            .named("docs", "The same as a page for people"),
+        Endpoint::open("/docs/", |shared| openapi::docs(shared).folder_page.clone()),
     ]
 });
 
@@ -64,14 +66,13 @@ pub(super) struct Endpoint {
     pub method: Method,
     pub path: &'static str,
     pub needs_key: bool,
-    /// False for a second spelling of another route's path, which is served and not described.
-    is_listed: bool,
     pub handler: MethodRouter<Arc<Shared>>,
     pub description: Description,
 }
 
+/// Leaves out a route without a name, which is only a second spelling of another.
 pub(super) fn listed() -> impl Iterator<Item = &'static Endpoint> {
-    ENDPOINTS.iter().filter(|endpoint| endpoint.is_listed)
+    ENDPOINTS.iter().filter(|endpoint| !endpoint.description.id.is_empty())
 }
 
 /// Every listed route as `METHOD PATH`.
@@ -83,16 +84,13 @@ impl Endpoint {
     /// Makes a route that needs no key. The reply's type is what describes it.
     ///
     /// `reply` is not async, so it cannot wait on the backend.
-    fn open<Reply>(path: &'static str, reply: fn(&Shared) -> Reply) -> Self
-    where
-        Reply: IntoResponse + Describe + 'static,
-    {
-        let handler =
-            routing::get(
-                move |State(shared): State<Arc<Shared>>| async move { reply(&shared).into_response() },
-            );
+    fn open<Reply: IntoResponse + Describe + 'static>(
+        path: &'static str,
+        reply: fn(&Shared) -> Reply,
+    ) -> Self {
+        let handler = routing::get(async move |shared: State<Arc<Shared>>| reply(&shared).into_response());
         let description = Description::of::<Reply>();
-        Self { method: Method::GET, path, needs_key: false, is_listed: true, handler, description }
+        Self { method: Method::GET, path, needs_key: false, handler, description }
     }
 
     /// Makes a route that needs a key, if the server has any.
@@ -100,15 +98,15 @@ impl Endpoint {
     where
         Reply: IntoResponse + Describe + 'static,
     {
-        let handler = routing::get(move |State(shared): State<Arc<Shared>>, request: Request| async move {
+        let handler = routing::get(async move |shared: State<Arc<Shared>>, request: Request| {
             Ok::<_, ErrorReply>(reply(&shared.app, &caller_of(&request)?.0).into_response())
         });
         let description = Description::of::<Reply>();
-        Self { method: Method::GET, path, needs_key: true, is_listed: true, handler, description }
+        Self { method: Method::GET, path, needs_key: true, handler, description }
     }
 
     fn decision<Ask: JsonSchema, Reply: JsonSchema>(path: &'static str, api: Api) -> Self {
-        let handler = routing::post(move |State(shared): State<Arc<Shared>>, request: Request| async move {
+        let handler = routing::post(async move |shared: State<Arc<Shared>>, request: Request| {
             // The key is checked before the body is read.
             let (caller, context) = caller_of(&request)?;
             if !shared.app.keys.are_required() {
@@ -116,8 +114,8 @@ impl Endpoint {
             }
             Ok::<_, ErrorReply>(decide::answer(&shared, api, caller, context, request).await)
         });
-        let description = Description::of::<axum::Json<Reply>>().taking::<Ask>();
-        Self { method: Method::POST, path, needs_key: true, is_listed: true, handler, description }
+        let description = Description::of::<Json<Reply>>().taking::<Ask>();
+        Self { method: Method::POST, path, needs_key: true, handler, description }
             .failing_with(decide::ERRORS)
     }
 
@@ -125,10 +123,6 @@ impl Endpoint {
         self.description.id = id;
         self.description.summary = summary;
         self
-    }
-
-    fn unlisted(self) -> Self {
-        Self { is_listed: false, ..self }
     }
 
     fn failing_with(mut self, errors: &'static [Code]) -> Self {

@@ -5,7 +5,7 @@ use axum::http::header;
 use axum::response::{IntoResponse, Response};
 use gavel_protocol::status::Status;
 
-use super::openapi::{Describe, Replies, Schemas};
+use super::openapi::{Describe, Reply};
 use crate::app::App;
 use crate::keys::Caller;
 
@@ -28,7 +28,5 @@ impl IntoResponse for Scrape {
 }
 
 impl Describe for Scrape {
-    fn describe(_: &mut Schemas) -> Replies {
-        Replies::text("application/openmetrics-text")
-    }
+    const REPLY: Reply = Reply::Text("application/openmetrics-text");
 }

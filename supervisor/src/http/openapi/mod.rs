@@ -4,20 +4,19 @@ mod docs;
 pub(super) mod openai;
 pub(super) mod requests;
 
-use std::sync::OnceLock;
+use std::sync::Arc;
 
 use axum::Json;
-use axum::body::Bytes;
-use axum::http::header;
-use axum::response::{IntoResponse, Response};
 use gavel_protocol::hosted::HostedAnswer;
 use gavel_protocol::{Code, Rules};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, SchemaGenerator};
+use serde::Serialize;
+use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
 use super::Shared;
-use super::envelope::{ErrorReply, ErrorResponse, JSON, name_of};
+use super::envelope::{ErrorReply, ErrorResponse, name_of};
 use super::page::Page;
 use super::routes;
 use crate::app::App;
@@ -28,19 +27,26 @@ pub(super) struct Description {
     pub summary: &'static str,
     /// In order of their HTTP status. The error for a missing key is added where it applies.
     pub errors: &'static [Code],
-    request: Option<fn(&mut Schemas) -> Value>,
-    replies: fn(&mut Schemas) -> Replies,
+    request: Option<Content>,
+    reply: Reply,
 }
 
-/// A handler's reply that can say what it looks like.
+/// Gives OpenAPI's `content` for a JSON body.
+type Content = fn(&mut Schemas) -> Value;
+
+/// What a route sends when it does not fail.
+#[derive(Clone, Copy)]
+pub(super) enum Reply {
+    Json(Content),
+    /// JSON that comes with a 200 or a 503.
+    Probe(Content),
+    /// Text of this media type.
+    Text(&'static str),
+}
+
+/// A handler's result that can say what it looks like.
 pub(super) trait Describe {
-    fn describe(schemas: &mut Schemas) -> Replies;
-}
-
-/// OpenAPI's `content` for a 200 and, for a probe, also for a 503.
-pub(super) struct Replies {
-    pub ok: Value,
-    pub unavailable: Option<Value>,
+    const REPLY: Reply;
 }
 
 /// Collects the schemas that the routes refer to. A type may be read more loosely than it is written.
@@ -49,37 +55,28 @@ pub(super) struct Schemas {
     replies: SchemaGenerator,
 }
 
-#[derive(Clone)]
-pub(super) struct Document(Bytes);
-
-/// Each is written once, because that takes milliseconds of the one serving thread and anyone may ask for it.
-/// A reload can give a server keys, so there is one without keys and one with.
-#[derive(Default)]
+/// These are written once, because that takes milliseconds of the one serving thread and anyone may ask for them.
 pub(super) struct ApiDocs {
-    documents: [OnceLock<Document>; 2],
-    pages: [OnceLock<Page>; 2],
-    folder_pages: [OnceLock<Page>; 2],
+    pub document: Document,
+    pub page: Page,
+    /// For `/docs/`. Links are relative, for a proxy's prefix, so these must climb a level.
+    pub folder_page: Page,
 }
 
-pub(super) fn document(Shared { app, docs, .. }: &Shared) -> Document {
+#[derive(Clone, Serialize, JsonSchema)]
+#[schemars(inline)]
+pub(super) struct Document(#[schemars(with = "Map<String, Value>")] Arc<RawValue>);
+
+pub(super) fn docs(Shared { app, docs, .. }: &Shared) -> &ApiDocs {
     let has_keys = app.keys.are_required();
-    docs.documents[usize::from(has_keys)]
-        .get_or_init(|| Document(describe(app, has_keys).to_string().into()))
-        .clone()
-}
-
-pub(super) fn page(Shared { app, docs, .. }: &Shared) -> Page {
-    cached_page(app, &docs.pages, "./")
-}
-
-/// Gives the page for `/docs/`. Its links are relative, for a proxy's prefix, so they must climb a level.
-pub(super) fn page_as_folder(Shared { app, docs, .. }: &Shared) -> Page {
-    cached_page(app, &docs.folder_pages, "../")
-}
-
-fn cached_page(app: &App, pages: &[OnceLock<Page>; 2], root: &str) -> Page {
-    let has_keys = app.keys.are_required();
-    pages[usize::from(has_keys)].get_or_init(|| docs::render(describe(app, has_keys), root)).clone()
+    docs[usize::from(has_keys)].get_or_init(|| {
+        let document = describe(app, has_keys);
+        ApiDocs {
+            document: Document(to_raw_value(&document).expect("a value is JSON").into()),
+            page: docs::render(document.clone(), "./"),
+            folder_page: docs::render(document, "../"),
+        }
+    })
 }
 
 fn describe(app: &App, has_keys: bool) -> Value {
@@ -104,21 +101,9 @@ fn describe(app: &App, has_keys: bool) -> Value {
     json!({"openapi": "3.1.0", "info": info, "paths": paths, "components": components})
 }
 
-impl IntoResponse for Document {
-    fn into_response(self) -> Response {
-        ([(header::CONTENT_TYPE, JSON)], self.0).into_response()
-    }
-}
-
-impl Describe for Document {
-    fn describe(schemas: &mut Schemas) -> Replies {
-        Json::<Map<String, Value>>::describe(schemas)
-    }
-}
-
 impl Description {
-    pub fn of<Reply: Describe>() -> Self {
-        Self { id: "", summary: "", errors: &[], request: None, replies: Reply::describe }
+    pub fn of<Sent: Describe>() -> Self {
+        Self { id: "", summary: "", errors: &[], request: None, reply: Sent::REPLY }
     }
 
     pub fn taking<Ask: JsonSchema>(self) -> Self {
@@ -126,12 +111,14 @@ impl Description {
     }
 
     fn operation(&self, needs_key: bool, schemas: &mut Schemas) -> Value {
-        debug_assert!(!self.id.is_empty(), "every route is named");
         debug_assert!(self.errors.is_sorted_by_key(|code| code.http_status()));
-        let replies = (self.replies)(schemas);
+        let content = match self.reply {
+            Reply::Json(content) | Reply::Probe(content) => content(schemas),
+            Reply::Text(media_type) => json!({media_type: {"schema": {"type": "string"}}}),
+        };
         let mut operation = json!({"operationId": self.id, "summary": self.summary});
-        operation["responses"]["200"] = response(200, self.summary, replies.ok);
-        if let Some(content) = replies.unavailable {
+        operation["responses"]["200"] = response(200, self.summary, content.clone());
+        if matches!(self.reply, Reply::Probe(_)) {
             operation["responses"]["503"] = response(503, "Loading, recovering or stopping", content);
         }
         if let Some(request) = self.request {
@@ -205,23 +192,13 @@ fn apply_rules(schema: &mut Value, rules: &Rules) {
     }
 }
 
-impl Replies {
-    pub fn text(media_type: &str) -> Self {
-        Self { ok: json!({media_type: {"schema": {"type": "string"}}}), unavailable: None }
-    }
-}
-
 impl<Body: JsonSchema> Describe for Json<Body> {
-    fn describe(schemas: &mut Schemas) -> Replies {
-        Replies { ok: schemas.reply::<Body>(), unavailable: None }
-    }
+    const REPLY: Reply = Reply::Json(Schemas::reply::<Body>);
 }
 
 /// The refusals are described by [`Description::errors`].
-impl<Reply: Describe> Describe for Result<Reply, ErrorReply> {
-    fn describe(schemas: &mut Schemas) -> Replies {
-        Reply::describe(schemas)
-    }
+impl<Sent: Describe> Describe for Result<Sent, ErrorReply> {
+    const REPLY: Reply = Sent::REPLY;
 }
 
 fn response(status: u16, description: &str, content: Value) -> Value {
