@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use gavel_protocol::link::Owner;
-use gavel_protocol::{KeyLine, key_lines};
+use gavel_protocol::{Code, Error, KeyLine, key_lines};
 use parking_lot::RwLock;
 use sha2::{Digest, Sha256};
 use subtle::{ConditionallySelectable, ConstantTimeEq};
@@ -86,8 +86,15 @@ impl Keys {
         self.0.read().len()
     }
 
-    /// Gives the caller with this `Authorization` header, if it may pass.
-    pub fn identify(&self, header: Option<&[u8]>) -> Option<Caller> {
+    /// Gives the caller with this `Authorization` header, or why it may not pass.
+    pub fn identify(&self, header: Option<&[u8]>) -> Result<Caller, Error> {
+        self.find(header).ok_or_else(|| {
+            let problem = if header.is_some() { "the key is not valid" } else { "this server needs a key" };
+            Error::new(Code::Unauthorized, format!("{problem}; send `Authorization: Bearer KEY`"))
+        })
+    }
+
+    fn find(&self, header: Option<&[u8]>) -> Option<Caller> {
         let callers = self.0.read();
         if callers.is_empty() {
             return Some(Caller { owner: Owner::default(), name: ANONYMOUS.into(), is_operator: true });
@@ -165,7 +172,7 @@ mod tests {
             ..Access::default()
         };
         let keys = Keys::load(&access, ([127, 0, 0, 1], 0).into()).unwrap();
-        offered.map(|key| keys.identify(Some(format!("Bearer {key}").as_bytes())))
+        offered.map(|key| keys.find(Some(format!("Bearer {key}").as_bytes())))
     }
 
     fn name_on(line: &str) -> String {

@@ -113,11 +113,8 @@ async fn serve(
     let _ = stream.set_nodelay(true);
     let router = TowerToHyperService::new(router);
     let service = service_fn(|mut request: Request<Incoming>| {
-        activity.set(if request.body().is_end_stream() {
-            Phase::Serving(Instant::now())
-        } else {
-            Phase::Body(Instant::now())
-        });
+        let phase = if request.body().is_end_stream() { Phase::Serving } else { Phase::Body };
+        activity.set(phase(Instant::now()));
         request.extensions_mut().insert(activity.clone());
         let response = router.call(request);
         let activity = activity.clone();
@@ -125,8 +122,10 @@ async fn serve(
             // Without this, hyper would serve many pipelined requests before any other connection's.
             task::yield_now().await;
             let Ok(mut response) = response.await;
-            activity.set(Phase::Idle(Instant::now()));
-            if activity.0.lock().must_close {
+            let mut state = activity.0.lock();
+            let leaves_body_unread = matches!(state.phase, Phase::Body(_));
+            state.phase = Phase::Idle(Instant::now());
+            if state.must_close || leaves_body_unread {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
             Ok::<_, Infallible>(response)

@@ -6,18 +6,18 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use axum::body::Bytes;
+use axum::extract::Request;
 use axum::http::{HeaderMap, header};
 use axum::response::{IntoResponse, Response};
-use axum::{Extension, extract};
 use gavel_protocol::fitted::UNFITTED_HEADER;
 use gavel_protocol::link::{self, Served, Wanted};
 use gavel_protocol::{Api, Call, CallForm, Code, Distribution, Error, FittedAnswer, count};
 
 use super::body::Upload;
-use super::envelope::{BodyWasRead, ErrorReply, JSON};
+use super::envelope::JSON;
 use super::record::RequestContext;
 use super::resources::{Claim, SMALL_BODY};
-use super::{Shared, loaded};
+use super::{Shared, loaded, origin};
 use crate::app::App;
 use crate::decision_log::Entry;
 use crate::keys::Caller;
@@ -59,19 +59,19 @@ struct Prepared {
 pub(super) async fn answer(
     shared: &Shared,
     api: Api,
-    caller: Caller,
     context: Arc<RequestContext>,
-    request: extract::Request,
-) -> Response {
+    request: Request,
+) -> Result<Response, Failure> {
+    // The key is checked before the body is read.
+    let caller = context.caller.clone()?;
+    if !shared.app.keys.are_required() {
+        origin::refuse_other_origins(request.headers())?;
+    }
     let claim = shared.resources.claim(caller.owner);
     let asking = Asking { api, wanted: wanted(api, request.headers()), caller, context };
-    match claim.unless_evicted(Upload::receive(&shared.app.config, request, &claim)).await {
-        Ok(upload) => {
-            let json = decide(&shared.app, asking, upload, &claim).await.map_err(ErrorReply::from);
-            (Extension(BodyWasRead), json.map(|json| ([(header::CONTENT_TYPE, JSON)], json))).into_response()
-        }
-        Err(error) => ErrorReply::from(error).into_response(),
-    }
+    let upload = claim.unless_evicted(Upload::receive(&shared.app.config, request, &claim)).await?;
+    let json = decide(&shared.app, asking, upload, &claim).await?;
+    Ok(([(header::CONTENT_TYPE, JSON)], json).into_response())
 }
 
 async fn decide(

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
-use axum::body::{Body, HttpBody};
+use axum::body::Body;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
@@ -27,9 +27,6 @@ const MAX_ID_LENGTH: usize = 128;
 const FAILOVER_HEADER: &str = "x-gavel-failover";
 pub(super) const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
-/// An error on its way to the caller.
-pub(super) struct ErrorReply(Failure);
-
 #[derive(Serialize, JsonSchema)]
 pub(super) struct ErrorResponse {
     error: ErrorDetail,
@@ -49,16 +46,11 @@ struct ErrorDetail {
     request_id: String,
 }
 
-/// Marks the response to a request whose body was read to its end, so that its connection can be used again.
-#[derive(Clone)]
-pub(super) struct BodyWasRead;
-
 pub(super) async fn wrap(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
     let route = request.extensions().get::<MatchedPath>().cloned();
-    let has_body = !request.body().is_end_stream();
     let has_failover = request.headers().get(FAILOVER_HEADER).is_some_and(|value| value == "true");
     let caller = app.keys.identify(request.headers().get(header::AUTHORIZATION).map(HeaderValue::as_bytes));
-    if let Some((activity, caller)) = request.extensions().get::<Activity>().zip(caller.as_ref()) {
+    if let Some((activity, caller)) = request.extensions().get::<Activity>().zip(caller.as_ref().ok()) {
         activity.set_owner(caller.owner);
     }
     let id = request_id(request.headers());
@@ -95,7 +87,6 @@ pub(super) async fn wrap(State(app): State<Arc<App>>, mut request: Request, next
         response.headers_mut().remove(header::CONTENT_LENGTH);
         response.headers_mut().insert(header::CONTENT_TYPE, JSON);
     }
-    let leaves_body_unread = has_body && response.extensions().get::<BodyWasRead>().is_none();
     let status = response.status();
     record.status = status.as_u16();
     let headers = response.headers_mut();
@@ -111,9 +102,6 @@ pub(super) async fn wrap(State(app): State<Arc<App>>, mut request: Request, next
         if let Ok(fingerprint) = HeaderValue::from_str(&receipt.served().fingerprint) {
             headers.insert("x-gavel-fingerprint", fingerprint);
         }
-    }
-    if leaves_body_unread {
-        headers.insert(header::CONNECTION, HeaderValue::from_static("close"));
     }
     let id = HeaderValue::from_str(&context.id).expect("an id is visible ASCII");
     headers.insert("x-request-id", id.clone());
@@ -158,16 +146,10 @@ fn request_id(headers: &HeaderMap) -> String {
     }
 }
 
-impl<Cause: Into<Failure>> From<Cause> for ErrorReply {
-    fn from(cause: Cause) -> Self {
-        Self(cause.into())
-    }
-}
-
-impl IntoResponse for ErrorReply {
+/// The envelope adds the body, which holds the request's id.
+impl IntoResponse for Failure {
     fn into_response(self) -> Response {
-        let status =
-            StatusCode::from_u16(self.0.error.code.http_status()).expect("every code has a valid status");
-        (status, axum::Extension(self.0)).into_response()
+        let status = StatusCode::from_u16(self.error.code.http_status());
+        (status.expect("every code has a valid status"), axum::Extension(self)).into_response()
     }
 }

@@ -1,6 +1,6 @@
 //! The HTTP surface. A route is one entry in [`routes`].
 //!
-//! Handlers fail with an [`ErrorReply`]. `envelope` gives every response its request id, and every refusal
+//! Handlers fail with a [`Failure`]. `envelope` gives every response its request id, and every refusal
 //! its body.
 
 mod body;
@@ -17,7 +17,7 @@ mod pool;
 mod record;
 mod resources;
 mod routes;
-mod watch;
+mod scrape;
 
 use std::sync::{Arc, OnceLock};
 
@@ -28,8 +28,8 @@ use gavel_protocol::{Code, Error, excerpt};
 
 use crate::app::App;
 use crate::machine::LOADING;
+use crate::queue::Failure;
 pub(crate) use connections::accept;
-use envelope::ErrorReply;
 use openapi::ApiDocs;
 use resources::Resources;
 use routes::ENDPOINTS;
@@ -61,12 +61,12 @@ fn loaded(app: &App) -> Result<Arc<Ready>, Error> {
     app.backend.ready().ok_or_else(|| Error::new(Code::EngineUnavailable, LOADING))
 }
 
-async fn not_found(uri: Uri) -> ErrorReply {
+async fn not_found(uri: Uri) -> Failure {
     let message = format!("no route `{}`; there are {}", excerpt(uri.path()), routes::names().join(", "));
     Error::new(Code::NotFound, message).into()
 }
 
-async fn method_not_allowed(method: Method, uri: Uri) -> ErrorReply {
+async fn method_not_allowed(method: Method, uri: Uri) -> Failure {
     let here = ENDPOINTS.iter().filter(|endpoint| endpoint.path == uri.path());
     let allowed: Vec<_> = here.map(|endpoint| endpoint.method.as_str()).collect();
     let message = format!("{} takes {}, not {}", uri.path(), allowed.join(" or "), excerpt(method.as_str()));

@@ -7,10 +7,9 @@ use gavel_protocol::link::Served;
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::envelope::ErrorReply;
 use super::loaded;
 use crate::app::App;
-use crate::keys::Caller;
+use crate::queue::Failure;
 
 /// The name that TypeSafe's clients send unless told otherwise.
 const USUAL_NAME: &str = "jev-latest";
@@ -43,7 +42,7 @@ struct OpenAiModel {
     owned_by: &'static str,
 }
 
-pub(super) fn list(app: &App, _: &Caller) -> Result<Json<Models>, ErrorReply> {
+pub(super) fn list(app: &App) -> Result<Json<Models>, Failure> {
     let ready = loaded(app)?;
     let mut models: Vec<_> =
         ready.models.iter().map(|served| Model::called(served.label(), served)).collect();

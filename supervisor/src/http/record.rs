@@ -5,8 +5,8 @@
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use gavel_protocol::Code;
 use gavel_protocol::link::ShedReason;
+use gavel_protocol::{Code, Error};
 
 use super::envelope::name_of;
 use crate::app::App;
@@ -17,8 +17,8 @@ use crate::queue::Receipt;
 /// What a request's handler shares with its record.
 pub(super) struct RequestContext {
     pub id: String,
-    /// `None` without a valid key.
-    pub caller: Option<Caller>,
+    /// The key is looked up for every route, since the log names it whatever becomes of the request.
+    pub caller: Result<Caller, Error>,
     /// The label of the model that it is for, once its body has been read.
     pub model: OnceLock<String>,
     /// Set when the backend has answered.
@@ -65,7 +65,7 @@ impl RequestRecord<'_> {
         let answering = receipt.map(|receipt| receipt.served().label());
         let asked_for = context.model.get().map(String::as_str);
         let model = answering.or(asked_for).or_else(|| Some(&ready.as_ref()?.main().model));
-        let key = context.caller.as_ref().map(|caller| &*caller.name);
+        let key = context.caller.as_ref().ok().map(|caller| &*caller.name);
         app.metrics.count_decision(&Decision { route, status, took, key, model, receipt, shed });
         tracing::info!(
             id = context.id,

@@ -2,29 +2,32 @@
 
 use std::sync::{Arc, LazyLock};
 
-use axum::Json;
 use axum::extract::{Request, State};
-use axum::http::{Method, header};
+use axum::http::Method;
 use axum::response::IntoResponse;
 use axum::routing::{self, MethodRouter};
+use axum::{Extension, Json};
 use gavel_protocol::batch::BatchBody;
 use gavel_protocol::body::{DecideBody, SharedBody, SystemOneBody};
 use gavel_protocol::count::CountBody;
 use gavel_protocol::fitted::FeaturesResponse;
 use gavel_protocol::openai::DecisionBody;
-use gavel_protocol::{Api, Code, Error};
+use gavel_protocol::{Api, Code};
 use schemars::JsonSchema;
 
-use super::envelope::ErrorReply;
 use super::openapi::openai::OpenAiRequest;
 use super::openapi::requests::{
     BatchRequest, DecideRequest, FeaturesRequest, SharedRequest, SystemOneRequest,
 };
 use super::openapi::{self, Describe, Description};
 use super::record::RequestContext;
-use super::{Shared, dashboard, decide, health, models, origin, watch};
+use super::scrape::Scrape;
+use super::{Shared, dashboard, decide, health, models};
 use crate::app::App;
-use crate::keys::Caller;
+use crate::keys::Scope;
+use crate::queue::Failure;
+
+type Context = Extension<Arc<RequestContext>>;
 
 pub(super) static ENDPOINTS: LazyLock<Vec<Endpoint>> = LazyLock::new(|| {
     vec![
@@ -42,7 +45,7 @@ pub(super) static ENDPOINTS: LazyLock<Vec<Endpoint>> = LazyLock::new(|| {
             .named("decideShared", "Make several decisions about one state"),
         Endpoint::decision::<FeaturesRequest, FeaturesResponse>("/v1/features", Api::Features)
             .named("features", "The vectors that `gavel fit` trains on"),
-        Endpoint::keyed("/v1/models", models::list)
+        Endpoint::keyed("/v1/models", |app, _| models::list(app))
             .named("models", "The models that are served")
             .failing_with(&[Code::EngineUnavailable]),
         Endpoint::open("/livez", |_| health::livez()).named("livez", "Whether the front runs"),
@@ -50,8 +53,10 @@ pub(super) static ENDPOINTS: LazyLock<Vec<Endpoint>> = LazyLock::new(|| {
             .named("healthz", "Whether requests are admitted"),
         Endpoint::open("/health", |shared| health::health(&shared.app))
             .named("health", "Readiness, with the model and the limits"),
-        Endpoint::keyed("/status", watch::status).named("status", "The backend, the queue and the restarts"),
-        Endpoint::keyed("/metrics", watch::metrics).named("metrics", "Metrics for Prometheus"),
+        Endpoint::keyed("/status", |app, scope| Json(app.status(scope)))
+            .named("status", "The backend, the queue and the restarts"),
+        Endpoint::keyed("/metrics", |app, scope| Scrape(app.scrape(scope)))
+            .named("metrics", "Metrics for Prometheus"),
         Endpoint::open("/", |_| dashboard::page()).named("dashboard", "The dashboard"),
         Endpoint::open("/openapi.json", |shared| Json(openapi::docs(shared).document.clone()))
             .named("openapi", "This API as an OpenAPI document"),
@@ -94,26 +99,22 @@ impl Endpoint {
     }
 
     /// Makes a route that needs a key, if the server has any.
-    fn keyed<Reply>(path: &'static str, reply: fn(&App, &Caller) -> Reply) -> Self
-    where
-        Reply: IntoResponse + Describe + 'static,
-    {
-        let handler = routing::get(async move |shared: State<Arc<Shared>>, request: Request| {
-            Ok::<_, ErrorReply>(reply(&shared.app, &caller_of(&request)?.0).into_response())
+    fn keyed<Reply: IntoResponse + Describe + 'static>(
+        path: &'static str,
+        reply: fn(&App, Scope) -> Reply,
+    ) -> Self {
+        let handler = routing::get(async move |shared: State<Arc<Shared>>, context: Context| {
+            Ok::<_, Failure>(reply(&shared.app, context.caller.clone()?.scope()).into_response())
         });
         let description = Description::of::<Reply>();
         Self { method: Method::GET, path, needs_key: true, handler, description }
     }
 
     fn decision<Ask: JsonSchema, Reply: JsonSchema>(path: &'static str, api: Api) -> Self {
-        let handler = routing::post(async move |shared: State<Arc<Shared>>, request: Request| {
-            // The key is checked before the body is read.
-            let (caller, context) = caller_of(&request)?;
-            if !shared.app.keys.are_required() {
-                origin::refuse_other_origins(request.headers())?;
-            }
-            Ok::<_, ErrorReply>(decide::answer(&shared, api, caller, context, request).await)
-        });
+        let handler =
+            routing::post(async move |shared: State<Arc<Shared>>, context: Context, request: Request| {
+                decide::answer(&shared, api, context.0, request).await
+            });
         let description = Description::of::<Json<Reply>>().taking::<Ask>();
         Self { method: Method::POST, path, needs_key: true, handler, description }
             .failing_with(decide::ERRORS)
@@ -129,16 +130,4 @@ impl Endpoint {
         self.description.errors = errors;
         self
     }
-}
-
-/// The envelope has already looked the key up, since the log names it whatever becomes of the request.
-fn caller_of(request: &Request) -> Result<(Caller, Arc<RequestContext>), Error> {
-    let context: &Arc<RequestContext> =
-        request.extensions().get().expect("the envelope gives every request one");
-    let Some(caller) = &context.caller else {
-        let has_header = request.headers().contains_key(header::AUTHORIZATION);
-        let problem = if has_header { "the key is not valid" } else { "this server needs a key" };
-        return Err(Error::new(Code::Unauthorized, format!("{problem}; send `Authorization: Bearer KEY`")));
-    };
-    Ok((caller.clone(), context.clone()))
 }

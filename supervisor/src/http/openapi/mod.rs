@@ -16,10 +16,11 @@ use serde_json::value::{RawValue, to_raw_value};
 use serde_json::{Map, Value, json};
 
 use super::Shared;
-use super::envelope::{ErrorReply, ErrorResponse, name_of};
+use super::envelope::{ErrorResponse, name_of};
 use super::page::Page;
 use super::routes;
 use crate::app::App;
+use crate::queue::Failure;
 
 /// What the document says about one route.
 pub(super) struct Description {
@@ -197,7 +198,7 @@ impl<Body: JsonSchema> Describe for Json<Body> {
 }
 
 /// The refusals are described by [`Description::errors`].
-impl<Sent: Describe> Describe for Result<Sent, ErrorReply> {
+impl<Sent: Describe> Describe for Result<Sent, Failure> {
     const REPLY: Reply = Sent::REPLY;
 }
 
