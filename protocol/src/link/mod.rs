@@ -236,8 +236,9 @@ impl FromBackend {
     }
 }
 
-fn to_line(frame: &impl Serialize) -> Vec<u8> {
-    let mut line = serde_json::to_vec(frame).expect("frames have string keys and valid content");
+/// Writes a message of the link or of the control socket.
+pub fn to_line(message: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(message).expect("messages have string keys and valid content");
     line.push(b'\n');
     line
 }

@@ -5,12 +5,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
 use gavel_protocol::control::{ControlRequest, Reloaded, Restarted};
+use gavel_protocol::link::to_line;
 use gavel_protocol::status::Status;
 use interprocess::local_socket::Stream;
 use interprocess::local_socket::traits::Stream as _;
 use serde::de::DeserializeOwned;
 
-use super::{LINE_TIMEOUT, connect, default_paths, is_in_private_folder, to_line};
+use super::{LINE_TIMEOUT, connect, default_paths, is_in_private_folder};
 
 /// A connection to a running server, good for one request.
 pub struct Client(Stream);

@@ -14,11 +14,11 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use gavel_protocol::control::ControlRequest;
+use gavel_protocol::link::to_line;
 use interprocess::local_socket::tokio::{Listener, Stream as AsyncStream, prelude::*};
 use interprocess::local_socket::traits::Stream as _;
 use interprocess::local_socket::{GenericFilePath, ListenerOptions, Stream};
 use interprocess::os::unix::local_socket::ListenerOptionsExt;
-use serde::Serialize;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -145,10 +145,4 @@ fn is_in_private_folder(path: &Path) -> bool {
     path.parent().and_then(|folder| fs::symlink_metadata(folder).ok()).is_some_and(|folder| {
         folder.is_dir() && folder.uid() == nix::unistd::geteuid().as_raw() && folder.mode() & 0o022 == 0
     })
-}
-
-fn to_line(message: &impl Serialize) -> Vec<u8> {
-    let mut line = serde_json::to_vec(message).expect("control messages have string keys");
-    line.push(b'\n');
-    line
 }

@@ -59,6 +59,7 @@ pub(crate) struct Process {
     heard: Instant,
     stall_timeout: Duration,
     stage: Stage,
+    reached: Milestone,
     instructions: Vec<Instruction>,
 }
 
@@ -69,16 +70,16 @@ enum Stage {
     Ending(Ending),
 }
 
+#[derive(Default)]
 struct Loading {
-    phase: Option<Phase>,
-    phase_since: Instant,
+    /// With the time at which it was last reported.
+    phase: Option<(Phase, Instant)>,
     /// Spent on finding, downloading and verifying files.
     fetch_time: Duration,
 }
 
 struct Ending {
     reason: Reason,
-    reached: Milestone,
     killed: bool,
     deadline: Instant,
 }
@@ -101,8 +102,8 @@ pub(crate) enum Update {
 
 impl Process {
     pub fn new(settings: Settings, stall_timeout: Duration, now: Instant) -> Self {
-        let (settings, stage) = (Box::new(settings), Stage::Greeting);
-        Self { settings, spawned: now, heard: now, stall_timeout, stage, instructions: Vec::new() }
+        let (settings, stage, reached) = (Box::new(settings), Stage::Greeting, Milestone::Spawned);
+        Self { settings, spawned: now, heard: now, stall_timeout, stage, reached, instructions: Vec::new() }
     }
 
     pub fn age(&self, now: Instant) -> Duration {
@@ -120,7 +121,7 @@ impl Process {
     /// What the process last said that its start is doing.
     pub fn loading_phase(&self) -> Option<Phase> {
         match &self.stage {
-            Stage::Loading(loading) => loading.phase,
+            Stage::Loading(loading) => loading.phase.map(|(phase, _)| phase),
             _ => None,
         }
     }
@@ -163,8 +164,8 @@ impl Process {
             }
             (Stage::Greeting, FromBackend::Hello { .. }) => {
                 self.instructions.push(Instruction::Send(ToBackend::Start(self.settings.clone())));
-                self.stage =
-                    Stage::Loading(Loading { phase: None, phase_since: now, fetch_time: Duration::ZERO });
+                self.stage = Stage::Loading(Loading::default());
+                self.reached = Milestone::Greeted;
                 None
             }
             (Stage::Loading(loading), FromBackend::Progress(progress)) => {
@@ -178,6 +179,7 @@ impl Process {
                 loading.enter(Phase::Computing, now);
                 let fetch_time = loading.fetch_time;
                 self.stage = Stage::Serving(Watchdog::new(self.stall_timeout, now));
+                self.reached = Milestone::Ready;
                 Some(Update::Ready { ready, fetch_time })
             }
             (Stage::Serving(watchdog), frame) if !is_of_a_start => {
@@ -239,7 +241,7 @@ impl Process {
             self.instructions.push(Instruction::Kill);
         }
         let deadline = now + if killed { REAP_TIMEOUT } else { EXIT_GRACE };
-        self.stage = Stage::Ending(Ending { reason, reached: self.reached(), killed, deadline });
+        self.stage = Stage::Ending(Ending { reason, killed, deadline });
         if is_loss { Some(Update::Lost) } else { None }
     }
 
@@ -249,16 +251,7 @@ impl Process {
             Stage::Ending(ending) => (ending.reason.clone(), ending.killed),
             _ => (Reason::Gone, false),
         };
-        Death { reason, reached: self.reached(), exit, was_killed_by_us, uptime: self.age(now) }
-    }
-
-    fn reached(&self) -> Milestone {
-        match &self.stage {
-            Stage::Greeting => Milestone::Spawned,
-            Stage::Loading(_) => Milestone::Greeted,
-            Stage::Serving(_) => Milestone::Ready,
-            Stage::Ending(ending) => ending.reached,
-        }
+        Death { reason, reached: self.reached, exit, was_killed_by_us, uptime: self.age(now) }
     }
 
     fn start_patience(&self) -> Duration {
@@ -269,10 +262,9 @@ impl Process {
 
 impl Loading {
     fn enter(&mut self, phase: Phase, now: Instant) {
-        if matches!(self.phase, Some(Phase::Resolving | Phase::Downloading | Phase::Verifying)) {
-            self.fetch_time += now - self.phase_since;
+        let earlier = self.phase.replace((phase, now));
+        if let Some((Phase::Resolving | Phase::Downloading | Phase::Verifying, since)) = earlier {
+            self.fetch_time += now - since;
         }
-        self.phase = Some(phase);
-        self.phase_since = now;
     }
 }

@@ -17,11 +17,12 @@ use nix::sys::signal::{Signal, kill, killpg};
 use nix::sys::wait::{WaitPidFlag, WaitStatus, waitpid};
 use nix::unistd::Pid;
 use tokio::task::coop::consume_budget;
+use tokio::time::sleep_until;
 
 use super::console::Console;
 use super::link::{self, Incoming, Outgoing};
-use super::log_relay::LogRelay;
 use super::oom::{self, OomWatch};
+use super::or_never;
 use super::output::Output;
 use crate::process::{Exit, Instruction, ProcessEvent};
 
@@ -33,7 +34,6 @@ pub(super) struct Child {
     pid: Pid,
     pub spawned: Instant,
     pub output: Output,
-    relay: LogRelay,
     incoming: Incoming,
     reading: bool,
     outgoing: Outgoing,
@@ -70,7 +70,6 @@ impl Child {
             pid: Pid::from_raw(process.id().cast_signed()),
             spawned: Instant::now(),
             output,
-            relay: LogRelay::new(Instant::now()),
             incoming,
             reading: true,
             outgoing,
@@ -98,9 +97,7 @@ impl Child {
     /// Passes on what an event of this process holds for the log and the console.
     pub fn show(&mut self, event: &ProcessEvent, console: &mut Console) {
         match event {
-            ProcessEvent::Frame(FromBackend::Log { level, message }) => {
-                self.relay.log(*level, message, Instant::now())
-            }
+            ProcessEvent::Frame(FromBackend::Log { level, message }) => self.output.relay(*level, message),
             ProcessEvent::Frame(FromBackend::Progress(progress)) => console.show(progress),
             ProcessEvent::Exited(_) => console.clear(),
             _ => {}
@@ -121,10 +118,6 @@ impl Child {
             if give_up.is_some() && !self.reading && self.output.has_ended {
                 return self.exited();
             }
-            let drain_timeout = async {
-                tokio::time::sleep_until(give_up?.into()).await;
-                Some(())
-            };
             tokio::select! {
                 biased;
                 () = self.outgoing.write_some(), if !self.outgoing.is_empty() => {}
@@ -135,10 +128,9 @@ impl Child {
                     }
                     return event;
                 }
-                Some(()) = drain_timeout => return self.exited(),
+                () = or_never(give_up.map(|give_up| sleep_until(give_up.into()))) => return self.exited(),
                 // A flood of short lines would otherwise keep the thread from its callers.
                 () = self.output.read_line(), if !self.output.has_ended => consume_budget().await,
-                else => std::future::pending().await,
             }
         }
     }

@@ -26,7 +26,8 @@ pub(crate) struct Console {
 
 struct Transfer {
     name: String,
-    bar: Option<ProgressBar>,
+    /// It is hidden where stderr is not a terminal.
+    bar: ProgressBar,
     logged: Instant,
 }
 
@@ -87,14 +88,11 @@ impl Console {
     }
 
     fn show_file(&mut self, doing: &str, file: &FileProgress) {
-        if self.transfer.as_ref().is_some_and(|transfer| transfer.name != file.name) {
-            self.transfer = None;
-        }
+        self.transfer.take_if(|transfer| transfer.name != file.name);
         let transfer = self.transfer.get_or_insert_with(|| Transfer::new(doing, file));
-        if let Some(bar) = &transfer.bar {
-            bar.set_length(file.total_bytes);
-            bar.set_position(file.done_bytes);
-        } else if transfer.logged.elapsed() >= LOG_INTERVAL {
+        transfer.bar.set_length(file.total_bytes);
+        transfer.bar.set_position(file.done_bytes);
+        if transfer.bar.is_hidden() && transfer.logged.elapsed() >= LOG_INTERVAL {
             transfer.logged = Instant::now();
             let done = ByteSize(file.done_bytes);
             let total = ByteSize(file.total_bytes);
@@ -105,15 +103,11 @@ impl Console {
 
 impl Transfer {
     fn new(doing: &str, file: &FileProgress) -> Self {
-        let bar = if std::io::stderr().is_terminal() {
-            let style = ProgressStyle::with_template(BAR).expect("the template is valid");
-            let bar = ProgressBar::new(file.total_bytes).with_style(style).with_position(file.done_bytes);
-            // A resumed download's first bytes took no time, and would flatter the rate.
-            bar.reset_eta();
-            Some(bar.with_message(format!("{doing} {}", file.name)))
-        } else {
-            None
-        };
+        let style = ProgressStyle::with_template(BAR).expect("the template is valid");
+        let bar = ProgressBar::new(file.total_bytes).with_style(style).with_position(file.done_bytes);
+        // A resumed download's first bytes took no time, and would flatter the rate.
+        bar.reset_eta();
+        bar.set_message(format!("{doing} {}", file.name));
         Self { name: file.name.clone(), bar, logged: Instant::now() }
     }
 }

@@ -14,7 +14,8 @@ use super::checker::Checker;
 use super::child::{Child, SpawnOptions, reap};
 use super::console::Console;
 use super::handle::{Command, Handle};
-use super::log_relay::printable;
+use super::or_never;
+use super::output::printable;
 use super::snapshot::Snapshot;
 use super::store::WeightStore;
 use crate::config::Config;
@@ -75,11 +76,12 @@ impl Driver {
         let mut timer = std::pin::pin!(tokio::time::sleep_until(Instant::now().into()));
         loop {
             let mut fired = false;
+            let checking = self.checker.as_mut().map(|checker| checker.step(&mut self.console));
             // The choice is unbiased, so that a flood of refused requests cannot keep the link from being read.
             let flow = tokio::select! {
                 Some(command) = self.commands.recv() => self.on_command(command),
-                event = next_event(&mut self.backend) => self.on_backend_event(event),
-                result = follow_check(&mut self.checker, &mut self.console) => self.on_check(result),
+                event = or_never(self.backend.as_mut().map(Child::next_event)) => self.on_backend_event(event),
+                result = or_never(checking) => self.on_check(result),
                 () = &mut timer => {
                     fired = true;
                     self.on_timer().await
@@ -104,7 +106,7 @@ impl Driver {
             tokio::task::yield_now().await;
             tokio::select! {
                 biased;
-                event = next_event(&mut self.backend) => self.on_backend_event(event)?,
+                event = or_never(self.backend.as_mut().map(Child::next_event)) => self.on_backend_event(event)?,
                 () = std::future::ready(()) => break,
             }
         }
@@ -299,22 +301,5 @@ impl Driver {
             snapshot.history = std::iter::once(HistoryEntry { incident, time }).chain(older).collect();
             snapshot.restarts += 1;
         });
-    }
-}
-
-async fn follow_check(
-    checker: &mut Option<Checker>,
-    console: &mut Console,
-) -> Option<Result<Checked, String>> {
-    match checker {
-        Some(checker) => checker.step(console).await,
-        None => std::future::pending().await,
-    }
-}
-
-async fn next_event(child: &mut Option<Child>) -> ProcessEvent {
-    match child {
-        Some(child) => child.next_event().await,
-        None => std::future::pending().await,
     }
 }

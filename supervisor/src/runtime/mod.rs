@@ -9,9 +9,9 @@ mod console;
 mod driver;
 mod handle;
 mod link;
-mod log_relay;
 mod oom;
 mod output;
+mod rate_limit;
 mod snapshot;
 mod store;
 
@@ -20,3 +20,11 @@ pub(crate) use console::Console;
 pub(crate) use driver::Driver;
 pub(crate) use handle::{Command, Handle};
 pub(crate) use snapshot::Snapshot;
+
+/// Awaits a future if there is one. It is for an arm of `select!` whose source may be absent.
+async fn or_never<T>(future: Option<impl Future<Output = T>>) -> T {
+    match future {
+        Some(future) => future.await,
+        None => std::future::pending().await,
+    }
+}

@@ -1,15 +1,18 @@
-//! A backend's stdout and stderr: logged within a rate limit, with the last lines kept.
+//! What a backend prints or asks to have logged. It can neither flood the log nor reach a terminal raw.
 
 use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
 use std::time::Instant;
 
+use gavel_protocol::link::Level;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader};
 use tokio::net::unix::pipe;
 
-use super::log_relay::{RateLimit, printable};
+use super::rate_limit::RateLimit;
 
+/// The longest message that Gavel writes, with a few long paths in it, is shorter.
+const MAX_CHARS: usize = 2048;
 /// A longer line is kept in pieces, so one without an end takes no memory.
 const MAX_LINE: usize = 1024;
 /// A panic's message and the top of its backtrace.
@@ -22,9 +25,17 @@ pub(super) struct Output {
     pub last_lines: VecDeque<String>,
     /// This is noted apart, since a backtrace may push the message out of the last lines.
     pub allocation_failed: bool,
-    /// Nothing is logged before [`Output::release`].
+    /// No print is logged before [`Output::release`].
     is_held: bool,
-    rate_limit: RateLimit,
+    limits: Limits,
+}
+
+/// Each kind of line has its own, so that chatter cannot hide a warning.
+#[derive(Default)]
+struct Limits {
+    prints: RateLimit,
+    infos: RateLimit,
+    warnings: RateLimit,
 }
 
 impl Output {
@@ -36,13 +47,22 @@ impl Output {
             last_lines: VecDeque::new(),
             allocation_failed: false,
             is_held,
-            rate_limit: RateLimit::new(Instant::now()),
+            limits: Limits::default(),
         })
     }
 
     pub fn release(&mut self) {
         if std::mem::take(&mut self.is_held) {
             self.last_lines.iter().for_each(|line| log(line));
+        }
+    }
+
+    pub fn relay(&mut self, level: Level, message: &str) {
+        let now = Instant::now();
+        match level {
+            Level::Info if self.limits.infos.take(now) => tracing::info!("{}", printable(message)),
+            Level::Warn if self.limits.warnings.take(now) => tracing::warn!("{}", printable(message)),
+            _ => {}
         }
     }
 
@@ -56,7 +76,7 @@ impl Output {
             return;
         }
         self.allocation_failed |= line.contains("memory allocation of ");
-        if !self.is_held && self.rate_limit.take(Instant::now()) {
+        if !self.is_held && self.limits.prints.take(Instant::now()) {
             log(&line);
         }
         if self.last_lines.len() == KEPT_LINES {
@@ -68,4 +88,14 @@ impl Output {
 
 fn log(line: &str) {
     tracing::info!(line, "the backend printed");
+}
+
+/// One line of bounded length, without the control characters that could forge a log line or drive a terminal.
+pub(super) fn printable(text: &str) -> String {
+    text.trim_end().chars().take(MAX_CHARS).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
+#[test]
+fn a_long_message_is_cut_between_characters() {
+    assert_eq!(printable(&"é".repeat(2 * MAX_CHARS)), "é".repeat(MAX_CHARS));
 }

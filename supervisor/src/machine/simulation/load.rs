@@ -44,6 +44,12 @@ fn failure(call: &Call) -> Option<&Failure> {
     if let Ending::Failed(failure) = &call.ending { Some(failure) } else { None }
 }
 
+/// The share of what the backend can compute in `seconds` that went to the answered among `calls`.
+fn share_of_capacity<'a>(calls: impl Iterator<Item = &'a Call>, seconds: f64) -> f64 {
+    let tokens: usize = calls.filter(|call| call.is_answered()).map(|call| call.ask.tokens).sum();
+    tokens as f64 / (seconds * TOKENS_A_SECOND)
+}
+
 /// What became of the calls that ended after the first timeout of an overload.
 #[derive(Debug)]
 struct Tally {
@@ -64,19 +70,13 @@ fn overload(
     let opens = site.seconds() + limit;
     site.arrive(9.0 * limit, times * capacity(mix), |rng| Ask { patience: patience(rng), ..pick(mix, rng) });
     let ended = site.calls.iter().filter(|call| (opens..=site.seconds()).contains(&call.ended));
-    let (answered, others): (Vec<_>, Vec<_>) = ended.partition(|call| call.is_answered());
-    let share = |tokens: usize| tokens as f64 / (8.0 * limit * TOKENS_A_SECOND);
-    let at_once = others.iter().filter(|call| failure(call).is_some() && call.seconds() < 0.5).count();
+    let unanswered = ended.clone().filter(|call| !call.is_answered());
+    let at_once = unanswered.clone().filter(|call| failure(call).is_some() && call.seconds() < 0.5);
+    let largest = ended.clone().filter(|call| Some(&call.ask.tokens) == mix.iter().max());
     let tally = Tally {
-        share_of_capacity: share(answered.iter().map(|call| call.ask.tokens).sum()),
-        share_refused_at_once: at_once as f64 / others.len() as f64,
-        share_of_largest: share(
-            answered
-                .iter()
-                .filter(|call| Some(&call.ask.tokens) == mix.iter().max())
-                .map(|call| call.ask.tokens)
-                .sum(),
-        ),
+        share_of_capacity: share_of_capacity(ended, 8.0 * limit),
+        share_refused_at_once: at_once.count() as f64 / unanswered.count() as f64,
+        share_of_largest: share_of_capacity(largest, 8.0 * limit),
     };
     println!("{mix:?}, {times} times, {limit} s: {tally:.2?}");
     tally
@@ -328,9 +328,7 @@ fn two_keys_that_flood_get_equal_shares_whatever_their_callers_and_sizes() {
                 pick(MIXES[if key == 0 { first } else { second }], rng)
             });
             for key in [0, 1] {
-                let answered = site.calls.iter().filter(|call| call.ask.key == key && call.is_answered());
-                let share =
-                    answered.map(|call| call.ask.tokens).sum::<usize>() as f64 / (60.0 * TOKENS_A_SECOND);
+                let share = share_of_capacity(site.calls.iter().filter(|call| call.ask.key == key), 60.0);
                 assert!(
                     (0.45..0.55).contains(&share),
                     "mixes {first} and {second}, {timeout} s: key {key} got {share:.2}"
@@ -350,8 +348,7 @@ fn two_overloaded_models_share_the_backend() {
     });
     site.drain();
     for model in [0, 1] {
-        let answered = site.calls.iter().filter(|call| call.ask.model == model && call.is_answered());
-        let share = answered.map(|call| call.ask.tokens).sum::<usize>() as f64 / (60.0 * TOKENS_A_SECOND);
+        let share = share_of_capacity(site.calls.iter().filter(|call| call.ask.model == model), 60.0);
         assert!(share > 0.35, "model {model} got {share:.2} of the capacity");
     }
 }

@@ -1,7 +1,5 @@
 //! The invariants. Each action is judged against the world's own books, then entered in them.
 
-use std::collections::BTreeMap;
-
 use gavel_protocol::Code;
 use gavel_protocol::link::{DeviceId, JobHeader, ShedReason, ToBackend};
 use gavel_protocol::status::Cause;
@@ -28,8 +26,7 @@ impl World {
         if let Some(backend) = self.backend.as_ref().filter(|backend| !backend.lost)
             && actions.iter().any(|action| matches!(action, Action::Backend(Instruction::Kill)))
         {
-            let stalled =
-                self.now - backend.last_sign >= if backend.ready { STALL } else { MIN_START_PATIENCE };
+            let stalled = self.now - self.last_sign >= if backend.ready { STALL } else { MIN_START_PATIENCE };
             let planned = self.stopping || (self.is_checked && !self.operators.is_empty());
             self.check((is_timer && stalled) || planned, "killed a backend that did nothing wrong");
             self.lose_backend();
@@ -81,17 +78,8 @@ impl World {
                 if !keeps_store {
                     self.stored_pin = None;
                 }
-                self.backend = Some(Backend {
-                    pin: None,
-                    keeps_store,
-                    was_ended_on_purpose: false,
-                    greeted: false,
-                    ready: false,
-                    lost: false,
-                    pinged: false,
-                    last_sign: self.now,
-                    jobs: BTreeMap::new(),
-                });
+                self.backend = Some(Backend { keeps_store, ..Backend::default() });
+                self.last_sign = self.now;
             }
             Action::Backend(Instruction::Kill) => self.check(self.backend.is_some(), "killed nothing"),
             Action::Backend(Instruction::Send(ToBackend::Start(settings))) => {

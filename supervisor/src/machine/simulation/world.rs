@@ -28,6 +28,8 @@ pub(super) struct World {
     pub now: Instant,
     pub machine: Machine,
     pub backend: Option<Backend>,
+    /// When the backend was spawned, or last sent a frame that counts as a sign of life.
+    pub last_sign: Instant,
     pub is_checking: bool,
     /// A check has passed, and what it found may have yet to be started.
     pub is_checked: bool,
@@ -62,6 +64,7 @@ pub(super) struct Caller {
     pub doomed: bool,
 }
 
+#[derive(Default)]
 pub(super) struct Backend {
     pub pin: Option<Pin>,
     pub keeps_store: bool,
@@ -71,8 +74,6 @@ pub(super) struct Backend {
     /// It has misbehaved, hung up or been killed, so that only its exit is left.
     pub lost: bool,
     pub pinged: bool,
-    /// When it last sent a frame that counts as a sign of life.
-    pub last_sign: Instant,
     pub jobs: BTreeMap<u64, HeldJob>,
 }
 
@@ -94,6 +95,7 @@ impl World {
             now,
             machine: Machine::new(Settings::default(), STALL, Queue::new(MAX_QUEUE, TIMEOUT), now),
             backend: None,
+            last_sign: now,
             is_checking: false,
             is_checked: false,
             good_pin: None,
@@ -338,7 +340,7 @@ impl World {
                 | FromBackend::Progress(_)
                 | FromBackend::Pong { .. }
         ) {
-            self.backend.as_mut().unwrap().last_sign = self.now;
+            self.last_sign = self.now;
         }
         self.tell(Event::Backend(ProcessEvent::Frame(frame)));
     }
