@@ -140,16 +140,14 @@ fn quantize_tile(
     };
     let tokens = tile * TILE_TOKENS..inputs.tokens.min((tile + 1) * TILE_TOKENS);
     prefetch_row(tokens.start);
+    // Every core has read these places for the last product.
+    let places: &[u32] = bytemuck::cast_slice(&groups[..group_count(encoding, columns.len())]);
+    places.chunks(COLUMN_STEP).for_each(|line| prefetch_to_write(line.as_ptr()));
+    scales.run_offsets.iter().for_each(|offsets| prefetch_to_write(offsets));
     for (slot, token) in tokens.clone().enumerate() {
         let row = &inputs.values[token * inputs.stride..][columns.clone()];
         if token + 1 < tokens.end {
             prefetch_row(token + 1);
-        }
-        if slot == 0 {
-            // Every core has read these places for the last product.
-            let places: &[u32] = bytemuck::cast_slice(&groups[..group_count(encoding, row.len())]);
-            places.chunks(COLUMN_STEP).for_each(|line| prefetch_to_write(line.as_ptr()));
-            scales.run_offsets.iter().for_each(|offsets| prefetch_to_write(offsets));
         }
         if encoding == Encoding::Int8
             && let Some(encoded) = int8::encode_in_registers(set, row, slot, groups)

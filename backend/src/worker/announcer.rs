@@ -42,9 +42,12 @@ impl Announcer {
         let ids = jobs.iter().map(|job| job.id).collect();
         // If the front still takes the pass's only job to be in its planner, it would blame the right one already.
         // Waking it would take a core from the pass.
-        let is_blamed_already = |unwritten: &[FromBackend]| matches!((unwritten, jobs), ([FromBackend::Planned { id }], [only]) if *id == only.id);
-        self.writer
-            .write_soon([FromBackend::Backlog(backlog), FromBackend::Computing(ids)], is_blamed_already);
+        let is_blamed_already = |unwritten: &[FromBackend]| match (unwritten, jobs) {
+            ([FromBackend::Planned { id }], [only]) => *id == only.id,
+            _ => false,
+        };
+        let frames = [FromBackend::Backlog(backlog), FromBackend::Computing(ids)];
+        self.writer.write_soon(frames, is_blamed_already);
         compute()
     }
 

@@ -4,7 +4,7 @@ use std::array::from_fn;
 use std::ops::{Deref, DerefMut};
 
 use bytemuck::{Pod, Zeroable};
-use gavel_kernels::InstructionSet;
+use gavel_kernels::{InstructionSet, prefetch};
 use pulp::Simd;
 
 pub const LANES: usize = 16;
@@ -19,6 +19,13 @@ pub struct Line(pub [f32; LANES]);
 /// An instruction set, in which a [`Line`] takes `N` registers.
 #[derive(Clone, Copy)]
 pub struct Lanes<S, const N: usize>(pub S);
+
+#[inline(always)]
+pub fn prefetch_all(values: &[f32]) {
+    for line in values.chunks(LANES) {
+        prefetch(line.as_ptr());
+    }
+}
 
 /// Compiles `$body` once for each instruction set and runs the form for `$set`.
 ///

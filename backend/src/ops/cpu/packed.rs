@@ -3,13 +3,13 @@
 use std::ops::Range;
 
 use candle_core::{Result, Tensor, bail};
-use gavel_kernels::{Encoding, Inputs, InstructionSet, Line, Outputs, PANEL_ROWS, Shape, Sink, prefetch};
+use gavel_kernels::{Encoding, Inputs, InstructionSet, Line, Outputs, PANEL_ROWS, Shape, Sink};
 use memmap2::Mmap;
 use rayon::prelude::*;
 
 use super::buffer::{Output, Rows, borrow_rows};
 use super::choice::float;
-use super::lanes::{LANES, vectorize};
+use super::lanes::{prefetch_all, vectorize};
 use super::rowwise::update;
 use super::store::{WeightStore, Writer};
 use crate::progress::Progress;
@@ -105,15 +105,13 @@ impl Packed {
 
 impl<const MATRICES: usize, F: Fn(&mut Outputs<MATRICES>) + Sync> Sink<MATRICES> for Finishing<'_, F> {
     fn expect(&self, tokens: Range<usize>, columns: Range<usize>) {
-        let prefetch_columns =
-            |row: &[f32]| row[columns.clone()].chunks(LANES).for_each(|line| prefetch(line.as_ptr()));
         if let Some(bias) = self.terms.bias {
-            prefetch_columns(bias);
+            prefetch_all(&bias[columns.clone()]);
         }
         for token in tokens {
             self.output.expect(token, columns.clone());
             if let Some(residual) = self.terms.residual {
-                prefetch_columns(residual.row(token));
+                prefetch_all(&residual.row(token)[columns.clone()]);
             }
         }
     }

@@ -2,10 +2,8 @@
 
 use std::ops::Range;
 
-use gavel_kernels::prefetch;
-
 use crate::ops::cpu::buffer::Rows;
-use crate::ops::cpu::lanes::{LANES, Line};
+use crate::ops::cpu::lanes::{LANES, Line, prefetch_all};
 
 /// A whole number of the product's tiles.
 pub const KEY_BLOCK: usize = 48;
@@ -59,13 +57,6 @@ impl Block {
             }
         }
         self.positions = positions;
-    }
-}
-
-#[inline(always)]
-pub fn prefetch_all(values: &[f32]) {
-    for line in values.chunks(LANES) {
-        prefetch(line.as_ptr());
     }
 }
 

@@ -12,10 +12,10 @@ use candle_core::{Result, Tensor, bail};
 use gavel_kernels::{InstructionSet, for_each_task};
 
 use super::buffer::{Borrowed, Output, borrow_rows};
-use super::lanes::{LANES, vectorize};
+use super::lanes::{LANES, prefetch_all, vectorize};
 use crate::ops::{AttentionShape, History, Pass, Place};
 use crate::progress::Progress;
-use block::{Block, KEY_BLOCK, Source, prefetch_all};
+use block::{Block, KEY_BLOCK, Source};
 use queries::{Queries, attend_together};
 
 /// Lines of queries that share one copy of a block.
