@@ -25,7 +25,12 @@ const WITHHELD: &str = "withheld";
 const MAX_NAME_CHARS: usize = 64;
 
 /// The keys that are accepted now. With none, everyone is.
-pub(crate) struct Keys(RwLock<Vec<Caller>>);
+pub(crate) struct Keys(RwLock<Accepted>);
+
+struct Accepted {
+    callers: Vec<Caller>,
+    no_auth: bool,
+}
 
 /// Who sent a request.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,7 +70,7 @@ impl Keys {
              --no-auth if something else guards it",
             address.ip()
         );
-        Ok(Self(RwLock::new(callers)))
+        Ok(Self(RwLock::new(Accepted { callers, no_auth: access.no_auth })))
     }
 
     /// Accepts `new` from now on. A slip in a file must not open the server, so it refuses to go from keys to none.
@@ -82,8 +87,13 @@ impl Keys {
         self.count() > 0
     }
 
+    /// Whether nothing but listening on loopback keeps strangers out.
+    pub fn rely_on_loopback(&self) -> bool {
+        !self.are_required() && !self.0.read().no_auth
+    }
+
     pub fn count(&self) -> usize {
-        self.0.read().len()
+        self.0.read().callers.len()
     }
 
     /// Gives the caller with this `Authorization` header, or why it may not pass.
@@ -95,7 +105,7 @@ impl Keys {
     }
 
     fn find(&self, header: Option<&[u8]>) -> Option<Caller> {
-        let callers = self.0.read();
+        let callers = &self.0.read().callers;
         if callers.is_empty() {
             return Some(Caller { owner: Owner::default(), name: ANONYMOUS.into(), is_operator: true });
         }

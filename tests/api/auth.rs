@@ -132,3 +132,27 @@ fn a_page_of_another_origin_cannot_post_to_a_server_that_has_no_key() {
     let guarded = Server::scripted().key("sesame").start();
     guarded.call(&form().header("origin", "https://example.com").key("sesame")).ok();
 }
+
+#[test]
+fn a_site_that_points_its_name_at_loopback_gets_nothing_from_a_server_that_has_no_key() {
+    let open = Server::scripted().start();
+    let port = open.address.port();
+    for name in
+        ["example.com", "EXAMPLE.com.", "localhost.example.com", "127.0.0.1.example.com", "a{b.example.com"]
+    {
+        for call in [Call::ask(&example()), Call::get("/status"), Call::get("/metrics")] {
+            open.call(&call.host(&format!("{name}:{port}"))).error(403, "cross_origin");
+        }
+    }
+    assert_eq!(open.journal("begin"), [""; 0]);
+    for name in ["localhost", "127.0.0.1", "[::1]", "gavel", "gavel.LOCALHOST", "host.docker.internal"] {
+        open.call(&Call::ask(&example()).host(&format!("{name}:{port}"))).ok();
+    }
+    let through_a_proxy = Call::ask(&example()).host("example.com");
+    open.call(&through_a_proxy).ok();
+
+    for guarded in [Server::scripted().key("sesame").start(), Server::scripted().flags("--no-auth").start()] {
+        let host = format!("example.com:{}", guarded.address.port());
+        guarded.call(&Call::ask(&example()).host(&host).key("sesame")).ok();
+    }
+}

@@ -46,6 +46,11 @@ impl Call {
         self
     }
 
+    pub fn host(mut self, host: &str) -> Self {
+        self.head = self.head.replacen("host: localhost", &format!("host: {host}"), 1);
+        self
+    }
+
     pub fn key(self, key: &str) -> Self {
         self.header("authorization", &format!("Bearer {key}"))
     }

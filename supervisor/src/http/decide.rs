@@ -23,9 +23,8 @@ use crate::decision_log::Entry;
 use crate::keys::Caller;
 use crate::queue::{Answered, Failure, Job};
 
-/// Every error that these routes give, in order of HTTP status.
+/// Every error that these routes give a caller who may pass, in order of HTTP status.
 pub(super) const ERRORS: &[Code] = &[
-    Code::CrossOrigin,
     Code::ModelNotFound,
     Code::BodyTimeout,
     Code::BodyTooLarge,

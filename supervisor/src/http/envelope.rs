@@ -16,6 +16,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::connections::Activity;
+use super::origin::refuse_public_names;
 use super::record::{RequestContext, RequestRecord, milliseconds};
 use crate::app::App;
 use crate::metrics::HUNG_UP;
@@ -49,7 +50,8 @@ struct ErrorDetail {
 pub(super) async fn wrap(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
     let route = request.extensions().get::<MatchedPath>().cloned();
     let has_failover = request.headers().get(FAILOVER_HEADER).is_some_and(|value| value == "true");
-    let caller = app.keys.identify(request.headers().get(header::AUTHORIZATION).map(HeaderValue::as_bytes));
+    let key = request.headers().get(header::AUTHORIZATION).map(HeaderValue::as_bytes);
+    let caller = refuse_public_names(&app, request.headers()).and_then(|()| app.keys.identify(key));
     if let Some((activity, caller)) = request.extensions().get::<Activity>().zip(caller.as_ref().ok()) {
         activity.set_owner(caller.owner);
     }

@@ -26,7 +26,7 @@ use crate::queue::Failure;
 pub(super) struct Description {
     pub id: &'static str,
     pub summary: &'static str,
-    /// In order of their HTTP status. The error for a missing key is added where it applies.
+    /// In order of their HTTP status. The refusal of a stranger is added where it applies.
     pub errors: &'static [Code],
     request: Option<Content>,
     reply: Reply,
@@ -84,9 +84,10 @@ fn describe(app: &App, has_keys: bool) -> Value {
     let mut schemas = Schemas::new();
     let mut paths = json!({});
     for endpoint in routes::listed() {
-        let needs_key = endpoint.needs_key && has_keys;
+        let refusal =
+            endpoint.needs_key.then_some(if has_keys { Code::Unauthorized } else { Code::CrossOrigin });
         let method = endpoint.method.as_str().to_ascii_lowercase();
-        paths[endpoint.path][method] = endpoint.description.operation(needs_key, &mut schemas);
+        paths[endpoint.path][method] = endpoint.description.operation(refusal, &mut schemas);
     }
     let info = json!({
         "title": "Gavel",
@@ -111,7 +112,8 @@ impl Description {
         Self { request: Some(Schemas::request::<Ask>), ..self }
     }
 
-    fn operation(&self, needs_key: bool, schemas: &mut Schemas) -> Value {
+    /// `refusal` is what a caller who may not pass is told.
+    fn operation(&self, refusal: Option<Code>, schemas: &mut Schemas) -> Value {
         debug_assert!(self.errors.is_sorted_by_key(|code| code.http_status()));
         let content = match self.reply {
             Reply::Json(content) | Reply::Probe(content) => content(schemas),
@@ -135,11 +137,10 @@ impl Description {
                 header["required"] = (self.id != "count").into();
             }
         }
-        let mut errors = self.errors.to_vec();
-        if needs_key {
+        if refusal == Some(Code::Unauthorized) {
             operation["security"] = json!([{"key": []}]);
-            errors.insert(0, Code::Unauthorized);
         }
+        let errors = [refusal.as_slice(), self.errors].concat();
         for codes in errors.chunk_by(|a, b| a.http_status() == b.http_status()) {
             let status = codes[0].http_status();
             let names: Vec<_> = codes.iter().map(|&code| format!("`{}`", name_of(code))).collect();
