@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow};
 use gavel_protocol::link::{Checked, Settings};
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::time::sleep_until;
+use tokio::time::timeout_at;
 
 use super::child::{Child, SpawnOptions, reap};
 use super::console::Console;
@@ -37,13 +37,12 @@ impl Checker {
         for instruction in self.process.take_instructions() {
             self.child.obey(instruction);
         }
-        let update = tokio::select! {
-            biased;
-            event = self.child.next_event() => {
+        let update = match timeout_at(self.process.deadline().into(), self.child.next_event()).await {
+            Ok(event) => {
                 self.child.show(&event, console);
                 self.process.on_event(event, Instant::now())
             }
-            () = sleep_until(self.process.deadline().into()) => self.process.on_timer(Instant::now()),
+            Err(_) => self.process.on_timer(Instant::now()),
         };
         let death = match update? {
             Update::Died(death) => death,

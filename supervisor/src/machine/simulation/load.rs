@@ -97,7 +97,7 @@ fn with_the_servers_deadline_most_of_capacity_is_answered_and_most_refusals_come
     }
     for tally in tallies {
         assert!(tally.share_of_capacity > 0.9 && tally.share_refused_at_once > 0.7, "{tally:?}");
-        assert!(tally.share_of_largest > 0.15, "{tally:?}");
+        assert!(tally.share_of_largest > 0.2, "{tally:?}");
     }
 }
 
@@ -112,7 +112,7 @@ fn when_only_the_callers_have_a_timeout_most_of_capacity_is_still_answered() {
         tallies.push(overload(&mut Site::new(3, 300), mix, times, 8.0, mixed));
     }
     for tally in tallies {
-        assert!(tally.share_of_capacity > 0.8 && tally.share_of_largest > 0.15, "{tally:?}");
+        assert!(tally.share_of_capacity > 0.8 && tally.share_of_largest > 0.2, "{tally:?}");
     }
 }
 
