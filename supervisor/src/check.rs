@@ -1,7 +1,7 @@
 //! The steps of a start that need no server: what `gavel check` and `gavel pull` do.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use gavel_protocol::link::{CheckOnly, Checked, MemoryPlan, Part, Precision, Purpose, Settings};
@@ -10,6 +10,7 @@ use serde::Serialize;
 pub use crate::app::{Limits, ModelDetails};
 use crate::config::Config;
 use crate::keys::Keys;
+use crate::process::Process;
 use crate::runtime::check_alone;
 
 const NO_MODEL: &str = "the backend named no model";
@@ -74,5 +75,5 @@ pub fn pull(backend: &Path, settings: Settings, stall_timeout: Duration) -> Resu
 fn run(backend: &Path, mut settings: Settings, purpose: Purpose, stall_timeout: Duration) -> Result<Checked> {
     settings.check_only = Some(CheckOnly { purpose, ..CheckOnly::default() });
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    runtime.block_on(check_alone(backend, settings, stall_timeout))
+    runtime.block_on(check_alone(backend, Process::new(settings, stall_timeout, Instant::now())))
 }

@@ -42,6 +42,7 @@ pub(super) const ERRORS: &[Code] = &[
 /// What is known of a request before its body is read.
 #[derive(Clone)]
 struct Asking {
+    app: Arc<App>,
     api: Api,
     wanted: Wanted,
     caller: Caller,
@@ -67,41 +68,96 @@ pub(super) async fn answer(
         origin::refuse_other_origins(request.headers())?;
     }
     let claim = shared.resources.claim(caller.owner);
-    let asking = Asking { api, wanted: wanted(api, request.headers()), caller, context };
+    let asking =
+        Asking { app: shared.app.clone(), api, wanted: wanted(api, request.headers()), caller, context };
     let upload = claim.unless_evicted(Upload::receive(&shared.app.config, request, &claim)).await?;
-    let json = decide(&shared.app, asking, upload, &claim).await?;
-    Ok(([(header::CONTENT_TYPE, JSON)], json).into_response())
+    Ok(([(header::CONTENT_TYPE, JSON)], asking.decide(upload, &claim).await?).into_response())
 }
 
-async fn decide(
-    app: &Arc<App>,
-    asking: Asking,
-    upload: Upload,
-    claim: &Claim<'_>,
-) -> Result<Vec<u8>, Failure> {
-    claim.take_place()?;
-    let max_body = app.config.max_body;
-    let inline = upload.inflate(SMALL_BODY.min(max_body)).map(|json| prepare(app, &asking, &json));
-    let Prepared { job, json_bytes } = match inline {
-        Err(error) if error.code == Code::BodyTooLarge => {
-            let (app, asking) = (app.clone(), asking.clone());
-            let preparing = claim.off_thread(move || Ok(prepare(&app, &asking, &upload.inflate(max_body)?)));
-            claim.unless_evicted(preparing).await?
+impl Asking {
+    async fn decide(&self, upload: Upload, claim: &Claim<'_>) -> Result<Vec<u8>, Failure> {
+        claim.take_place()?;
+        let Prepared { job, json_bytes } = self.inflate_and_prepare(upload, claim).await?;
+        let json = match job {
+            Ok((job, form)) => self.run(job, form, claim).await,
+            Err(error) => Err(error.into()),
+        };
+        match json {
+            Err(failure) if self.api == Api::Count && failure.error.code == Code::TooLong => {
+                Ok(self.estimate(json_bytes)?)
+            }
+            json => json,
         }
-        result => {
-            drop(upload);
-            result?
+    }
+
+    /// A body that turns out not to be small is taken to another thread.
+    async fn inflate_and_prepare(&self, upload: Upload, claim: &Claim<'_>) -> Result<Prepared, Error> {
+        let max_body = self.app.config.max_body;
+        match upload.inflate(SMALL_BODY.min(max_body)).map(|json| self.prepare(&json)) {
+            Err(error) if error.code == Code::BodyTooLarge => {
+                let asking = self.clone();
+                let preparing = claim.off_thread(move || Ok(asking.prepare(&upload.inflate(max_body)?)));
+                claim.unless_evicted(preparing).await
+            }
+            result => result,
         }
-    };
-    let json = match job {
-        Ok((job, form)) => run(app, &asking, job, form, claim).await,
-        Err(error) => Err(error.into()),
-    };
-    match json {
-        Err(failure) if asking.api == Api::Count && failure.error.code == Code::TooLong => {
-            Ok(estimate(app, &asking, json_bytes)?)
+    }
+
+    fn prepare(&self, json: &[u8]) -> Prepared {
+        let app = &self.app;
+        let job =
+            Call::parse(self.api, json, &app.config.rules).and_then(|Call { request, states, form }| {
+                let mut model = None;
+                if let Some(ready) = app.backend.ready() {
+                    let chosen = &ready.models[Served::choose(&ready.models, request.model.as_deref())?];
+                    self.context.model.get_or_init(|| chosen.label().into());
+                    model.clone_from(&chosen.name);
+                }
+                let work = link::Work { wanted: self.wanted, request, states };
+                Ok((Job::new(app.backend.new_job_id(), self.caller.owner, model, &work), form))
+            });
+        Prepared { job, json_bytes: json.len() }
+    }
+
+    async fn run(&self, job: Job, form: CallForm, claim: &Claim<'_>) -> Result<Vec<u8>, Failure> {
+        let app = &self.app;
+        claim.reserve(job.line.len() + form.bytes())?;
+        let logged_work = app.decision_log.as_ref().map(|_| job.line.clone());
+        let answered = app.backend.submit(job, claim.evicted()).await?;
+        let head_answers = head_answers(&answered);
+        let entry = logged_work.and_then(|work| self.log_entry(work, &answered));
+        let is_small = form.bytes() <= SMALL_BODY;
+        let Answered { outcome, extras, receipt } = answered;
+        let served = self.context.receipt.get_or_init(|| receipt.clone()).served();
+        let write = move || form.respond(receipt.served(), outcome, extras);
+        let json = if is_small { write() } else { claim.off_thread(write).await }?;
+        // Only an answer that has passed its checks is counted and logged.
+        for (answer, confidence) in head_answers {
+            app.metrics.heads.lock().count(served, answer, confidence);
         }
-        json => json,
+        if let Some((log, entry)) = app.decision_log.as_ref().zip(entry) {
+            log.record(entry);
+        }
+        Ok(json)
+    }
+
+    /// Gives `None` if no state was answered, as for features and counts.
+    fn log_entry(&self, work: Bytes, answered: &Answered) -> Option<Entry> {
+        let Answered { outcome, extras, receipt } = answered;
+        extras.answered(outcome).next()?;
+        let outcomes = match self.api {
+            Api::Batch => extras.batch.iter().map(|state| state.as_ref().ok().cloned()).collect(),
+            _ => vec![Some(outcome.clone())],
+        };
+        let (id, key) = (self.context.id.clone(), self.caller.name.clone());
+        Some(Entry { time: SystemTime::now(), id, key, receipt: receipt.clone(), work, outcomes })
+    }
+
+    fn estimate(&self, json_bytes: usize) -> Result<Vec<u8>, Error> {
+        let ready = loaded(&self.app)?;
+        let label = self.context.model.get().map(String::as_str);
+        let asked_for = ready.models.iter().find(|served| label == Some(served.label()));
+        count::estimate(asked_for.unwrap_or(ready.main()), json_bytes)
     }
 }
 
@@ -117,47 +173,6 @@ fn wanted(api: Api, headers: &HeaderMap) -> Wanted {
     }
 }
 
-fn prepare(app: &App, asking: &Asking, json: &[u8]) -> Prepared {
-    let job = Call::parse(asking.api, json, &app.config.rules).and_then(|Call { request, states, form }| {
-        let mut model = None;
-        if let Some(ready) = app.backend.ready() {
-            let chosen = &ready.models[Served::choose(&ready.models, request.model.as_deref())?];
-            asking.context.model.get_or_init(|| chosen.label().into());
-            model.clone_from(&chosen.name);
-        }
-        let work = link::Work { wanted: asking.wanted, request, states };
-        Ok((Job::new(app.backend.new_job_id(), asking.caller.owner, model, &work), form))
-    });
-    Prepared { job, json_bytes: json.len() }
-}
-
-async fn run(
-    app: &App,
-    asking: &Asking,
-    job: Job,
-    form: CallForm,
-    claim: &Claim<'_>,
-) -> Result<Vec<u8>, Failure> {
-    claim.reserve(job.line.len() + form.bytes())?;
-    let logged_work = app.decision_log.as_ref().map(|_| job.line.clone());
-    let answered = app.backend.submit(job, claim.evicted()).await?;
-    let head_answers = head_answers(&answered);
-    let entry = logged_work.and_then(|work| log_entry(asking, work, &answered));
-    let is_small = form.bytes() <= SMALL_BODY;
-    let Answered { outcome, extras, receipt } = answered;
-    let served = asking.context.receipt.get_or_init(|| receipt.clone()).served();
-    let write = move || form.respond(receipt.served(), outcome, extras);
-    let json = if is_small { write() } else { claim.off_thread(write).await }?;
-    // Only an answer that has passed its checks is counted and logged.
-    for (answer, confidence) in head_answers {
-        app.metrics.heads.lock().count(served, answer, confidence);
-    }
-    if let Some((log, entry)) = app.decision_log.as_ref().zip(entry) {
-        log.record(entry);
-    }
-    Ok(json)
-}
-
 /// Gives the answers that fitted heads gave, each with its confidence.
 fn head_answers(Answered { outcome, extras, receipt }: &Answered) -> Vec<(FittedAnswer, f64)> {
     let heads = &receipt.served().fitting.heads;
@@ -166,26 +181,4 @@ fn head_answers(Answered { outcome, extras, receipt }: &Answered) -> Vec<(Fitted
         Some((answer, distribution.confidence(heads.get(answer.head)?.kind)))
     };
     extras.answered(outcome).flat_map(|outcome| &outcome.distributions).filter_map(counted).collect()
-}
-
-/// Gives `None` if no state was answered, as for features and counts.
-fn log_entry(
-    asking: &Asking,
-    work: Bytes,
-    Answered { outcome, extras, receipt }: &Answered,
-) -> Option<Entry> {
-    extras.answered(outcome).next()?;
-    let outcomes = match asking.api {
-        Api::Batch => extras.batch.iter().map(|state| state.as_ref().ok().cloned()).collect(),
-        _ => vec![Some(outcome.clone())],
-    };
-    let (id, key) = (asking.context.id.clone(), asking.caller.name.clone());
-    Some(Entry { time: SystemTime::now(), id, key, receipt: receipt.clone(), work, outcomes })
-}
-
-fn estimate(app: &App, asking: &Asking, json_bytes: usize) -> Result<Vec<u8>, Error> {
-    let ready = loaded(app)?;
-    let label = asking.context.model.get().map(String::as_str);
-    let asked_for = ready.models.iter().find(|served| label == Some(served.label()));
-    count::estimate(asked_for.unwrap_or(ready.main()), json_bytes)
 }

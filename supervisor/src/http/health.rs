@@ -120,6 +120,6 @@ impl<Body: Serialize> IntoResponse for Probe<Body> {
     }
 }
 
-impl<Body: JsonSchema> Describe for Probe<Body> {
+impl<Body: JsonSchema + Serialize + 'static> Describe for Probe<Body> {
     const REPLY: Reply = Reply::Probe(Schemas::reply::<Body>);
 }

@@ -4,7 +4,6 @@ use std::sync::{Arc, LazyLock};
 
 use axum::extract::{Request, State};
 use axum::http::Method;
-use axum::response::IntoResponse;
 use axum::routing::{self, MethodRouter};
 use axum::{Extension, Json};
 use gavel_protocol::batch::BatchBody;
@@ -86,28 +85,32 @@ pub(super) fn names() -> Vec<String> {
 }
 
 impl Endpoint {
-    /// Makes a route that needs no key. The reply's type is what describes it.
+    /// Makes a route that needs no key. The type that it sends is what describes it.
     ///
     /// `reply` is not async, so it cannot wait on the backend.
-    fn open<Reply: IntoResponse + Describe + 'static>(
-        path: &'static str,
-        reply: fn(&Shared) -> Reply,
-    ) -> Self {
+    fn open<Sent: Describe>(path: &'static str, reply: fn(&Shared) -> Sent) -> Self {
         let handler = routing::get(async move |shared: State<Arc<Shared>>| reply(&shared).into_response());
-        let description = Description::of::<Reply>();
-        Self { method: Method::GET, path, needs_key: false, handler, description }
+        Self {
+            method: Method::GET,
+            path,
+            needs_key: false,
+            handler,
+            description: Description::of(Sent::REPLY),
+        }
     }
 
     /// Makes a route that needs a key, if the server has any.
-    fn keyed<Reply: IntoResponse + Describe + 'static>(
-        path: &'static str,
-        reply: fn(&App, Scope) -> Reply,
-    ) -> Self {
+    fn keyed<Sent: Describe>(path: &'static str, reply: fn(&App, Scope) -> Sent) -> Self {
         let handler = routing::get(async move |shared: State<Arc<Shared>>, context: Context| {
             Ok::<_, Failure>(reply(&shared.app, context.caller.clone()?.scope()).into_response())
         });
-        let description = Description::of::<Reply>();
-        Self { method: Method::GET, path, needs_key: true, handler, description }
+        Self {
+            method: Method::GET,
+            path,
+            needs_key: true,
+            handler,
+            description: Description::of(Sent::REPLY),
+        }
     }
 
     fn decision<Ask: JsonSchema, Reply: JsonSchema>(path: &'static str, api: Api) -> Self {
@@ -115,9 +118,8 @@ impl Endpoint {
             routing::post(async move |shared: State<Arc<Shared>>, context: Context, request: Request| {
                 decide::answer(&shared, api, context.0, request).await
             });
-        let description = Description::of::<Json<Reply>>().taking::<Ask>();
+        let description = Description::of_post::<Ask, Reply>(decide::ERRORS);
         Self { method: Method::POST, path, needs_key: true, handler, description }
-            .failing_with(decide::ERRORS)
     }
 
     fn named(mut self, id: &'static str, summary: &'static str) -> Self {

@@ -3,10 +3,10 @@
 //! Its failures read as a start's do.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow};
-use gavel_protocol::link::{Checked, Settings};
+use gavel_protocol::link::Checked;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::timeout_at;
 
@@ -20,16 +20,10 @@ pub(super) struct Checker {
 }
 
 impl Checker {
-    pub fn spawn(
-        program: &Path,
-        settings: Settings,
-        stall_timeout: Duration,
-        hold_output: bool,
-    ) -> Result<Self, String> {
-        debug_assert!(settings.check_only.is_some());
+    pub fn spawn(program: &Path, process: Process, hold_output: bool) -> Result<Self, String> {
         let child = Child::spawn(program, SpawnOptions { hold_output, huge_pages: false })
             .map_err(|error| format!("cannot run {}: {error}; {REBUILD_ADVICE}", program.display()))?;
-        Ok(Self { child, process: Process::new(settings, stall_timeout, Instant::now()) })
+        Ok(Self { child, process })
     }
 
     /// Follows the process for one event, and gives its result once it has gone. Cancelling this loses nothing.
@@ -58,13 +52,9 @@ impl Checker {
 }
 
 /// Runs a check with no server around it.
-pub(crate) async fn check_alone(
-    program: &Path,
-    settings: Settings,
-    stall_timeout: Duration,
-) -> Result<Checked> {
+pub(crate) async fn check_alone(program: &Path, process: Process) -> Result<Checked> {
     let mut exits = signal(SignalKind::child()).context("cannot handle signals")?;
-    let mut checker = Checker::spawn(program, settings, stall_timeout, true).map_err(|why| anyhow!(why))?;
+    let mut checker = Checker::spawn(program, process, true).map_err(|why| anyhow!(why))?;
     let mut console = Console::default();
     loop {
         tokio::select! {

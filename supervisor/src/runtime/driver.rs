@@ -21,7 +21,7 @@ use super::store::WeightStore;
 use crate::config::Config;
 use crate::machine::{Action, Event, Machine};
 use crate::metrics::Metrics;
-use crate::process::{Exit, Instruction, ProcessEvent, Reason};
+use crate::process::{Exit, Instruction, Process, ProcessEvent, Reason};
 use crate::queue::{Answered, Effect, Failure, Queue};
 
 /// Enough for a night's crash loop to show its pattern, in a `/status` of tens of kilobytes.
@@ -204,7 +204,8 @@ impl Driver {
         match action {
             Action::Spawn { keeps_store, huge_pages } => return self.spawn_backend(keeps_store, huge_pages),
             Action::Check(settings) => {
-                match Checker::spawn(&self.program, *settings, self.stall_timeout, false) {
+                let process = Process::new(*settings, self.stall_timeout, Instant::now());
+                match Checker::spawn(&self.program, process, false) {
                     Ok(checker) => self.checker = Some(checker),
                     Err(failure) => return self.on_check(Some(Err(failure))),
                 }

@@ -7,6 +7,7 @@ pub(super) mod requests;
 use std::sync::Arc;
 
 use axum::Json;
+use axum::response::IntoResponse;
 use gavel_protocol::hosted::HostedAnswer;
 use gavel_protocol::{Code, Rules};
 use schemars::generate::SchemaSettings;
@@ -46,7 +47,7 @@ pub(super) enum Reply {
 }
 
 /// A handler's result that can say what it looks like.
-pub(super) trait Describe {
+pub(super) trait Describe: IntoResponse + 'static {
     const REPLY: Reply;
 }
 
@@ -104,12 +105,16 @@ fn describe(app: &App, has_keys: bool) -> Value {
 }
 
 impl Description {
-    pub fn of<Sent: Describe>() -> Self {
-        Self { id: "", summary: "", errors: &[], request: None, reply: Sent::REPLY }
+    pub fn of(reply: Reply) -> Self {
+        Self { id: "", summary: "", errors: &[], request: None, reply }
     }
 
-    pub fn taking<Ask: JsonSchema>(self) -> Self {
-        Self { request: Some(Schemas::request::<Ask>), ..self }
+    pub fn of_post<Ask: JsonSchema, Body: JsonSchema>(errors: &'static [Code]) -> Self {
+        Self {
+            errors,
+            request: Some(Schemas::request::<Ask>),
+            ..Self::of(Reply::Json(Schemas::reply::<Body>))
+        }
     }
 
     /// `refusal` is what a caller who may not pass is told.
@@ -194,7 +199,7 @@ fn apply_rules(schema: &mut Value, rules: &Rules) {
     }
 }
 
-impl<Body: JsonSchema> Describe for Json<Body> {
+impl<Body: JsonSchema + Serialize + 'static> Describe for Json<Body> {
     const REPLY: Reply = Reply::Json(Schemas::reply::<Body>);
 }
 
