@@ -27,7 +27,6 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
-use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use std::{process, thread};
 
@@ -36,6 +35,8 @@ use gavel_protocol::link::{
     Part, PassReport, Phase, Pin, Progress, Ready, Served, Settings, ToBackend, Work,
 };
 use gavel_protocol::{Content, Distribution, Error, MAX_OPTIONS, Outcome, Request};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+use serde::de::DeserializeOwned;
 use serde_json::json;
 
 /// One key may fill half of it.
@@ -48,9 +49,13 @@ const MEMORY: Memory = Memory { used: 1 << 20, peak: 2 << 20, cap: None };
 
 fn main() {
     let link = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned().expect("stdin is the link"));
-    let frames = read_frames(link.try_clone().expect("a socket can be cloned"));
+    // The main thread may be playing a hang when the front goes.
+    thread::spawn(|| {
+        await_link(PollFlags::POLLHUP, PollTimeout::NONE);
+        process::exit(0);
+    });
     let mut backend = Backend {
-        link,
+        link: BufReader::new(link),
         folder: PathBuf::new(),
         journal: None,
         jobs: VecDeque::new(),
@@ -60,11 +65,8 @@ fn main() {
     let build = fs::read_to_string("build").or_else(|_| std::env::var("SCRIPTED_BUILD")).unwrap_or_default();
     backend.send(&FromBackend::Hello { build });
     loop {
-        if backend.jobs.is_empty() {
-            backend.take(frames.recv().expect("the link's thread ends the process"));
-        }
-        for frame in frames.try_iter() {
-            backend.take(frame);
+        while backend.jobs.is_empty() || backend.await_input(PollTimeout::ZERO) {
+            backend.take_frame();
         }
         if backend.folder.join("gate").exists() && !backend.jobs.is_empty() {
             backend.hold();
@@ -75,42 +77,42 @@ fn main() {
     }
 }
 
-/// A frame, and the request that follows it if it is a job.
-type Incoming = (ToBackend, Option<Box<Request>>);
-
-fn read_frames(link: UnixStream) -> mpsc::Receiver<Incoming> {
-    let (sender, frames) = mpsc::channel();
-    thread::spawn(move || {
-        let mut lines = BufReader::new(link).lines().map_while(Result::ok);
-        while let Some(line) = lines.next() {
-            let frame = serde_json::from_str(&line).expect("the front sends only frames");
-            let work = if matches!(frame, ToBackend::Job(_)) { lines.next() } else { None };
-            let work = work.map(|line| serde_json::from_str::<Work>(&line).expect("a job's work follows it"));
-            let _ = sender.send((frame, work.map(|work| Box::new(work.request))));
-        }
-        process::exit(0);
-    });
-    frames
+/// Whether the link has `events` within `timeout`. A wait in `read` would end whenever the front took a frame.
+fn await_link(events: PollFlags, timeout: PollTimeout) -> bool {
+    poll(&mut [PollFd::new(std::io::stdin().as_fd(), events)], timeout) == Ok(1)
 }
 
 struct Backend {
-    link: UnixStream,
+    /// The thread that answers also reads, so that a benchmark of the front times no hand-over here.
+    link: BufReader<UnixStream>,
     folder: PathBuf,
     journal: Option<File>,
-    jobs: VecDeque<(u64, Box<Request>)>,
+    jobs: VecDeque<(u64, Request)>,
     reported: Instant,
     /// Plays a stuck device beside working planners: no progress and no pong, but every new job is refused.
     is_stuck: bool,
 }
 
 impl Backend {
-    fn take(&mut self, (frame, request): Incoming) {
-        match frame {
+    fn await_input(&self, timeout: PollTimeout) -> bool {
+        !self.link.buffer().is_empty() || await_link(PollFlags::POLLIN, timeout)
+    }
+
+    fn receive<T: DeserializeOwned>(&mut self) -> T {
+        self.await_input(PollTimeout::NONE);
+        let Some(Ok(line)) = (&mut self.link).lines().next() else { process::exit(0) };
+        serde_json::from_str(&line).expect("the front sends only frames, and a job's work after its frame")
+    }
+
+    fn take_frame(&mut self) {
+        match self.receive() {
             ToBackend::Start(settings) if settings.check_only.is_some() => self.check(&settings),
             ToBackend::Start(settings) => self.load(&settings),
-            ToBackend::Job(job) if self.is_stuck => self.refuse(job.id),
             ToBackend::Job(job) => {
-                let Some(request) = request else { return };
+                let Work { request, .. } = self.receive();
+                if self.is_stuck {
+                    return self.refuse(job.id);
+                }
                 self.note("begin", state_of(&request));
                 self.jobs.push_back((job.id, request));
             }
@@ -254,8 +256,8 @@ impl Backend {
             }
             "device-oom" => self.die(FatalCause::OutOfMemory, "the device is out of memory".into()),
             "close-link" => {
-                // Only the writing side is closed, since this process exits when it reads end-of-file.
-                let _ = self.link.shutdown(std::net::Shutdown::Write);
+                // Only the writing side is closed, since this process exits when both are.
+                let _ = self.link.get_ref().shutdown(std::net::Shutdown::Write);
                 hang();
             }
             "wrong-id" => id += 1_000_000,
@@ -326,7 +328,7 @@ impl Backend {
     }
 
     fn write(&mut self, bytes: &[u8]) {
-        if self.link.write_all(bytes).is_err() {
+        if self.link.get_mut().write_all(bytes).is_err() {
             process::exit(0);
         }
     }
