@@ -58,10 +58,10 @@ pub(super) async fn wrap(State(app): State<Arc<App>>, mut request: Request, next
     let id = request_id(request.headers());
     let context = Arc::new(RequestContext { id, caller, model: OnceLock::new(), receipt: OnceLock::new() });
     let mut record = RequestRecord {
-        app: &app,
-        context: &context,
-        route: route.as_ref().map_or("other", MatchedPath::as_str),
+        app: app.clone(),
+        context: context.clone(),
         is_decision: route.is_some() && request.method() == Method::POST,
+        route,
         started: Instant::now(),
         status: HUNG_UP,
         error: None,
@@ -108,6 +108,8 @@ pub(super) async fn wrap(State(app): State<Arc<App>>, mut request: Request, next
     let id = HeaderValue::from_str(&context.id).expect("an id is visible ASCII");
     headers.insert("x-request-id", id.clone());
     headers.insert("x-typesafe-request-id", id);
+    // This runs once the response has been written, so the caller does not wait for the log and the metrics.
+    tokio::spawn(async move { drop(record) });
     response
 }
 

@@ -2,9 +2,10 @@
 //!
 //! The log has an error's code and never its message, which may quote the body.
 
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use axum::extract::MatchedPath;
 use gavel_protocol::link::ShedReason;
 use gavel_protocol::{Code, Error};
 
@@ -26,10 +27,10 @@ pub(super) struct RequestContext {
 }
 
 /// It reports when dropped, which also covers a caller that hangs up.
-pub(super) struct RequestRecord<'a> {
-    pub app: &'a App,
-    pub context: &'a RequestContext,
-    pub route: &'a str,
+pub(super) struct RequestRecord {
+    pub app: Arc<App>,
+    pub context: Arc<RequestContext>,
+    pub route: Option<MatchedPath>,
     pub is_decision: bool,
     pub started: Instant,
     pub status: u16,
@@ -37,9 +38,10 @@ pub(super) struct RequestRecord<'a> {
     pub shed: Option<ShedReason>,
 }
 
-impl Drop for RequestRecord<'_> {
+impl Drop for RequestRecord {
     fn drop(&mut self) {
-        let Self { app, route, status, .. } = *self;
+        let Self { ref app, status, .. } = *self;
+        let route = self.route.as_ref().map_or("other", MatchedPath::as_str);
         let id = &self.context.id;
         let error = self.error.map(name_of);
         let error = error.as_deref();
@@ -47,7 +49,7 @@ impl Drop for RequestRecord<'_> {
         let ms = milliseconds(took);
         app.metrics.count_request(route, status, error);
         if self.is_decision {
-            self.report_decision(error, took);
+            self.report_decision(route, error, took);
         } else if error.is_some() {
             tracing::info!(id, route, status, error, ms, "request");
         } else {
@@ -57,9 +59,9 @@ impl Drop for RequestRecord<'_> {
     }
 }
 
-impl RequestRecord<'_> {
-    fn report_decision(&self, error: Option<&str>, took: Duration) {
-        let Self { app, context, route, status, shed, .. } = *self;
+impl RequestRecord {
+    fn report_decision(&self, route: &str, error: Option<&str>, took: Duration) {
+        let Self { ref app, ref context, status, shed, .. } = *self;
         let receipt = context.receipt.get();
         let ready = app.backend.ready();
         let answering = receipt.map(|receipt| receipt.served().label());
