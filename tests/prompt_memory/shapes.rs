@@ -7,6 +7,8 @@ use serde_json::{Value, json};
 /// Repeated, each makes the most words, the longest word, the most escapes or the most growth.
 const COSTLY_TEXTS: [&str; 14] =
     ["7", "a", "the", " ", "\n", " \n", "a!", "é", "<", "\\", "\u{1}", "\u{301}", "\u{1d160}", "\u{fdd0}"];
+/// One such character keeps a text from the cheaper way in which ASCII is tokenized.
+const NOT_ASCII: &str = "é";
 const ENGLISH: &str =
     "The parcel arrived late, and the customer asked whether the team would answer the question. ";
 /// The deepest that a request may nest its state, less the levels that the shapes add.
@@ -30,9 +32,10 @@ impl Shapes {
             vec![("a few characters of every kind".into(), about(json!(self.any_characters(200))))];
         for text in COSTLY_TEXTS {
             let repeated = text.repeat(self.about(bytes) / text.len());
-            bodies.push((format!("{text:?} repeated"), about(json!(repeated))));
+            bodies.push((format!("{text:?} repeated"), about(json!(NOT_ASCII.to_owned() + &repeated))));
         }
         let mixed = self.mixed_text(bytes);
+        let digits = "7".repeat(bytes.next_power_of_two());
         let items = self.about(bytes) / 8;
         let turns = self.about(bytes) / 32;
         let block = json!({"type": "text", "text": "a"});
@@ -45,7 +48,8 @@ impl Shapes {
             ("mixed text", about(json!(mixed))),
             ("characters of every kind", about(json!(self.any_characters(bytes / 3)))),
             // A list is at its most wasteful just after it has doubled.
-            ("words that just double a list", about(json!("7".repeat(bytes.next_power_of_two() + 1)))),
+            ("words that just double a list", about(json!(digits + NOT_ASCII))),
+            ("one word of ASCII", about(json!("a".repeat(bytes)))),
             ("empty objects", about(json!(vec![json!({}); items]))),
             ("small objects", about(json!(vec![json!({"": 0}); items]))),
             ("small lists", about(json!(vec![json!([""]); items]))),

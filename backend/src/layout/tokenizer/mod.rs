@@ -5,7 +5,8 @@
 //! [`Encoder::markup`] gives one for each marker, so users' text must pass through [`Tokenizer::quote`]
 //! before it joins markup. Nothing is added, padded or cut, whatever `tokenizer.json` asks for.
 
-mod ascii;
+mod ascii_bert;
+mod ascii_byte_level;
 mod cost;
 mod encoder;
 mod file;

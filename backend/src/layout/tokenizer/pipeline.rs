@@ -9,15 +9,16 @@ use tokenizers::normalizer::Range;
 use tokenizers::normalizers::NFC;
 use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
 use tokenizers::pre_tokenizers::{byte_level::ByteLevel, sequence::Sequence};
+use tokenizers::utils::SysRegex;
 use tokenizers::{
     Model, ModelWrapper, NormalizedString, Normalizer, NormalizerWrapper, OffsetReferential, OffsetType,
 };
 use tokenizers::{PreTokenizedString, PreTokenizer, PreTokenizerWrapper, SplitDelimiterBehavior};
 
-use super::ascii;
 use super::file::AddedToken;
 use super::markup::any_of;
 use super::words::WordCache;
+use super::{ascii_bert, ascii_byte_level};
 
 /// The pattern that transformers' `Qwen2Tokenizer` puts in place of the one in `tokenizer.json`.
 const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
@@ -160,10 +161,14 @@ impl Pipeline {
         counts: &mut Counts,
         emit: &mut dyn FnMut(Token),
     ) -> tokenizers::Result<()> {
-        if self.normalized_whole.ids.is_empty()
-            && let Some(text) = ascii::normalized(self.normalizer.as_ref(), self.pre_tokenizer.as_ref(), text)
-        {
-            return self.tokenize_ascii(&text, cache, counts, emit);
+        if self.normalized_whole.ids.is_empty() {
+            let (normalizer, pre_tokenizer) = (self.normalizer.as_ref(), self.pre_tokenizer.as_ref());
+            if let Some(text) = ascii_bert::normalized(normalizer, pre_tokenizer, text) {
+                return self.tokenize_ascii_as_bert(&text, cache, counts, emit);
+            }
+            if let Some(patterns) = ascii_byte_level::patterns(normalizer, pre_tokenizer, text) {
+                return self.tokenize_ascii_as_bytes(&patterns, text, cache, counts, emit);
+            }
         }
         // The library knows the opening of a prompt by its offset of zero, so other text is shifted by one.
         let shift = usize::from(!opens_prompt);
@@ -197,7 +202,7 @@ impl Pipeline {
         }
     }
 
-    fn tokenize_ascii(
+    fn tokenize_ascii_as_bert(
         &self,
         normalized: &str,
         cache: &mut WordCache,
@@ -205,12 +210,42 @@ impl Pipeline {
         emit: &mut dyn FnMut(Token),
     ) -> tokenizers::Result<()> {
         counts.normalized_bytes += normalized.len();
-        ascii::words(normalized).try_for_each(|(start, word)| {
+        ascii_bert::words(normalized).try_for_each(|(start, word)| {
             counts.words += 1;
             counts.word_bytes += word.len();
             cache.tokenize(&self.model, word, |id, bytes| {
                 counts.tokens += 1;
                 emit(Token { id, end: start + bytes.end });
+            })
+        })
+    }
+
+    fn tokenize_ascii_as_bytes(
+        &self,
+        patterns: &[&SysRegex],
+        text: &str,
+        cache: &mut WordCache,
+        counts: &mut Counts,
+        emit: &mut dyn FnMut(Token),
+    ) -> tokenizers::Result<()> {
+        counts.normalized_bytes += text.len();
+        let mut spelled = String::new();
+        let mut word_end = 0;
+        ascii_byte_level::for_each_word(patterns, text, &mut |word| {
+            spelled.clear();
+            spelled.extend(word.bytes().map(ascii_byte_level::spell));
+            counts.words += 1;
+            counts.word_bytes += spelled.len();
+            let mut end = word_end;
+            word_end += word.len();
+            // Each character of the spelling stands for one byte of the text.
+            let mut characters = spelled.char_indices().peekable();
+            cache.tokenize(&self.model, &spelled, |id, bytes| {
+                while characters.next_if(|&(offset, _)| offset < bytes.end).is_some() {
+                    end += 1;
+                }
+                counts.tokens += 1;
+                emit(Token { id, end });
             })
         })
     }
