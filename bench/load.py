@@ -10,6 +10,7 @@ Each scenario starts a server of its own, and prints a Markdown table.
 """
 
 import argparse
+import statistics
 import subprocess
 import time
 from collections import Counter
@@ -55,6 +56,7 @@ class Bench(Rig):
             "Median answer",
             "Median 503",
         )
+        speeds = [self.measure_speed()]
         for times in self.args.times:
             with self.site(None if callers_hang_up else limit) as site:
                 # Until one timeout has passed the queue is still young, and any server does well.
@@ -67,7 +69,9 @@ class Bench(Rig):
                     limit if callers_hang_up else servers.PATIENCE_S,
                 )
             calls = [call for call in calls if opens <= call.ended < closes]
-            possible = self.args.seconds * capacity.tokens_a_second
+            # A shared machine's speed drifts, so it is measured just before and just after.
+            speeds.append(self.measure_speed())
+            possible = self.args.seconds * statistics.mean(speeds[-2:])
             row(
                 f"{times:g} times capacity",
                 f"{sum(call.tokens for call in calls) / possible:.0%}",

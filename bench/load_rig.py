@@ -78,13 +78,17 @@ class Rig:
         with self.site() as site:
             samples = [site.callers.begin(lines).result() for lines in sorted(set(MIX))]
             require_answers(samples)
-            tokens = {call.lines: call.tokens for call in samples}
-            if self.args.capacity:
-                return Capacity(self.args.capacity, tokens)
-            duration = for_seconds(self.args.seconds * 2 / 3)
+        return Capacity(self.measure_speed(), {call.lines: call.tokens for call in samples})
+
+    def measure_speed(self) -> float:
+        """The tokens a second that a few patient callers get now."""
+        if self.args.capacity:
+            return float(self.args.capacity)
+        with self.site() as site:
+            duration = for_seconds(self.args.seconds / 2)
             calls = site.callers.keep_busy(site.callers.mixed(), BUSY_CALLERS, duration)
         require_answers(calls)
-        return Capacity(sum(call.tokens for call in calls) / span(calls), tokens)
+        return sum(call.tokens for call in calls) / span(calls)
 
 
 def checkpoint(model: str) -> Path:

@@ -3,13 +3,13 @@
 Each call has a thread and a connection of its own, so a slow answer never delays the next arrival.
 """
 
-import http.client
 import json
 import random
+import socket
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import Event
 
@@ -133,20 +133,29 @@ class Callers:
     def call(self, lines: int, body: bytes, patience: float) -> Call:
         sent = time.perf_counter()
         tokens = 0
-        with closing(http.client.HTTPConnection("127.0.0.1", self.port, timeout=patience)) as connection:
-            try:
-                connection.request("POST", self.route, body, {"authorization": f"Bearer {self.key}"})
-                response = connection.getresponse()
-                status = response.status
-                text = response.read()
-                if status == 200:
-                    # A count has no usage.
-                    tokens = json.loads(text).get("usage", {}).get("input_tokens", 0)
-            except TimeoutError:
-                status = HUNG_UP
-            except (OSError, http.client.HTTPException):
-                status = BROKEN
+        try:
+            status, text = self.post(body, patience)
+        except TimeoutError:
+            status = HUNG_UP
+        except OSError:
+            status = BROKEN
+        if status == 200:
+            # A count has no usage.
+            tokens = json.loads(text).get("usage", {}).get("input_tokens", 0)
         return Call(lines, sent, time.perf_counter(), status, tokens)
+
+    def post(self, body: bytes, patience: float) -> tuple[int, bytes]:
+        """Callers share the server's cores, and with `http.client` they would take half as much again."""
+        head = f"POST {self.route} HTTP/1.0\r\nauthorization: Bearer {self.key}\r\n"
+        head += f"content-length: {len(body)}\r\n\r\n"
+        with socket.socket() as connection:
+            connection.settimeout(patience)
+            connection.connect(("127.0.0.1", self.port))
+            connection.sendall(head.encode() + body)
+            response = b"".join(iter(lambda: connection.recv(1 << 16), b""))
+        if not response:
+            raise ConnectionResetError
+        return int(response.split(maxsplit=2)[1]), response.partition(b"\r\n\r\n")[2]
 
 
 def for_seconds(seconds: float) -> Callable[[], bool]:
