@@ -86,8 +86,11 @@ impl Key {
         self.recent_use *= (-elapsed.div_duration_f64(MEMORY)).exp();
     }
 
-    pub fn charge(&mut self, job: &Job, seconds: f64) {
-        self.flows.charge(Flow::of(job), seconds);
+    /// Charges a job's part of a pass, which took `slowness` times the `seconds` that were expected.
+    pub fn charge(&mut self, job: &Job, seconds: f64, slowness: f64, now: Instant) {
+        // A long job's late tokens are slow. If they cost no more, it would be owed passes that shut small jobs
+        // out. Under overload they must cost no more, or the credit that its flow saved would not see it through.
+        self.flows.charge(Flow::of(job), if self.is_pressed(now) { seconds } else { slowness * seconds });
         self.recent_use += seconds;
     }
 
@@ -101,7 +104,7 @@ impl Key {
 
     /// Whether a key that has no jobs differs from a new one.
     pub fn is_worth_remembering(&self, now: Instant) -> bool {
-        self.is_overloaded(now) || self.patience(now).is_some() || self.recent_use > NEGLIGIBLE_SECONDS
+        self.is_pressed(now) || self.recent_use > NEGLIGIBLE_SECONDS
     }
 
     /// Puts the jobs at `indices` in order. `slowdown` is how many times longer other keys make its work take.
@@ -130,7 +133,7 @@ impl Key {
         slots.sort_by_key(|slot| (slot.priority, !jobs[slot.index].has_begun()));
 
         // Under overload a flow's jobs are mostly refused. Unless it saved up for one, a long one would never fit.
-        let is_pressed = is_overloaded || patience.is_some();
+        let is_pressed = self.is_pressed(now);
         let credit =
             |flow: &Flow| if is_pressed { costs.seconds(flow.model, flow.class_tokens) } else { 0.0 };
         let wanting_a_turn = slots.iter().filter(|slot| slot.priority <= Priority::Normal);
@@ -149,6 +152,10 @@ impl Key {
 
     pub fn is_overloaded(&self, now: Instant) -> bool {
         self.overloaded_until.is_some_and(|until| now < until)
+    }
+
+    fn is_pressed(&self, now: Instant) -> bool {
+        self.is_overloaded(now) || self.patience(now).is_some()
     }
 
     /// How long its callers wait, if one has lately hung up.

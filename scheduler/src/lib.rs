@@ -21,7 +21,7 @@ use gavel_protocol::link::{Backlog, JobHeader, Owner};
 pub use fair_share::FairShare;
 use key::{Key, Line};
 pub use pass::Pass;
-use speed::{Costs, Speed};
+use speed::{Costs, MAX_SURPRISE, Speed};
 
 pub struct Scheduler {
     pass_tokens: usize,
@@ -93,13 +93,14 @@ impl Scheduler {
             self.speeds[done.model].record(tokens, took, now);
         }
         let costs = self.costs(now);
+        let slowness = (took.as_secs_f64() / costs.seconds(done.model, tokens)).min(MAX_SURPRISE);
         for key in self.keys.values_mut() {
             key.let_use_fade(took);
         }
         for (job, &tokens) in jobs.iter().zip(&done.tokens).filter(|(_, tokens)| **tokens > 0) {
             let seconds = costs.seconds(job.model, tokens);
             self.shares.charge(job.terms.owner, seconds);
-            self.keys.entry(job.terms.owner).or_default().charge(job, seconds);
+            self.keys.entry(job.terms.owner).or_default().charge(job, seconds, slowness, now);
         }
     }
 

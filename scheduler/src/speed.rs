@@ -13,7 +13,7 @@ const PASSES_TO_SETTLE: u32 = 8;
 /// On two cores that burst costs up to a third of the speed.
 const UNSETTLED_BENEFIT: f64 = 1.5;
 /// A pass that is slower than expected by more than this was probably paused.
-const MAX_SURPRISE: f64 = 3.0;
+pub const MAX_SURPRISE: f64 = 3.0;
 /// Whatever slowed the backend before so long a rest has probably gone.
 const REST: Duration = Duration::from_secs(10);
 /// Faster than any device, so that nothing is refused before a speed is known.

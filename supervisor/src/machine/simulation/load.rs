@@ -12,6 +12,8 @@ use crate::queue::Failure;
 
 const SMALL: usize = 80;
 const LONG: usize = 1200;
+/// So long that one long request more or less moves a share by only 2%.
+const TALLY_SECONDS: f64 = 60.0;
 /// Each size is as likely as any other of its list.
 const MIXES: [&[usize]; 4] =
     [&[SMALL, SMALL, SMALL, 150, 150, 300, 500, LONG], &[SMALL, SMALL, 2000], &[SMALL], &[LONG]];
@@ -68,15 +70,16 @@ fn overload(
     patience: impl Fn(&mut TestRng) -> Option<f64>,
 ) -> Tally {
     let opens = site.seconds() + limit;
-    site.arrive(9.0 * limit, times * capacity(mix), |rng| Ask { patience: patience(rng), ..pick(mix, rng) });
+    let rate = times * capacity(mix);
+    site.arrive(limit + TALLY_SECONDS, rate, |rng| Ask { patience: patience(rng), ..pick(mix, rng) });
     let ended = site.calls.iter().filter(|call| (opens..=site.seconds()).contains(&call.ended));
     let unanswered = ended.clone().filter(|call| !call.is_answered());
     let at_once = unanswered.clone().filter(|call| failure(call).is_some() && call.seconds() < 0.5);
     let largest = ended.clone().filter(|call| Some(&call.ask.tokens) == mix.iter().max());
     let tally = Tally {
-        share_of_capacity: share_of_capacity(ended, 8.0 * limit),
+        share_of_capacity: share_of_capacity(ended, TALLY_SECONDS),
         share_refused_at_once: at_once.count() as f64 / unanswered.count() as f64,
-        share_of_largest: share_of_capacity(largest, 8.0 * limit),
+        share_of_largest: share_of_capacity(largest, TALLY_SECONDS),
     };
     println!("{mix:?}, {times} times, {limit} s: {tally:.2?}");
     tally
@@ -89,15 +92,12 @@ fn overloads() -> impl Iterator<Item = (&'static [usize], f64)> {
 
 #[test]
 fn with_the_servers_deadline_most_of_capacity_is_answered_and_most_refusals_come_at_once() {
-    let mut tallies = Vec::new();
     for (mix, times) in overloads() {
         for timeout in [3, 4, 6, 10] {
-            tallies.push(overload(&mut Site::new(1, timeout), mix, times, timeout as f64, |_| None));
+            let tally = overload(&mut Site::new(1, timeout), mix, times, timeout as f64, |_| None);
+            assert!(tally.share_of_capacity > 0.9 && tally.share_refused_at_once > 0.7, "{tally:?}");
+            assert!(tally.share_of_largest > 0.2, "{tally:?}");
         }
-    }
-    for tally in tallies {
-        assert!(tally.share_of_capacity > 0.9 && tally.share_refused_at_once > 0.7, "{tally:?}");
-        assert!(tally.share_of_largest > 0.2, "{tally:?}");
     }
 }
 
@@ -119,7 +119,7 @@ fn when_only_the_callers_have_a_timeout_most_of_capacity_is_still_answered() {
 #[test]
 fn a_refusal_gives_the_estimate_and_a_retry_after_that_time_is_answered() {
     let mut site = warm(20);
-    let refused = (0..30).map(|_| site.send(ask(LONG))).last().unwrap();
+    let refused = site.send_many(30, ask(LONG))[29];
     site.run_for(0.1);
     let Failure { error, shed, .. } = failure(&site.calls[refused]).unwrap().clone();
     let (reason, retry_after) = shed.unwrap();
@@ -148,9 +148,7 @@ fn a_request_that_is_too_slow_even_alone_is_refused_before_its_first_pass_ends()
 #[test]
 fn nothing_is_refused_before_a_speed_has_been_measured() {
     let mut site = Site::new(4, 2);
-    for _ in 0..100 {
-        site.send(ask(LONG));
-    }
+    site.send_many(100, ask(LONG));
     site.drain();
     assert!(site.calls.iter().all(|call| call.passes >= 2));
 }
@@ -174,9 +172,7 @@ fn patient_callers_are_all_answered_on_a_cold_server_a_warm_one_and_after_impati
 #[test]
 fn impatient_callers_with_the_same_key_cost_patient_ones_no_answer() {
     let mut site = warm(300);
-    for _ in 0..40 {
-        site.send(ask(LONG));
-    }
+    site.send_many(40, ask(LONG));
     let impatient = |rng: &mut TestRng| Ask { patience: rng.random_ratio(9, 10).then_some(1.0), ..ask(LONG) };
     site.arrive(30.0, 5.0, impatient);
     site.drain();
@@ -187,9 +183,7 @@ fn impatient_callers_with_the_same_key_cost_patient_ones_no_answer() {
 fn a_small_request_behind_many_long_ones_takes_two_passes() {
     for (count, timeout) in [(24, 300), (200, 300), (200, 60)] {
         let mut site = warm(timeout);
-        for _ in 0..count {
-            site.send(ask(LONG));
-        }
+        site.send_many(count, ask(LONG));
         for _ in 0..20 {
             let pause = site.rng.random_range(0.6..1.2);
             site.run_for(pause);
@@ -215,16 +209,26 @@ fn a_very_long_request_with_little_time_to_spare_does_not_hold_up_a_few_small_on
         site.send(ask(SMALL));
     }
     site.drain();
-    assert!(
-        site.calls.iter().all(|call| call.is_answered() && (call.ask.tokens > SMALL || call.passes <= 2))
-    );
+    assert!(site.calls.iter().all(Call::is_answered));
+    assert!(site.calls.iter().all(|call| call.ask.tokens > SMALL || call.passes <= 2));
+}
+
+#[test]
+fn small_requests_do_not_wait_for_the_slow_last_passes_of_a_very_long_one() {
+    let mut site = warm(300);
+    site.send(Ask { slowing: 0.001, ..ask(5000) });
+    site.arrive(60.0, 0.3 * capacity(&[SMALL]), |_| ask(SMALL));
+    site.drain();
+    assert!(site.calls.iter().all(Call::is_answered));
+    // One of its last passes can take 2 s.
+    assert!(site.calls.iter().all(|call| call.ask.tokens > SMALL || call.seconds() < 2.5));
 }
 
 #[test]
 fn long_requests_are_answered_among_endless_small_ones() {
     let mut site = warm(600);
     site.arrive(5.0, capacity(&[SMALL]), |_| ask(SMALL));
-    let long = [(); 4].map(|()| site.send(ask(LONG)));
+    let long = site.send_many(4, ask(LONG));
     site.arrive(60.0, capacity(&[SMALL]), |_| ask(SMALL));
     assert!(long.iter().all(|&id| site.calls[id].is_answered()));
 }
@@ -234,9 +238,7 @@ fn requests_that_share_a_long_state_count_it_once() {
     let about = |document| Ask { document: Some(document), ..ask(3000) };
     let mut site = warm(15);
     for document in 0..2 {
-        for _ in 0..200 {
-            site.send(about(document));
-        }
+        site.send_many(200, about(document));
         site.drain();
     }
     assert!(site.calls.iter().all(Call::is_answered));
@@ -283,9 +285,7 @@ fn a_restart_waits_for_a_request_that_a_replay_would_make_late_and_serves_meanwh
 fn after_a_death_under_twelve_long_requests_a_small_one_goes_between_their_replays() {
     for signal in [Signal::SIGKILL, Signal::SIGSEGV] {
         let mut site = warm(300);
-        for _ in 0..12 {
-            site.send(ask(LONG));
-        }
+        site.send_many(12, ask(LONG));
         site.run_for(0.9);
         site.end_backend(Exit { signal: Some(signal), ..Exit::default() });
         site.run_for(START_SECONDS + 0.1);
@@ -329,10 +329,7 @@ fn two_keys_that_flood_get_equal_shares_whatever_their_callers_and_sizes() {
             });
             for key in [0, 1] {
                 let share = share_of_capacity(site.calls.iter().filter(|call| call.ask.key == key), 60.0);
-                assert!(
-                    (0.45..0.55).contains(&share),
-                    "mixes {first} and {second}, {timeout} s: key {key} got {share:.2}"
-                );
+                assert!((0.45..0.55).contains(&share), "mixes {first} and {second}, {timeout} s: {share:.2}");
             }
         }
     }

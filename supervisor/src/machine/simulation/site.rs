@@ -32,6 +32,8 @@ pub(super) struct Ask {
     pub document: Option<u64>,
     /// The seconds after which the caller hangs up.
     pub patience: Option<f64>,
+    /// Each token takes this share of a token's time longer than the one before, as attention makes it.
+    pub slowing: f64,
 }
 
 pub(super) struct Call {
@@ -145,6 +147,10 @@ impl Site {
             content,
         }));
         id
+    }
+
+    pub fn send_many(&mut self, count: usize, ask: Ask) -> Vec<usize> {
+        (0..count).map(|_| self.send(ask)).collect()
     }
 
     /// Open-loop arrivals, which come at random times whatever becomes of the earlier ones.
@@ -282,10 +288,11 @@ impl Site {
         let Backend { scheduler, jobs, .. } = &mut self.backend;
         let Some(pass) = scheduler.next_pass(jobs, self.now) else { return };
         let in_pass = jobs.iter().zip(&pass.tokens).filter(|(_, tokens)| **tokens > 0);
-        let computing = FromBackend::Computing(in_pass.map(|(job, _)| job.terms.id).collect());
+        let computing = FromBackend::Computing(in_pass.clone().map(|(job, _)| job.terms.id).collect());
         let backlog = FromBackend::Backlog(scheduler.backlog(jobs));
-        let seconds =
-            pass.tokens.iter().sum::<usize>() as f64 / TOKENS_A_SECOND * self.rng.random_range(0.7..1.3);
+        let slowness = |id: u64, done: usize| 1.0 + self.calls[id as usize].ask.slowing * done as f64;
+        let work = in_pass.map(|(job, &tokens)| tokens as f64 * slowness(job.terms.id, job.tokens_done));
+        let seconds = work.sum::<f64>() / TOKENS_A_SECOND * self.rng.random_range(0.7..1.3);
         self.backend.pass = Some((pass, self.now, self.now + Duration::from_secs_f64(seconds)));
         self.say(computing);
         self.say(backlog);
